@@ -1,0 +1,83 @@
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "moegraph/detail/gpu.h"
+#include "moegraph/detail/launch.cuh"
+
+namespace moegraph::detail {
+namespace {
+
+// Built for the same architectures as every other kernel, so it shows what the driver loads here.
+__global__ void probe_kernel(int /*unused*/) {}
+
+GpuTraits query_traits(int device) {
+  const DeviceGuard guard(device);
+  GpuTraits traits;
+  check_cuda(
+      cudaDeviceGetAttribute(&traits.multiprocessors, cudaDevAttrMultiProcessorCount, device),
+      "cudaDeviceGetAttribute");
+  // A device with clusters may be running code that was compiled for one without.
+  cudaFuncAttributes attributes{};
+  check_cuda(cudaFuncGetAttributes(&attributes, probe_kernel), "loading the kernels");
+  traits.max_cluster_size = attributes.ptxVersion >= 90 ? kMaxClusterSize : 1;
+  return traits;
+}
+
+}  // namespace
+
+void check_cuda(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  const std::string message =
+      std::string("moegraph: ") + what + " failed: " + cudaGetErrorString(status);
+  cudaGetLastError();
+  throw CudaError(message);
+}
+
+DeviceGuard::DeviceGuard(int device) : device_(device) {
+  check_cuda(cudaGetDevice(&previous_), "cudaGetDevice");
+  if (previous_ != device_) check_cuda(cudaSetDevice(device_), "cudaSetDevice");
+}
+
+DeviceGuard::~DeviceGuard() {
+  if (previous_ != device_) cudaSetDevice(previous_);
+}
+
+const GpuTraits& gpu_traits(int device) {
+  static std::mutex mutex;
+  static std::map<int, GpuTraits> known;
+  const std::scoped_lock lock(mutex);
+  const auto found = known.find(device);
+  if (found != known.end()) return found->second;
+  return known.emplace(device, query_traits(device)).first->second;
+}
+
+int gpu_count() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
+  cudaGetLastError();
+  return 0;
+}
+
+std::shared_ptr<void> gpu_allocate(int device, std::size_t bytes) {
+  const DeviceGuard guard(device);
+  void* data = nullptr;
+  check_cuda(cudaMalloc(&data, bytes), "cudaMalloc");
+  // At exit the runtime may be gone already, and the memory with it: the status does not matter.
+  return {data, [](void* allocated) { cudaFree(allocated); }};
+}
+
+void gpu_upload(const void* source, void* target, std::size_t bytes, Stream stream) {
+  const DeviceGuard guard(stream.device().index);
+  check_cuda(cudaMemcpyAsync(target, source, bytes, cudaMemcpyHostToDevice, stream.cuda()),
+             "upload");
+}
+
+void gpu_download(const void* source, void* target, std::size_t bytes, Stream stream) {
+  const DeviceGuard guard(stream.device().index);
+  check_cuda(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, stream.cuda()),
+             "download");
+  check_cuda(cudaStreamSynchronize(stream.cuda()), "cudaStreamSynchronize");
+}
+
+}  // namespace moegraph::detail

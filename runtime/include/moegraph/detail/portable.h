@@ -1,0 +1,32 @@
+#pragma once
+
+// For code that both the host compiler and nvcc build.
+
+#ifdef __CUDACC__
+#define MOEGRAPH_HD __host__ __device__ __forceinline__
+#else
+#define MOEGRAPH_HD inline
+#endif
+
+#ifdef __CUDA_ARCH__
+#define MOEGRAPH_UNROLL _Pragma("unroll")
+#else
+#define MOEGRAPH_UNROLL
+#endif
+
+namespace moegraph::detail {
+
+// Calls into .cu files stand under `if constexpr (kWithCuda)`, so a build without nvcc links.
+inline constexpr bool kWithCuda = MOEGRAPH_WITH_CUDA != 0;
+
+template <class T>
+MOEGRAPH_HD constexpr T ceil_div(T value, T divisor) {
+  return value / divisor + (value % divisor != 0 ? 1 : 0);
+}
+
+template <class T>
+MOEGRAPH_HD constexpr T round_up(T value, T multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+}  // namespace moegraph::detail
