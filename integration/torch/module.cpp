@@ -1,0 +1,10 @@
+// Loading this module also registers torch.ops.moegraph.*.
+
+#include <nanobind/nanobind.h>
+
+#include "moegraph/detail/portable.h"
+
+NB_MODULE(_native, module) {
+  module.doc() = "The compiled part of moegraph.";
+  module.attr("WITH_CUDA") = moegraph::detail::kWithCuda;
+}

@@ -1,0 +1,22 @@
+import os
+
+import pytest
+import torch
+
+from moegraph import _native
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """Each device in turn. Without a GPU, cuda is skipped, or fails if one was asked for."""
+    if request.param == "cuda" and not (torch.cuda.is_available() and _native.WITH_CUDA):
+        reason = "no GPU" if _native.WITH_CUDA else "moegraph was built without CUDA"
+        if os.environ.get("MOEGRAPH_REQUIRE_GPU") == "1":
+            pytest.fail(f"MOEGRAPH_REQUIRE_GPU=1, but: {reason}")
+        pytest.skip(reason)
+    return torch.device("cuda:0" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def _seed_torch():
+    torch.manual_seed(0)
