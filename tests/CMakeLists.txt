@@ -1,0 +1,47 @@
+# The same test objects link into two programs: moegraph_tests, on the CPU and a real GPU, and
+# moegraph_tests_emulated, in which the emulator stands in for nvcc and the CUDA runtime.
+
+set(layers runtime ops capture)
+set(test_sources
+  support/backend_test.cpp
+  support/rig.cpp
+)
+set(test_cuda_sources
+  support/cuda_calls.cu
+)
+
+if(NOT TARGET GTest::gmock_main)
+  find_package(GTest REQUIRED)
+endif()
+
+add_library(moegraph_test_settings INTERFACE)
+target_include_directories(moegraph_test_settings INTERFACE .)
+target_link_libraries(moegraph_test_settings INTERFACE moegraph_flags)
+foreach(layer ${layers})
+  if(TARGET moegraph_${layer}_host)
+    list(APPEND host_objects moegraph_${layer}_host)
+    list(APPEND libraries moegraph::${layer})
+    target_include_directories(moegraph_test_settings INTERFACE ${PROJECT_SOURCE_DIR}/${layer})
+  endif()
+endforeach()
+
+add_library(moegraph_test_objects OBJECT ${test_sources})
+target_link_libraries(moegraph_test_objects
+  PUBLIC moegraph_test_settings GTest::gmock_main fmt::fmt-header-only
+  PRIVATE ${host_objects})
+target_compile_definitions(moegraph_test_objects PRIVATE
+  MOEGRAPH_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+
+function(moegraph_add_test_program name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE moegraph_test_objects)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES FAIL_REGULAR_EXPRESSION "Running 0 tests; 0 tests from")
+endfunction()
+
+moegraph_add_test_program(moegraph_tests support/real_backends.cpp)
+target_link_libraries(moegraph_tests PRIVATE ${libraries})
+
+if(MOEGRAPH_CUDA)
+  target_sources(moegraph_tests PRIVATE ${test_cuda_sources})
+endif()

@@ -1,0 +1,42 @@
+#include "support/cuda_calls.h"
+
+#include "moegraph/detail/launch.cuh"
+
+namespace moegraph::test {
+
+using detail::check_cuda;
+using detail::DeviceGuard;
+
+std::shared_ptr<CUstream_st> create_cuda_stream(int device) {
+  const DeviceGuard guard(device);
+  cudaStream_t stream = nullptr;
+  check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
+  return {stream, cudaStreamDestroy};
+}
+
+void synchronize_cuda(Stream stream) {
+  check_cuda(cudaStreamSynchronize(stream.cuda()), "cudaStreamSynchronize");
+}
+
+std::function<void()> record_cuda(Stream stream, const std::function<void()>& work) {
+  const DeviceGuard guard(stream.device().index);
+  // The strictest mode: an allocation or a synchronisation in `work` fails the capture.
+  check_cuda(cudaStreamBeginCapture(stream.cuda(), cudaStreamCaptureModeGlobal), "begin capture");
+  cudaGraph_t graph = nullptr;
+  try {
+    work();
+  } catch (...) {
+    if (cudaStreamEndCapture(stream.cuda(), &graph) == cudaSuccess) cudaGraphDestroy(graph);
+    cudaGetLastError();
+    throw;
+  }
+  check_cuda(cudaStreamEndCapture(stream.cuda(), &graph), "end capture");
+  const std::shared_ptr<CUgraph_st> graph_owner(graph, cudaGraphDestroy);
+  cudaGraphExec_t executable = nullptr;
+  check_cuda(cudaGraphInstantiate(&executable, graph, 0), "cudaGraphInstantiate");
+  return [stream, owner = std::shared_ptr<CUgraphExec_st>(executable, cudaGraphExecDestroy)] {
+    check_cuda(cudaGraphLaunch(owner.get(), stream.cuda()), "cudaGraphLaunch");
+  };
+}
+
+}  // namespace moegraph::test

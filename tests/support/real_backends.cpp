@@ -1,0 +1,9 @@
+#include "support/backend_test.h"
+
+namespace moegraph::test {
+
+std::vector<Backend> backends() { return {{"cpu", Device::cpu()}, {"cuda", Device::cuda()}}; }
+
+std::optional<std::int64_t> kernels_launched() { return std::nullopt; }
+
+}  // namespace moegraph::test
