@@ -1,0 +1,99 @@
+#pragma once
+
+// What a step sees of the call that it runs in.
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <variant>
+#include <vector>
+
+#include "moegraph/stream.h"
+#include "moegraph/tensor.h"
+
+namespace moegraph {
+
+// What padded rows hold. A value that the dtype cannot represent is std::invalid_argument: a
+// fraction or one out of range for an integer, a finite one that overflows a float.
+using PadValue = std::variant<std::int64_t, double>;
+
+// An argument or a result, of any strides. Dimension 0 is rows, unless it is `whole` or 0-d.
+struct Value {
+  Tensor tensor;
+  bool whole = false;
+  PadValue pad = std::int64_t{0};
+
+  bool has_rows() const { return !whole && tensor.rank() > 0; }
+};
+
+enum class Pass : std::uint8_t {
+  kEager,   // for real, and no graph is kept
+  kWarmUp,  // for real, on the static buffers: a graph's first call
+  kRecord,  // right after the warm-up; work is recorded and breaks are skipped
+  kReplay,  // only breaks run
+};
+
+class Frame;
+
+// Runs for real, once in every call. It is kept with the graph, so it holds by value the tensors
+// that it reads. Each result has frame.rows() rows, or frame.live_count() rows and is padded, or is
+// whole. Their number, dtypes and other dimensions never change. Else it is a CaptureError.
+using Break = std::function<std::vector<Value>(Frame&)>;
+
+// Valid until the step or break that received it returns.
+class Frame {
+ public:
+  virtual Pass pass() const = 0;
+  virtual Stream stream() const = 0;
+
+  // The call's arguments: contiguous, padded copies, except in an eager run without a forced
+  // bucket, which gets the caller's own.
+  virtual std::span<const Tensor> arguments() const = 0;
+
+  // Dimension 0 of the arguments that have rows, padding included.
+  virtual std::int64_t rows() const = 0;
+
+  // The count of real rows, as int32 [1] on the device.
+  virtual const Tensor& live_rows() const = 0;
+
+  // The same on the host. A graph would freeze it, so outside a break it is a CaptureError.
+  virtual std::int64_t live_count() const = 0;
+
+  // Contiguous and uninitialised. Within a graph it comes from the pool and holds its values for
+  // one call. A break gets fresh memory each time: to replay without allocating, let it write to a
+  // tensor that the step allocated.
+  virtual Tensor allocate(DType dtype, const Dims& shape) = 0;
+
+  // Ends one segment and begins the next, with `work` between them. Returns its results at fixed
+  // addresses, padded to rows(). Within a break, it just calls `work`.
+  virtual std::vector<Tensor> eager(Break work) = 0;
+
+  // Has this argument's live rows copied back to the caller, after this and every later call of
+  // the graph.
+  virtual void mark_written(std::size_t argument) = 0;
+
+ protected:
+  ~Frame() = default;
+};
+
+// Whatever else a step wants kept with its graph, such as the layout of its results.
+class Companion {
+ public:
+  virtual ~Companion() = default;
+
+  // Asked before each replay. True drops all of the manager's graphs, and the call captures again.
+  virtual bool is_stale() const { return false; }
+};
+
+struct Outputs {
+  std::vector<Value> values;  // each with frame.rows() rows or whole, else a CaptureError
+  std::shared_ptr<Companion> companion;
+};
+
+// Called twice by a graph's first call and never on replay. Both passes must reach as many breaks
+// and return the same shapes. What it reads by closure must outlive the graph.
+using Step = std::function<Outputs(Frame&)>;
+
+}  // namespace moegraph

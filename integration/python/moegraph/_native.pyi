@@ -1,0 +1,123 @@
+"""The C++ capture manager. Importing this module also registers ``torch.ops.moegraph``.
+
+The manager reads tensors through ``data_ptr``, ``shape``, ``stride``, ``dtype`` and ``device``,
+which a ``TorchFunctionMode`` sees, and copies their bytes itself, which no mode and no version
+counter sees. Bad arguments raise ``ValueError`` or ``TypeError``; an exception from a callback
+passes through unchanged.
+"""
+
+import enum
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol, TypeAlias, TypeVar
+
+import torch
+
+# (tensor, whole, pad value). A bare tensor stands for (tensor, False, 0); a 0-d one is whole.
+_Value: TypeAlias = torch.Tensor | tuple[torch.Tensor, bool, int | float]
+
+DEFAULT_BUCKETS: tuple[int, ...]
+DEFAULT_MAX_GRAPHS: int
+
+class CaptureError(RuntimeError):
+    """A step did something that a replay could not repeat."""
+
+class Pass(enum.Enum):
+    EAGER = 0  # for real, and no graph is kept
+    WARM_UP = 1  # for real, on the static buffers: a graph's first call
+    RECORD = 2  # right after the warm-up; work is recorded and breaks are skipped
+    REPLAY = 3  # only breaks run
+
+class _Recorder(Protocol):
+    """What a ``Backend`` forwards to.
+
+    A capture is ``begin_capture``, the warm-up, ``begin_segment`` and ``end_segment`` around each
+    stretch of the recording pass, then ``end_capture``, which comes even after a failure. Arguments
+    are staged before it and results copied after it, always on torch's current stream.
+    """
+
+    def allocate(self, dtype: torch.dtype, shape: tuple[int, ...], /) -> torch.Tensor:
+        """Contiguous and uninitialised: static buffers and results. Never within a segment."""
+
+    def begin_capture(self) -> None: ...
+    def end_capture(self) -> None: ...
+    def begin_segment(self) -> None: ...
+    def end_segment(self) -> Callable[[], object] | None:
+        """What replays the segment, or None if it is empty. Must stop recording if it raises."""
+
+    def abort_segment(self) -> None:
+        """Comes in place of ``end_segment`` when the step raises."""
+
+class _Companion(Protocol):
+    def is_stale(self) -> bool:
+        """Asked before each replay. True drops all of the manager's graphs and captures again."""
+
+_C = TypeVar("_C", bound=_Companion | None)
+
+class Backend:
+    """Managers that share one take turns, and none may be called from within another's step."""
+
+    def __init__(self, device: torch.device, recorder: _Recorder) -> None:
+        """A CUDA ``device`` needs its index."""
+
+class Frame:
+    """Valid until the step or break that received it returns; after that it raises."""
+
+    @property
+    def kind(self) -> Pass: ...
+    @property
+    def arguments(self) -> list[torch.Tensor]:
+        """The padded static buffers; the caller's own in an eager run without a forced bucket."""
+
+    @property
+    def rows(self) -> int:
+        """Dimension 0 of the arguments that have rows, padding included."""
+
+    @property
+    def live_rows(self) -> torch.Tensor:
+        """The count of real rows, int32 ``[1]``."""
+
+    @property
+    def live_count(self) -> int:
+        """The same on the host. Outside a break it raises ``CaptureError``."""
+
+    def eager(self, work: Callable[[Frame], Sequence[_Value]], /) -> list[torch.Tensor]:
+        """Runs a break and returns its results in static buffers of ``rows`` rows.
+
+        The recording pass ends its segment, keeps ``work`` for replays without calling it, returns
+        the warm-up's buffers and begins a segment. Results have ``rows`` or ``live_count`` rows or
+        are whole, and never change in number, dtype or other dimensions; else ``CaptureError``.
+        Within a break, it just calls ``work``.
+        """
+
+    def mark_written(self, argument: int, /) -> None:
+        """Has that argument copied back, after this and every later call of the graph."""
+
+class Manager:
+    """The cycle collector sees all that it holds: segments, breaks, companions, keys, tensors."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        buckets: Sequence[int] = ...,
+        max_graphs: int = ...,
+    ) -> None: ...
+    def run(
+        self,
+        step: Callable[[Frame], tuple[Sequence[_Value], _C]],
+        arguments: Sequence[_Value],
+        key: Hashable = None,
+        bucket: int | None = None,
+        borrow: bool = False,
+    ) -> tuple[list[torch.Tensor], _C]:
+        """Returns the results' live rows, and the companion from the pass that produced them.
+
+        A graph's first call runs ``step`` twice, returns what the warm-up gave and keeps what the
+        recording gave; ``step`` itself is never kept. Graphs are selected by ``key`` (by hash and
+        equality), the bucket, and the arguments' dtypes and other dimensions.
+        """
+
+    def stats(self) -> dict[str, int]:
+        """captures, replays, eager_runs, padded_rows, invalidations, graphs and segments."""
+
+    def reset(self) -> None:
+        """Frees the graphs; the counts of calls stay."""
