@@ -3,5 +3,11 @@
 import torch  # noqa: F401  (loads the libtorch that the native module links)
 
 from moegraph import _native  # noqa: F401
+from moegraph.results import Alignment, Gating, Samples, Status
 
-__all__: list[str] = []
+__all__ = [
+    "Alignment",
+    "Gating",
+    "Samples",
+    "Status",
+]

@@ -1,0 +1,57 @@
+"""What the operations return, and what they take as `out`."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Status(IntEnum):
+    """What an operation found in a row. PADDED wins over EMPTY, and EMPTY over NONFINITE."""
+
+    OK = 0
+    PADDED = 1
+    """Past `num_valid`, or marked in `is_padding`. Its input was not used."""
+    NONFINITE = 2
+    """Holds a NaN or +Inf logit. A result was still chosen."""
+    EMPTY = 3
+    """Nothing to choose: every logit is NaN or -Inf, or its `forced_ids` are unusable."""
+
+
+class Gating(NamedTuple):
+    """The k experts of each of T rows."""
+
+    ids: Tensor
+    """int32, uint32 or int64 [T, k]: distinct, best first."""
+    weights: Tensor
+    """float32 [T, k]."""
+    status: Tensor
+    """uint8 [T], of `Status`."""
+
+
+class Alignment(NamedTuple):
+    """Pairs sorted by expert into whole blocks. Pair t * k + j is `ids[t, j]`. All int32."""
+
+    sorted_ids: Tensor
+    """[capacity]: each expert's pairs in ascending order. Filler is T * k."""
+    block_experts: Tensor
+    """[capacity / block_size]: the expert of each block."""
+    total: Tensor
+    """[1]: how much of `sorted_ids` is in use."""
+    counts: Tensor
+    """[E]: the live pairs of each expert."""
+    offsets: Tensor
+    """[E + 1]: where each expert starts, then `total`."""
+    slots: Tensor
+    """[T, k]: each pair's place in `sorted_ids`, or -1 if it was dropped."""
+    invalid: Tensor
+    """[1]: how many ids of unpadded rows were neither an expert nor -1."""
+
+
+class Samples(NamedTuple):
+    """A token for each of T rows."""
+
+    tokens: Tensor
+    """int64 [T]."""
+    status: Tensor
+    """uint8 [T], of `Status`."""
