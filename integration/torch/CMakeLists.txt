@@ -1,4 +1,4 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 
 # Finds an installed Python package without importing it.
 function(moegraph_find_python_package name directory)
@@ -22,7 +22,8 @@ nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moe
 
 # The stable ABI needs libtorch_cpu alone, and `import torch` has loaded that before this module.
 # So there is no rpath, and one binary serves every torch from 2.10 on, with or without CUDA.
-target_include_directories(moegraph_native SYSTEM PRIVATE ${torch_directory}/include)
+# torch's headers are searched last, because they hold a copy of fmt that would hide ours.
+target_compile_options(moegraph_native PRIVATE "-idirafter${torch_directory}/include")
 target_compile_definitions(moegraph_native PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(moegraph_native PRIVATE
   moegraph::runtime moegraph_flags fmt::fmt-header-only
