@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Packs what an offline GPU machine needs to test moegraph. `make gpu-bundle` calls it, with that
+# machine's version of Python first on PATH.
+#
+#   pack.sh BUILD_FOLDER BUNDLE_FOLDER
+set -euo pipefail
+build=$1
+bundle=$2
+limit_mib=55
+
+rm -rf "$bundle"
+mkdir -p "$bundle/tests"
+
+# One build makes the wheel and the test program. -lineinfo puts lines in the sanitizer's reports.
+python -m pip wheel . --no-build-isolation --no-deps --verbose --wheel-dir "$bundle" \
+  -C build-dir="$build" \
+  -C build.targets=moegraph_native -C build.targets=moegraph_tests \
+  -C cmake.define.MOEGRAPH_CUDA=ON -C cmake.define.MOEGRAPH_TESTS=ON \
+  -C cmake.define.CMAKE_CUDA_FLAGS=-lineinfo
+
+strip -o "$bundle/moegraph_tests" "$build/tests/moegraph_tests"
+cp tests/gpu/run.sh pyproject.toml "$bundle"
+tar --create --exclude=__pycache__ tests/integration tests/cases.json | tar --extract -C "$bundle"
+git describe --always --dirty >"$bundle/revision" || echo unknown >"$bundle/revision"
+
+size_mib=$(du --summarize --apparent-size --block-size=1M "$bundle" | cut -f1)
+if ((size_mib >= limit_mib)); then
+  echo "$bundle has $size_mib MiB; expected less than $limit_mib" >&2
+  exit 1
+fi
+echo "$bundle has $size_mib MiB. Copy it to the GPU machine and run $bundle/run.sh there."

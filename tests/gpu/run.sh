@@ -1,0 +1,91 @@
+#!/usr/bin/env bash
+# Tests the bundle that this script is in, offline, and prints a summary last. A failing stage does
+# not stop the next. Exits with 1 unless every stage passed.
+#
+#   run.sh [--rehearse] [--logs FOLDER]
+#
+# --rehearse runs the same stages without a GPU, on the CPU path, and leaves compute-sanitizer out.
+set -uo pipefail
+
+rehearsal=false
+logs=
+while (($#)); do
+  case $1 in
+    --rehearse) rehearsal=true; shift ;;
+    --logs) logs=$(realpath -m "${2:?--logs needs a folder}"); shift 2 ;;
+    *) echo "usage: $0 [--rehearse] [--logs FOLDER]" >&2; exit 2 ;;
+  esac
+done
+
+cd "$(dirname "$0")" || exit
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+logs=${logs:-$(mktemp -d -t moegraph-logs.XXXX)}
+mkdir -p "$logs" || exit
+
+export PYTHONPATH=$scratch/site PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1 HF_HUB_OFFLINE=1
+export HYPOTHESIS_STORAGE_DIRECTORY=$scratch/hypothesis MOEGRAPH_TESTS_DIR=$PWD/tests
+if $rehearsal; then
+  export MOEGRAPH_REQUIRE_GPU=0 CUDA_VISIBLE_DEVICES=
+  patience=4 gtest_filter='*' pytest_filter='not cuda'
+else
+  export MOEGRAPH_REQUIRE_GPU=1
+  patience=1 gtest_filter='*/cuda*' pytest_filter='not cpu'
+fi
+
+# stage NAME SECONDS COMMAND...
+stage() {
+  local name=$1 limit=$(($2 * patience)) start=$SECONDS verdict
+  shift 2
+  echo "== $name"
+  timeout --kill-after=2 "$limit" "$@" </dev/null >"$logs/$name.log" 2>&1
+  case $? in
+    0) verdict=passed ;;
+    124 | 137) verdict='TIMED OUT' ;;
+    *) verdict=FAILED ;;
+  esac
+  # GoogleTest is content with a filter that matches nothing.
+  grep -q 'Running 0 tests' "$logs/$name.log" && verdict=FAILED
+  [[ $verdict == passed ]] || tail -n 25 "$logs/$name.log" | cut -c -200
+  printf '%-10s %-9s %3d s  %.100s\n' "$name" "$verdict" $((SECONDS - start)) \
+    "$(grep . "$logs/$name.log" | tail -n 1)" >"$scratch/$name.summary"
+}
+
+install_wheel() {
+  python3 -m pip install --quiet --no-index --no-deps --target "$PYTHONPATH" ./*.whl || return
+  python3 - <<'PYTHON'
+import os, platform, sys
+import torch, transformers, moegraph
+
+gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+print(f"{gpu}, Python {platform.python_version()}, torch {torch.__version__},",
+      f"transformers {transformers.__version__}")
+sys.exit(os.environ["MOEGRAPH_REQUIRE_GPU"] == "1" and not torch.cuda.is_available())
+PYTHON
+}
+export -f install_wheel
+
+# The limits add up to 455 s, the sanitizers running side by side.
+stages=(install gtest pytest demo)
+stage install 40 bash -c install_wheel
+stage gtest 70 ./moegraph_tests --gtest_filter="$gtest_filter"
+stage pytest 150 python3 -m pytest -q -p no:cacheprovider --tb=short -k "$pytest_filter"
+stage demo 45 "$scratch/site/bin/moegraph" demo
+if ! $rehearsal; then
+  for tool in memcheck racecheck initcheck synccheck; do
+    stages+=("$tool")
+    # Some tests make a CUDA call fail on purpose, and check_cuda sees every other failure.
+    stage "$tool" 150 compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 20 \
+      --report-api-errors no ./moegraph_tests --gtest_filter="$gtest_filter" &
+  done
+  wait
+fi
+
+echo "== Summary of $(<revision), $SECONDS s, logs in $logs"
+$rehearsal && echo "A rehearsal: nothing ran on a GPU, and compute-sanitizer did not run."
+status=0
+for name in "${stages[@]}"; do
+  cat "$scratch/$name.summary"
+  grep -qE '^\S+ +passed' "$scratch/$name.summary" || status=1
+done
+exit $status
