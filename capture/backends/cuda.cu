@@ -1,0 +1,76 @@
+#include <memory>
+#include <stdexcept>
+#include <type_traits>
+
+#include "moegraph/detail/launch.cuh"
+#include "moegraph/stream_backends.h"
+
+namespace moegraph {
+namespace {
+
+using detail::check_cuda;
+using detail::DeviceGuard;
+
+// At exit the runtime may be gone already, and the graphs with it: the status does not matter.
+struct DestroyGraph {
+  void operator()(cudaGraph_t graph) const { cudaGraphDestroy(graph); }
+  void operator()(cudaGraphExec_t executable) const { cudaGraphExecDestroy(executable); }
+};
+
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, DestroyGraph>;
+
+class CudaSegment final : public Segment {
+ public:
+  CudaSegment(cudaGraph_t graph, Stream stream) : stream_(stream) {
+    cudaGraphExec_t executable = nullptr;
+    check_cuda(cudaGraphInstantiate(&executable, graph, 0), "cudaGraphInstantiate");
+    executable_.reset(executable);
+  }
+
+  void launch() override {
+    const DeviceGuard guard(stream_.device().index);
+    check_cuda(cudaGraphLaunch(executable_.get(), stream_.cuda()), "cudaGraphLaunch");
+  }
+
+ private:
+  Stream stream_;
+  Owned<cudaGraphExec_t> executable_;
+};
+
+}  // namespace
+
+CudaBackend::CudaBackend(Stream stream) : stream_(stream) {
+  if (stream.cuda() == nullptr || stream.cuda() == cudaStreamLegacy) {
+    throw std::invalid_argument(
+        "moegraph.CudaBackend: the stream is a host stream or the legacy default stream; expected "
+        "a CUDA stream that can be captured");
+  }
+}
+
+void CudaBackend::start_recording() {
+  const DeviceGuard guard(stream_.device().index);
+  check_cuda(cudaStreamBeginCapture(stream_.cuda(), cudaStreamCaptureModeThreadLocal),
+             "cudaStreamBeginCapture");
+}
+
+std::unique_ptr<Segment> CudaBackend::finish_recording() {
+  const DeviceGuard guard(stream_.device().index);
+  cudaGraph_t captured = nullptr;
+  check_cuda(cudaStreamEndCapture(stream_.cuda(), &captured), "cudaStreamEndCapture");
+  const Owned<cudaGraph_t> graph(captured);
+  std::size_t nodes = 0;
+  check_cuda(cudaGraphGetNodes(graph.get(), nullptr, &nodes), "cudaGraphGetNodes");
+  if (nodes == 0) return nullptr;
+  return std::make_unique<CudaSegment>(graph.get(), stream_);
+}
+
+void CudaBackend::discard_recording() {
+  const DeviceGuard guard(stream_.device().index);
+  cudaGraph_t captured = nullptr;
+  // An invalidated capture ends with an error, which no later call should report as its own.
+  if (cudaStreamEndCapture(stream_.cuda(), &captured) != cudaSuccess) cudaGetLastError();
+  const Owned<cudaGraph_t> graph(captured);
+}
+
+}  // namespace moegraph

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <fmt/format.h>
+
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "moegraph/backend.h"
+#include "moegraph/detail/checker.h"
+
+namespace moegraph::detail {
+
+inline constexpr std::string_view kCaptureOperation = "graphed";
+
+// For a caller's mistakes.
+inline Checker capture_checker(Device device = Device::cpu()) {
+  return {kCaptureOperation, device};
+}
+
+// For a step's mistakes.
+template <class... Args>
+[[noreturn]] void refuse(fmt::format_string<Args...> message, Args&&... args) {
+  throw CaptureError(fmt::format("moegraph.{}: {}", kCaptureOperation,
+                                 fmt::format(message, std::forward<Args>(args)...)));
+}
+
+// A name for a check that runs on every replay, formatted without the heap.
+class Name {
+ public:
+  template <class... Args>
+  explicit Name(fmt::format_string<Args...> text, Args&&... args) {
+    fmt::format_to(fmt::appender(text_), text, std::forward<Args>(args)...);
+  }
+
+  std::string_view view() const { return {text_.data(), text_.size()}; }
+
+ private:
+  fmt::memory_buffer text_;
+};
+
+}  // namespace moegraph::detail

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "moegraph/backend.h"
+#include "moegraph/frame.h"
+#include "moegraph/manager.h"
+
+namespace moegraph::detail {
+
+struct Gap {
+  Break work;
+  std::vector<Value> buffers;  // where its results go, for the next segment to read
+};
+
+// All that a replay needs. An eager run makes one for itself, without segments.
+struct Graph {
+  // Without `is_static`, the step works on the caller's arguments themselves.
+  Graph(Backend& backend, std::span<const Value> given, std::int64_t bucket, bool is_static);
+
+  // Copies the arguments, resets their padding and sets the live count.
+  void stage(Backend& backend, std::span<const Value> given, std::int64_t live) const;
+
+  // Hands the caller the live rows of `produced`, and what the step wrote to its arguments.
+  void deliver(Backend& backend, const Outputs& produced, std::span<const Value> given,
+               std::int64_t live, bool borrow, Results& results) const;
+
+  std::int64_t rows;
+  bool has_static_arguments;
+  std::vector<Tensor> arguments;
+  std::vector<bool> written;
+  Tensor live_rows;
+  std::vector<std::unique_ptr<Segment>> segments;  // around and between the gaps; null if empty
+  std::vector<Gap> gaps;
+  Outputs outputs;
+
+ private:
+  bool can_lend(const TensorView& result, std::span<const Value> given) const;
+};
+
+// The shape of `value` in a bucket of `rows`.
+Dims padded_shape(const Value& value, std::int64_t rows);
+
+}  // namespace moegraph::detail
