@@ -1,6 +1,10 @@
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
+if(CMAKE_VERSION VERSION_LESS 3.25.2)
+  # These take the standard above without passing it to nvcc.
+  string(APPEND CMAKE_CUDA_FLAGS " -std=c++20")
+endif()
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Linked by name below, so that the tests can put the emulator in its place.
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
