@@ -105,7 +105,7 @@ class Manager::State {
     Stats stats = counts_;
     stats.graphs = std::ssize(graphs_);
     for (const auto& [signature, graph] : graphs_) {
-      stats.segments += std::ssize(graph.segments) - std::ranges::count(graph.segments, nullptr);
+      for (const auto& segment : graph.segments) stats.segments += segment ? 1 : 0;
     }
     return stats;
   }

@@ -17,6 +17,10 @@ moegraph_find_python_package(nanobind nanobind_directory)
 find_package(nanobind CONFIG REQUIRED HINTS ${nanobind_directory}/cmake)
 
 nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moegraph NOMINSIZE
+  capture_backend.cpp
+  capture_binding.cpp
+  capture_frame.cpp
+  capture_tensors.cpp
   module.cpp
   torch_stream.cpp)
 

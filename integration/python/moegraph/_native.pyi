@@ -15,6 +15,10 @@ import torch
 # (tensor, whole, pad value). A bare tensor stands for (tensor, False, 0); a 0-d one is whole.
 _Value: TypeAlias = torch.Tensor | tuple[torch.Tensor, bool, int | float]
 
+WITH_CUDA: bool
+MAX_EXPERTS: int
+MAX_PICKS: int
+MAX_BLOCK_SIZE: int
 DEFAULT_BUCKETS: tuple[int, ...]
 DEFAULT_MAX_GRAPHS: int
 
