@@ -3,11 +3,20 @@
 import torch  # noqa: F401  (loads the libtorch that the native module links)
 
 from moegraph import _native  # noqa: F401
+from moegraph.capture import CaptureError, Pool, Step, eager, graphed, live_count, live_rows, whole
 from moegraph.results import Alignment, Gating, Samples, Status
 
 __all__ = [
     "Alignment",
+    "CaptureError",
     "Gating",
+    "Pool",
     "Samples",
     "Status",
+    "Step",
+    "eager",
+    "graphed",
+    "live_count",
+    "live_rows",
+    "whole",
 ]

@@ -1,0 +1,47 @@
+"""Builds the errors of the capture layer, each with the user's line that is to blame."""
+
+import inspect
+import itertools
+import linecache
+import os
+import sys
+import traceback
+from typing import Any
+
+import torch
+
+from moegraph._native import CaptureError
+
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.join(os.path.dirname(os.__file__), "contextlib.py"),
+    "<frozen ",
+)
+_PREFIX = "cannot capture "
+
+
+def user_line(error: BaseException | None = None) -> str:
+    """The innermost line outside torch and moegraph: of the caller, or of where `error` arose."""
+    below = list(traceback.walk_tb(error.__traceback__)) if error else []
+    for frame, line in itertools.chain(reversed(below), traceback.walk_stack(sys._getframe())):
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            return f"{frame.f_code.co_filename}:{line}"
+    return "an unknown line"
+
+
+def definition_line(fn: Any) -> str:
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else user_line()
+
+
+def refusal(cause: str, line: str | None = None) -> CaptureError:
+    line = line or user_line()
+    path, _, number = line.rpartition(":")
+    source = linecache.getline(path, int(number)).strip() if number.isdigit() else ""
+    return CaptureError(f"{_PREFIX}{line}: {cause}" + (f"\n    {source}" if source else ""))
+
+
+def names_a_line(error: CaptureError) -> bool:
+    """False for the errors of the C++ manager, which knows nothing of Python's frames."""
+    return str(error).startswith(_PREFIX)

@@ -1,0 +1,128 @@
+"""Segments as lists of CPU operators with frozen addresses and scalars, as in a CUDA graph."""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from moegraph.capture.backend import Backend
+from moegraph.capture.host_calls import Call, bind
+from moegraph.capture.host_memory import HostMemory, Layout
+from moegraph.capture.operators import Args, Kwargs, Operator, traits_of, written_tensors
+
+
+class _Written(NamedTuple):
+    """A result that is the operator's `at`-th written argument."""
+
+    at: int
+
+
+class _Outcome(NamedTuple):
+    result: Any  # with a Layout or a _Written in place of each tensor
+    written: list[Layout]  # the written arguments afterwards: `out=` may resize them
+
+
+class HostBackend(Backend):
+    """Recording executes nothing, so it takes the results' layouts from the warm-up."""
+
+    _memory: HostMemory  # during a capture; afterwards the segments keep it
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._shared_memory: Callable[[], HostMemory | None] = lambda: None
+        self._outcomes: dict[Hashable, _Outcome] = {}
+        self._calls: list[Call] = []
+
+    def begin_capture(self) -> None:
+        self._memory = self._shared_memory() or HostMemory()
+        self._shared_memory = weakref.ref(self._memory)
+
+    def end_capture(self) -> None:
+        del self._memory
+        self._outcomes.clear()
+
+    def begin_segment(self) -> None:
+        self._calls = []
+
+    def _finish_segment(self) -> Callable[[], object] | None:
+        calls, self._calls = self._calls, []
+        return functools.partial(_replay, calls, self._memory) if calls else None
+
+    def _discard_segment(self) -> None:
+        self._calls = []
+
+    def warm_up(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        key = _signature(op, args, kwargs)
+        result, self._outcomes[key] = _observe(op, args, kwargs)
+        return result
+
+    def record(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        outcome = self._outcomes.get(_signature(op, args, kwargs)) or _predict(op, args, kwargs)
+        written = written_tensors(traits_of(op, "cpu"), args, kwargs)
+        for tensor, layout in zip(written, outcome.written, strict=False):
+            if tensor.shape != layout.shape:
+                tensor.set_(self._memory.allocate(layout))
+        made: list[torch.Tensor] = []
+
+        def realise(leaf: Any) -> Any:
+            if isinstance(leaf, Layout):
+                made.append(self._memory.allocate(leaf))
+                return made[-1]
+            return written[leaf.at] if isinstance(leaf, _Written) else leaf
+
+        result = _map(realise, outcome.result)
+        pinned = _map(
+            lambda leaf: self._memory.pin(leaf) if isinstance(leaf, torch.Tensor) else leaf,
+            (args, kwargs, made),
+        )
+        if call := bind(op, *pinned):
+            self._calls.append(call)
+        return result
+
+
+def _replay(calls: list[Call], _: HostMemory) -> None:
+    # Autocast's casts are among the calls already.
+    with torch.inference_mode(), torch._C._DisableAutocast():
+        for call in calls:
+            call()
+
+
+def _map(function: Callable[[Any], Any], node: Any) -> Any:
+    if type(node) in (tuple, list):
+        return type(node)(_map(function, item) for item in node)
+    if type(node) is dict:
+        return {name: _map(function, item) for name, item in node.items()}
+    return function(node)
+
+
+def _signature(op: Operator, args: Args, kwargs: Kwargs) -> Hashable:
+    def describe(leaf: Any) -> Any:
+        return Layout.of(leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+    return op, repr(_map(describe, (args, kwargs)))
+
+
+def _observe(op: Operator, args: Args, kwargs: Kwargs) -> tuple[Any, _Outcome]:
+    result = op(*args, **kwargs)
+    written = written_tensors(traits_of(op, "cpu"), args, kwargs)
+    places = {id(tensor): _Written(at) for at, tensor in enumerate(written)}
+
+    def describe(leaf: Any) -> Any:
+        return places.get(id(leaf)) or Layout.of(leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+    return result, _Outcome(_map(describe, result), [Layout.of(tensor) for tensor in written])
+
+
+def _predict(op: Operator, args: Args, kwargs: Kwargs) -> _Outcome:
+    """For a call that the warm-up did not make, as when the function's first run differs."""
+    if not op._schema.returns:
+        return _Outcome(None, [])
+
+    def on_meta(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device="meta")
+        return torch.device("meta") if isinstance(leaf, torch.device) else leaf
+
+    return _observe(op, *_map(on_meta, (args, kwargs)))[1]

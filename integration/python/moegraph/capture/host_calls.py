@@ -1,0 +1,66 @@
+"""Turns one recorded CPU operator into the cheapest call that writes the same bits to its buffer."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+
+from moegraph.capture.operators import Args, Kwargs, Operator, tensors_in
+
+Call: TypeAlias = Callable[[], object]
+
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_COPIES = {"clone", "_to_copy", "lift_fresh"}
+# Beside the pointwise operators, those whose out= form is the kernel of their plain form.
+_SAME_WITH_OUT = {
+    *("mm", "bmm", "addmm", "baddbmm", "cat", "index_select", "gather"),
+    *("_softmax", "_log_softmax", "sum", "mean", "amax", "amin", "argmax", "cumsum"),
+}
+
+
+def bind(op: Operator, args: Args, kwargs: Kwargs, results: list[torch.Tensor]) -> Call | None:
+    """A call that leaves the tensors that `op` makes in `results`; None if there is no work."""
+    name = op._opname if op.namespace == "aten" else ""
+    if name in _UNINITIALISED:
+        return None
+    if name in _COPIES:
+        return functools.partial(results[0].copy_, args[0])
+    if not results:
+        return functools.partial(op._op, *args, **kwargs)
+    if len(results) == 1 and (with_out := _out_form(op)):
+        return functools.partial(with_out, *args, **kwargs, out=results[0])
+    given = {id(tensor) for tensor in tensors_in(args, *kwargs.values())}
+    in_place = op._schema.is_mutable
+
+    def run_and_copy() -> None:
+        made = tensors_in(op._op(*args, **kwargs))
+        if in_place:
+            made = (tensor for tensor in made if id(tensor) not in given)
+        for result, tensor in zip(results, made, strict=True):
+            result.copy_(tensor)
+
+    return run_and_copy
+
+
+@functools.cache
+def _out_form(op: Operator) -> Callable[..., Any] | None:
+    if op.namespace != "aten" or not (
+        torch.Tag.pointwise in op.tags or op._opname in _SAME_WITH_OUT
+    ):
+        return None
+    wanted = [(argument.name, argument.type) for argument in op._schema.arguments]
+    for overload in op.overloadpacket.overloads():
+        candidate = getattr(op.overloadpacket, overload)
+        *inputs, last = candidate._schema.arguments or [None]
+        if (
+            last is not None
+            and last.name == "out"
+            and torch.Tag.generated not in candidate.tags
+            and [(argument.name, argument.type) for argument in inputs] == wanted
+        ):
+            # torch's own functions parse arguments twice as fast as torch.ops does. They take the
+            # schema's arguments, except that they have no Scalar overloads of arithmetic.
+            function = getattr(torch._C._VariableFunctions, op._opname, None)
+            return function if function and op._overloadname != "Scalar" else candidate._op
+    return None

@@ -1,0 +1,140 @@
+"""Runs a step's function for the manager: eagerly, as the warm-up, or to record it."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+
+from moegraph import _native
+from moegraph.capture.backend import Backend
+from moegraph.capture.breaks import Break, Returns
+from moegraph.capture.errors import definition_line, refusal, user_line
+from moegraph.capture.guard import Guard
+from moegraph.capture.operators import Args, Kwargs, storage_id
+from moegraph.capture.scope import scope
+from moegraph.capture.structure import Structure, Value, alias, join, split
+from moegraph.capture.tracer import Tracer
+
+
+class Companion(NamedTuple):
+    """What the manager keeps with a graph."""
+
+    result: Structure
+    guard: Guard | None
+
+    def is_stale(self) -> bool:
+        return self.guard is not None and not self.guard.holds()
+
+
+class Call(NamedTuple):
+    """One call of a step. Unless it replays, the manager calls it once for each pass."""
+
+    fn: Callable[..., Any]
+    backend: Backend
+    arguments: Structure
+    values: list[Value]
+    warm_breaks: list[tuple[str, Returns]]
+
+    def __call__(self, frame: _native.Frame) -> tuple[list[Value], Companion]:
+        try:
+            return Pass(self, frame).run()
+        except Exception as error:
+            if frame.kind != _native.Pass.RECORD or isinstance(error, _native.CaptureError):
+                raise
+            cause = f"this ran in the warm-up, but recording it raised {error!r}"
+            raise refusal(cause, user_line(error)) from error
+
+
+class Pass:
+    def __init__(self, call: Call, frame: _native.Frame) -> None:
+        self._call = call
+        self._frame = frame
+        self._recording = frame.kind == _native.Pass.RECORD
+        self._guard = Guard() if self._recording else None
+        self._breaks_passed = 0
+        self._tracer: Tracer | None = None
+        if frame.kind != _native.Pass.EAGER:
+            launch = call.backend.record if self._recording else call.backend.warm_up
+            self._tracer = Tracer(call.backend.device, launch, self._guard)
+
+        self.live_rows = self._hand_over(frame.live_rows, True)
+        self._arguments: list[torch.Tensor] = []
+        self._staged: list[tuple[int, torch.Tensor]] = []
+        for at, (given, tensor) in enumerate(zip(call.values, frame.arguments, strict=True)):
+            if tensor is not given.tensor:
+                tensor = self._hand_over(tensor, given.whole)
+                self._staged.append((at, tensor))
+            self._arguments.append(tensor)
+
+    def run(self) -> tuple[list[Value], Companion]:
+        fn, tracer, guard = self._call.fn, self._tracer, self._guard
+        versions = [tensor._version for _, tensor in self._staged]
+        args, kwargs = join(self._call.arguments, self._arguments)
+        with ExitStack() as stack:
+            stack.callback(setattr, scope, "in_segment", scope.in_segment)
+            scope.in_segment = self
+            if guard:
+                stack.enter_context(guard.watching_modules(fn))
+            if tracer:
+                stack.enter_context(tracer.tracing())
+            returned = fn(*args, **kwargs)
+        scope.last_line = definition_line(fn)
+
+        for (at, tensor), version in zip(self._staged, versions, strict=True):
+            if tensor._version != version or (tracer and storage_id(tensor) in tracer.written):
+                self._frame.mark_written(at)
+        values: list[Value] = []
+        result = split(returned, values)
+        if tracer and guard:
+            values = [value._replace(tensor=self._hold(value.tensor)) for value in values]
+            self._call.backend.check_after_segment(lambda: _check_recording(tracer, guard))
+        return values, Companion(result, guard)
+
+    def run_break(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        with self._tracer.suspended() if self._tracer else nullcontext():
+            values: list[Value] = []
+            arguments = split((args, kwargs), values, copy=False)
+            tensors = [self._hold(value.tensor, value.whole) for value in values]
+            staged = self._staged + [
+                (at, tensor)
+                for tensor in tensors
+                for at, argument in self._staged
+                if storage_id(tensor) == storage_id(argument)
+            ]
+            work = Break(fn, user_line(), arguments, tensors, staged)
+            if self._recording:
+                self._copy_result_from_warm_up(work)
+            buffers = self._frame.eager(work)
+            assert work.returns is not None
+            if not self._recording:
+                self._call.warm_breaks.append((work.line, work.returns))
+            results = zip(buffers, work.returns.whole, strict=True)
+            return join(work.returns.structure, [self._hand_over(*r, made=True) for r in results])
+
+    def _copy_result_from_warm_up(self, work: Break) -> None:
+        if self._breaks_passed == len(self._call.warm_breaks):
+            raise refusal("the step reaches this break on its second run, but not on its first")
+        line, work.returns = self._call.warm_breaks[self._breaks_passed]
+        if line != work.line:
+            raise refusal(f"the step's first run reached the break at {line} instead")
+        self._breaks_passed += 1
+
+    def _hand_over(self, buffer: torch.Tensor, whole: bool, made: bool = False) -> torch.Tensor:
+        """Gives the function an object of its own for a static buffer, to follow in this pass."""
+        tensor = alias(buffer, whole)
+        if self._tracer:
+            self._tracer.adopt(tensor, made=made)
+        return tensor
+
+    def _hold(self, tensor: torch.Tensor, whole: bool = False) -> torch.Tensor:
+        """What a graph keeps of a result or a break's argument: the memory, not the object."""
+        if self._tracer is None:
+            return tensor
+        self._tracer.read(tensor)
+        return alias(tensor, whole)
+
+
+def _check_recording(tracer: Tracer, guard: Guard) -> None:
+    tracer.check_nothing_kept()
+    guard.seal()

@@ -1,0 +1,104 @@
+"""What a graph cannot hold.
+
+The rules are a GPU's. They apply on the CPU too, so that a step tested there is likely to capture
+on a GPU; and they apply in the warm-up, since torch does not recover from a broken CUDA capture.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from moegraph.capture.errors import refusal
+from moegraph.capture.operators import Args, Kwargs, Operator
+
+_USE_A_BREAK = "; move it into a @moegraph.eager function"
+READS_ON_HOST = "reads a tensor's values on the host" + _USE_A_BREAK
+UPLOADS = "copies host data to the device; make the tensor outside the step, or use torch.full"
+_SHAPE_FROM_VALUES = "gives a result whose shape depends on a tensor's values" + _USE_A_BREAK
+
+# Their CUDA kernels wait for the device, which no tag tells.
+_SYNCHRONISING = {"aten::_linalg_check_errors", "aten::_linalg_svd", "aten::_linalg_eigh"}
+_INDEXED_WRITES = {"aten::index_put", "aten::index_put_", "aten::_index_put_impl_"}
+_HOST_READERS = {"tolist", "numpy", "__array__", "__repr__", "__format__", "__reduce_ex__"}
+
+
+def objection(op: Operator, args: Args, kwargs: Kwargs) -> str | None:
+    """Why this call cannot be replayed, or None if it can."""
+    name = op._schema.name
+    if torch.Tag.data_dependent_output in op.tags:
+        return "item(), or the use of a tensor as a Python number or condition, " + READS_ON_HOST
+    if name in _SYNCHRONISING or _synchronises_on_cuda(op, args):
+        return f"{op} {READS_ON_HOST}"
+    if name == "aten::lift_fresh" and (args[0].dim() > 0 or args[0].is_cuda):
+        return "building a tensor from a Python list or an array " + UPLOADS
+    if name == "aten::index":
+        return "indexing by a mask " + _SHAPE_FROM_VALUES if has_mask(args[1]) else None
+    if name in _INDEXED_WRITES and has_mask(args[1]) and not _is_masked_fill(*args[1:4]):
+        return "assignment through a mask counts the mask on the host; use torch.where"
+    if torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None:
+        return f"{op} {_SHAPE_FROM_VALUES}"
+    return None
+
+
+def _synchronises_on_cuda(op: Operator, args: Args) -> bool:
+    if op._opname.rstrip("_") in ("masked_fill", "index_fill"):
+        return isinstance(args[-1], torch.Tensor) and args[-1].is_cuda
+    if op._opname == "_grouped_mm" and args[0].is_cuda:
+        major, _ = torch.cuda.get_device_capability(args[0].device)
+        return args[0].dtype != torch.bfloat16 or major not in (9, 10)
+    return False
+
+
+def has_mask(indices: list[torch.Tensor | None]) -> bool:
+    return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices)
+
+
+def _is_masked_fill(
+    indices: list[torch.Tensor | None], values: torch.Tensor, accumulate: bool = False
+) -> bool:
+    """`x[mask] = 0`, which torch runs as masked_fill_."""
+    alone = sum(index is not None for index in indices) == 1
+    return alone and not accumulate and values.numel() == 1 and values.is_cpu
+
+
+class FunctionRules(TorchFunctionMode):
+    """The rules for torch functions that do their work without calling an operator."""
+
+    def __init__(self, device: torch.device, is_constant: Callable[[torch.Tensor], bool]) -> None:
+        super().__init__()
+        self._device = device
+        self._is_constant = is_constant
+        self.suspended = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self.suspended:
+            return func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        if name in _HOST_READERS and not self._is_constant(args[0]):
+            raise refusal(f"{name}() {READS_ON_HOST}")
+        if name in ("tensor", "as_tensor", "new_tensor") and self._uploads(name, args, kwargs):
+            raise refusal(f"{name}() {UPLOADS}")
+        if func is torch.nn.functional.one_hot:
+            return _one_hot(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _uploads(self, name: str, args: Args, kwargs: Kwargs) -> bool:
+        device = kwargs.get("device")
+        if name == "new_tensor":
+            device, args = device or args[0].device, args[1:]
+        data = args[0] if args else kwargs.get("data")
+        if device is None or isinstance(data, torch.Tensor):
+            return False
+        return torch.device(device).type == self._device.type
+
+
+def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """one_hot as a GPU runs it: the CPU's version first reads the ids to check them."""
+    if num_classes < 0:
+        raise refusal("one_hot() without num_classes " + _SHAPE_FROM_VALUES)
+    return input.new_zeros((*input.shape, num_classes)).scatter_(-1, input.unsqueeze(-1), 1)

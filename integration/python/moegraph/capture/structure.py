@@ -1,0 +1,152 @@
+"""Takes the tensors out of nested arguments and results, and puts others in their places."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch.utils._pytree import SUPPORTED_NODES
+
+from moegraph.results import Alignment
+
+_WHOLE = "_moegraph_whole"
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """Marks an argument or result whose dimension 0 is not rows, so it is neither padded nor cut.
+
+    Returns an alias that bears the mark; `tensor` and what is computed from either do not.
+    """
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"moegraph.whole: got {type(tensor).__name__}; expected a tensor")
+    alias = tensor.detach()
+    setattr(alias, _WHOLE, True)
+    return alias
+
+
+class Value(NamedTuple):
+    """A tensor as the C++ manager takes it."""
+
+    tensor: torch.Tensor
+    whole: bool
+    pad: float = 0
+
+
+class _Constant:
+    """Equal only to what behaves the same: 1, 1.0 and True differ, and so do 0.0 and -0.0."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Constant) or type(self.value) is not type(other.value):
+            return False
+        if isinstance(self.value, float):
+            return bool(self.value.hex() == other.value.hex())
+        if self.value is other.value:
+            return True
+        equal = self.value == other.value
+        return getattr(equal, "ndim", 0) == 0 and bool(equal)
+
+    def __hash__(self) -> int:
+        try:
+            return hash(self.value.hex() if isinstance(self.value, float) else self.value)
+        except TypeError:
+            raise TypeError(
+                f"moegraph.graphed: got an argument of type {type(self.value).__name__}; expected "
+                "tensors and hashable values, alone or in tuples, lists and dicts"
+            ) from None
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class _Branch(NamedTuple):
+    kind: type
+    context: Any  # what torch's registry needs to rebuild the container, such as a dict's keys
+    children: tuple["Structure", ...]
+
+    def __hash__(self) -> int:
+        return hash((self.kind, self.children))
+
+    def __repr__(self) -> str:
+        return f"{self.kind.__name__}({self.context or ''}{list(self.children)})"
+
+
+_TENSOR = "tensor"
+# Everything about a value but its tensors. It compares and hashes by value.
+Structure: TypeAlias = str | _Constant | _Branch
+
+
+def split(node: Any, values: list[Value], pad: float = 0, *, copy: bool = True) -> Structure:
+    """Appends the tensors of `node` to `values`.
+
+    With `copy=False`, a container without tensors is kept as the object that it is.
+    """
+    if isinstance(node, torch.Tensor):
+        values.append(Value(node, hasattr(node, _WHOLE), pad))
+        return _TENSOR
+    kind = type(node)
+    if kind is tuple or kind is list or (isinstance(node, tuple) and hasattr(kind, "_fields")):
+        items, context = node, None
+    elif kind in SUPPORTED_NODES:
+        items, context = SUPPORTED_NODES[kind].flatten_fn(node)
+    else:
+        return _Constant(node)
+    first = len(values)
+    children = tuple([split(item, values, pad, copy=copy) for item in items])
+    if kind is Alignment:
+        for at in range(first, len(values)):
+            if values[at].tensor is not node.slots:
+                values[at] = values[at]._replace(whole=True)
+    return _Branch(kind, context, children) if copy or len(values) > first else _Constant(node)
+
+
+def split_call(
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    values: list[Value],
+    pads: dict[int | str, float],
+) -> Structure:
+    """`split((args, kwargs))`, with a pad value for each position or keyword in `pads`."""
+    positional = tuple([split(arg, values, pads.get(at, 0)) for at, arg in enumerate(args)])
+    names = list(kwargs)
+    named = tuple([split(kwargs[name], values, pads.get(name, 0)) for name in names])
+    return _Branch(tuple, None, (_Branch(tuple, None, positional), _Branch(dict, names, named)))
+
+
+def join(structure: Structure, tensors: Iterable[torch.Tensor]) -> Any:
+    """The inverse of `split`."""
+    return _join(structure, iter(tensors))
+
+
+def _join(structure: Structure, tensors: Iterator[torch.Tensor]) -> Any:
+    if isinstance(structure, str):
+        return next(tensors)
+    if isinstance(structure, _Constant):
+        return structure.value
+    kind = structure.kind
+    items = [_join(child, tensors) for child in structure.children]
+    if kind is tuple or kind is list:
+        return kind(items)
+    if kind in SUPPORTED_NODES:
+        return SUPPORTED_NODES[kind].unflatten_fn(items, structure.context)
+    return kind(*items)
+
+
+def alias(tensor: torch.Tensor, is_whole: bool = False) -> torch.Tensor:
+    """The same memory under a new object, writable in and out of inference mode.
+
+    It holds no reference to `tensor`, whose lifetime thus shows whether its owner kept it.
+    """
+    with torch.inference_mode(False):
+        result = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        result.set_(
+            tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+        )
+    torch._C._set_conj(result, tensor.is_conj())
+    torch._C._set_neg(result, tensor.is_neg())
+    if is_whole:
+        setattr(result, _WHOLE, True)
+    return result

@@ -1,0 +1,123 @@
+"""The CUDA backend's calls to torch.cuda, against a stand-in that needs no GPU.
+
+This shows their order and the graphs' lifetimes, and nothing of what a GPU does with them.
+"""
+
+import contextlib
+import gc
+import itertools
+import warnings
+import weakref
+
+import pytest
+import torch
+
+import moegraph
+from moegraph.capture import pool
+from moegraph.capture.cuda_backend import CudaBackend
+
+
+class StandIn:
+    def __init__(self):
+        self.log, self.pools, self.graphs = [], [], weakref.WeakSet()
+        self.capturing = self.empty = False
+        self.caller, self.side = Stream(self, "caller"), Stream(self, "side")
+        self.current = self.caller
+
+    @contextlib.contextmanager
+    def stream(self, stream):
+        previous, self.current = self.current, stream
+        try:
+            yield
+        finally:
+            self.current = previous
+
+
+class Stream:
+    def __init__(self, cuda, name):
+        self.cuda, self.name = cuda, name
+
+    def wait_stream(self, other):
+        self.cuda.log.append(f"{self.name} waits for {other.name}")
+
+
+class Graph:
+    def __init__(self, cuda):
+        self.cuda = cuda
+        cuda.graphs.add(self)
+
+    def capture_begin(self, pool, capture_error_mode):
+        assert capture_error_mode == "thread_local"
+        assert not (self.cuda.capturing or gc.isenabled() or torch.is_inference_mode_enabled())
+        self.cuda.capturing = True
+        self.cuda.pools.append(pool)
+        self.cuda.log.append(f"begin on {self.cuda.current.name}")
+
+    def capture_end(self):
+        self.cuda.capturing = False
+        self.cuda.log.append(f"end on {self.cuda.current.name}")
+        if self.cuda.empty:
+            warnings.warn("The CUDA Graph is empty.", stacklevel=1)
+
+    def replay(self):
+        self.cuda.log.append(f"replay on {self.cuda.current.name}")
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    cuda = StandIn()
+    monkeypatch.setitem(pool._BACKENDS, "cpu", CudaBackend)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: cuda.side)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: cuda.current)
+    monkeypatch.setattr(torch.cuda, "stream", cuda.stream)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: Graph(cuda))
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", itertools.count().__next__)
+    return cuda
+
+
+def test_captures_on_a_side_stream_and_replays_on_the_callers(cuda):
+    note = moegraph.eager(lambda: cuda.log.append(f"break on {cuda.current.name}"))
+    step = moegraph.graphed(lambda x: (x + 1, note(), x + 2))
+    with torch.inference_mode():
+        step(torch.ones(1))
+    step(torch.ones(1))
+    assert cuda.log == [
+        *("side waits for caller", "break on side"),
+        *("begin on side", "end on side") * 2,
+        "caller waits for side",
+        *("replay on caller", "break on caller", "replay on caller"),
+    ]
+    assert gc.isenabled()
+
+
+def test_empty_graphs_are_not_replayed(cuda):
+    cuda.empty = True
+    step = moegraph.graphed(lambda x: x)
+    assert [step(torch.ones(1)).item(), step(torch.zeros(1)).item()] == [1, 0]
+    assert "replay on caller" not in cuda.log
+
+
+def test_graphs_of_one_stream_retire_together_with_their_pools(cuda):
+    shared = moegraph.Pool()
+    steps = [moegraph.graphed(torch.neg, pool=each) for each in (shared, shared, None)]
+    for step in steps:
+        step(torch.ones(1))
+    for step in steps:
+        assert len(cuda.graphs) == 3
+        step.reset()
+    assert len(cuda.graphs) == 0
+    steps[0](torch.ones(1))
+    assert cuda.pools == [0, 0, 1, 2]
+
+
+def test_a_failed_recording_stops_the_capture(cuda):
+    def fn(x):
+        if cuda.capturing:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return x
+
+    with pytest.raises(moegraph.CaptureError, match=r"(?s)not permitted.*raise RuntimeError"):
+        moegraph.graphed(fn)(torch.ones(1))
+    assert not cuda.capturing
+    assert cuda.current is cuda.caller
+    assert gc.isenabled()
