@@ -3,20 +3,20 @@
 
 set(layers runtime ops capture)
 set(test_sources
+  runtime/checker_test.cpp
+  runtime/float16_test.cpp
+  runtime/tensor_test.cpp
   support/backend_test.cpp
   support/rig.cpp
 )
 set(test_cuda_sources
+  runtime/simt_test.cu
   support/cuda_calls.cu
 )
 
-if(NOT TARGET GTest::gmock_main)
-  find_package(GTest REQUIRED)
-endif()
-
 add_library(moegraph_test_settings INTERFACE)
 target_include_directories(moegraph_test_settings INTERFACE .)
-target_link_libraries(moegraph_test_settings INTERFACE moegraph_flags)
+target_link_libraries(moegraph_test_settings INTERFACE moegraph_flags GTest::gmock_main)
 foreach(layer ${layers})
   if(TARGET moegraph_${layer}_host)
     list(APPEND host_objects moegraph_${layer}_host)
@@ -27,7 +27,7 @@ endforeach()
 
 add_library(moegraph_test_objects OBJECT ${test_sources})
 target_link_libraries(moegraph_test_objects
-  PUBLIC moegraph_test_settings GTest::gmock_main fmt::fmt-header-only
+  PUBLIC moegraph_test_settings fmt::fmt-header-only
   PRIVATE ${host_objects})
 target_compile_definitions(moegraph_test_objects PRIVATE
   MOEGRAPH_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
@@ -44,4 +44,9 @@ target_link_libraries(moegraph_tests PRIVATE ${libraries})
 
 if(MOEGRAPH_CUDA)
   target_sources(moegraph_tests PRIVATE ${test_cuda_sources})
+
+  # The emulator needs the toolkit's headers.
+  add_subdirectory(emulator)
+  moegraph_add_test_program(moegraph_tests_emulated support/emulated_backends.cpp)
+  target_link_libraries(moegraph_tests_emulated PRIVATE moegraph_emulated_kernels ${host_objects})
 endif()

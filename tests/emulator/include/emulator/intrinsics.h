@@ -1,0 +1,160 @@
+#pragma once
+
+// The part of CUDA C++ that the kernels use. One thread runs at a time, so atomics are plain.
+
+#include <cuda_runtime_api.h>
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+
+#include "emulator/thread.h"
+
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): CUDA's own names
+
+#define __launch_bounds__(...)
+
+// As a plain local it would be private to each thread. Kernels call detail::shared_memory().
+#undef __shared__
+#pragma GCC poison __shared__
+
+inline uint3 threadIdx;
+inline uint3 blockIdx;
+inline dim3 blockDim;
+inline dim3 gridDim;
+
+#define MOEGRAPH_CALLER moegraph::emulator::Site site = moegraph::emulator::Site::current()
+
+namespace moegraph::emulator {
+
+inline int lane() { return static_cast<int>(threadIdx.x % kLanes); }
+
+template <class T>
+std::uint64_t to_word(T value) {
+  static_assert(sizeof(T) == 4 || sizeof(T) == 8, "lanes exchange 32 or 64 bits");
+  std::uint64_t word = 0;
+  std::memcpy(&word, &value, sizeof(T));
+  return word;
+}
+
+// `source` counts from the start of the caller's run of `width` lanes.
+template <class T>
+T shuffle(unsigned mask, T value, int source, int width, Site site) {
+  if (width > kLanes || !std::has_single_bit(static_cast<unsigned>(width))) {
+    fault("a shuffle's width must be a power of two up to 32");
+  }
+  const int from = (lane() & -width) + source;
+  std::memcpy(&value, &meet_warp(mask, to_word(value), site).values[from], sizeof(T));
+  return value;
+}
+
+}  // namespace moegraph::emulator
+
+inline void __syncthreads(MOEGRAPH_CALLER) { moegraph::emulator::meet_block(false, site); }
+
+inline int __syncthreads_count(int predicate, MOEGRAPH_CALLER) {
+  return moegraph::emulator::meet_block(predicate != 0, site);
+}
+
+inline void __syncwarp(unsigned mask = ~0U, MOEGRAPH_CALLER) {
+  moegraph::emulator::meet_warp(mask, 0, site);
+}
+
+template <class T>
+T __shfl_sync(unsigned mask, T value, int source, int width = 32, MOEGRAPH_CALLER) {
+  return moegraph::emulator::shuffle(mask, value, source & (width - 1), width, site);
+}
+
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, unsigned delta, int width = 32, MOEGRAPH_CALLER) {
+  const int own = moegraph::emulator::lane() & (width - 1);
+  const int source = own - static_cast<int>(delta % 32);
+  return moegraph::emulator::shuffle(mask, value, source < 0 ? own : source, width, site);
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int lane_mask, int width = 32, MOEGRAPH_CALLER) {
+  const int lane = moegraph::emulator::lane();
+  // A lane may read from an earlier run, but not from a later one.
+  const int source = (lane ^ (lane_mask & 31)) - (lane & -width);
+  return moegraph::emulator::shuffle(mask, value, source < width ? source : lane & (width - 1),
+                                     width, site);
+}
+
+inline unsigned __ballot_sync(unsigned mask, int predicate, MOEGRAPH_CALLER) {
+  const unsigned bit = predicate != 0 ? 1U << moegraph::emulator::lane() : 0;
+  return static_cast<unsigned>(moegraph::emulator::meet_warp(mask, bit, site).sum);
+}
+
+template <class T>
+unsigned __match_any_sync(unsigned mask, T value, MOEGRAPH_CALLER) {
+  const std::uint64_t own = moegraph::emulator::to_word(value);
+  const auto& values = moegraph::emulator::meet_warp(mask, own, site).values;
+  unsigned equal = 0;
+  for (unsigned lane = 0; lane < values.size(); ++lane) {
+    equal |= (values[lane] == own ? 1U : 0U) << lane;
+  }
+  return equal;
+}
+
+inline unsigned __reduce_max_sync(unsigned mask, unsigned value, MOEGRAPH_CALLER) {
+  return static_cast<unsigned>(moegraph::emulator::meet_warp(mask, value, site).max);
+}
+
+inline int __reduce_max_sync(unsigned mask, int value, MOEGRAPH_CALLER) {
+  constexpr unsigned kSign = 1U << 31;
+  return static_cast<int>(__reduce_max_sync(mask, static_cast<unsigned>(value) ^ kSign, site) ^
+                          kSign);
+}
+
+inline unsigned __reduce_add_sync(unsigned mask, unsigned value, MOEGRAPH_CALLER) {
+  return static_cast<unsigned>(moegraph::emulator::meet_warp(mask, value, site).sum);
+}
+
+inline int __reduce_add_sync(unsigned mask, int value, MOEGRAPH_CALLER) {
+  return static_cast<int>(__reduce_add_sync(mask, static_cast<unsigned>(value), site));
+}
+
+// Kernels call these two back to back, so the first may do all the waiting.
+inline void __cluster_barrier_arrive(MOEGRAPH_CALLER) { moegraph::emulator::meet_cluster(site); }
+inline void __cluster_barrier_wait() {}
+
+inline void* __cluster_map_shared_rank(const void* local, unsigned rank) {
+  return moegraph::emulator::map_shared(local, rank);
+}
+
+#undef MOEGRAPH_CALLER
+
+inline int __popc(unsigned bits) { return std::popcount(bits); }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
+
+// The place of the `offset`-th set bit from `base`, upwards or, if negative, downwards.
+inline unsigned __fns(unsigned bits, unsigned base, int offset) {
+  if (base > 31) moegraph::emulator::fault("__fns needs a base below 32");
+  if (offset == 0) return (bits >> base & 1U) != 0 ? base : ~0U;
+  const int step = offset > 0 ? 1 : -1;
+  for (unsigned place = base; place < 32; place += step) {
+    if ((bits >> place & 1U) != 0) offset -= step;
+    if (offset == 0) return place;
+  }
+  return ~0U;
+}
+
+inline unsigned atomicAdd(unsigned* address, unsigned value) {
+  const unsigned old = *address;
+  *address = old + value;
+  return old;
+}
+
+inline int atomicAdd(int* address, int value) {
+  return static_cast<int>(
+      atomicAdd(reinterpret_cast<unsigned*>(address), static_cast<unsigned>(value)));
+}
+
+inline unsigned atomicOr(unsigned* address, unsigned value) {
+  const unsigned old = *address;
+  *address = old | value;
+  return old;
+}
+
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)

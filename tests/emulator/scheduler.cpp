@@ -1,0 +1,242 @@
+// Clusters run one after another. Within one, each block, warp and lane runs as far ahead of the
+// others as its barriers allow, in shuffled order: the schedule most likely to expose a race.
+
+#include "scheduler.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <deque>
+#include <numeric>
+#include <optional>
+#include <random>
+#include <vector>
+
+#include "fibers.h"
+#include "guarded_memory.h"
+#include "moegraph/detail/simt.cuh"
+
+namespace moegraph::emulator {
+namespace {
+
+// Where a thread has stopped, and whom it waits for.
+struct Stop {
+  enum Kind : std::uint8_t { kWarp, kBlock, kCluster, kExit };
+
+  Kind kind = kExit;
+  Site site;
+
+  bool operator==(const Stop& other) const {
+    return kind == other.kind && site.line() == other.site.line() &&
+           site.column() == other.site.column();
+  }
+};
+
+std::string describe(const Stop& stop) {
+  if (stop.kind == Stop::kExit) return "has exited";
+  return fmt::format("waits at {}:{}", stop.site.file_name(), stop.site.line());
+}
+
+void agree(std::optional<Stop>& common, const Stop& stop, const char* member) {
+  if (!common) common = stop;
+  if (*common == stop) return;
+  fault(fmt::format("deadlock: one {} {}, another {}", member, describe(*common), describe(stop)));
+}
+
+struct Block {
+  explicit Block(int shared_bytes) : shared(shared_bytes) {}
+
+  GuardedMemory shared;
+  bool started = false;
+  int votes = 0;  // at its last barrier
+};
+
+class Grid;
+Grid* running = nullptr;
+
+void thread_main();
+
+Fibers& fibers() {
+  static auto* const pool = new Fibers(thread_main);
+  return *pool;
+}
+
+class Grid {
+ public:
+  Grid(const detail::LaunchShape& shape, const Kernel& kernel)
+      : shape_(shape), kernel_(kernel), random_(schedule_seed() ^ shape.blocks << 32) {
+    fibers().reserve(shape.threads * shape.cluster_size);
+    for (int rank = 0; rank < shape.cluster_size; ++rank) blocks_.emplace_back(shape.shared_bytes);
+  }
+
+  void run() {
+    for (const int cluster : shuffled(shape_.blocks / shape_.cluster_size)) run_cluster(cluster);
+  }
+
+  // The rest of the public part is for the running thread.
+  void run_thread() {
+    kernel_();
+    wait({Stop::kExit, {}}, 0);
+  }
+
+  const Offers& wait(const Stop& stop, std::uint64_t value) {
+    agree(warp_stop_, stop, "lane");
+    Offers& offers = offers_[round_ % 2];
+    offers.values[lane()] = value;
+    offers.sum += value;
+    offers.max = std::max(offers.max, value);
+    run_next_lane();
+    return offers;
+  }
+
+  const Block& own_block() const { return blocks_[rank_]; }
+
+  const Block& block(unsigned rank) const {
+    if (rank >= blocks_.size()) fault(fmt::format("the cluster has no block of rank {}", rank));
+    return blocks_[rank];
+  }
+
+ private:
+  std::vector<int> shuffled(std::int64_t count) {
+    std::vector<int> order(count);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::shuffle(order, random_);
+    return order;
+  }
+
+  void run_cluster(int cluster) {
+    for (Block& block : blocks_) {
+      block.started = false;
+      if (has_peers()) block.shared.close();
+    }
+    std::optional<Stop> stop;
+    do {
+      stop.reset();
+      for (const int rank : shuffled(shape_.cluster_size)) {
+        rank_ = rank;
+        blockIdx.x = cluster * shape_.cluster_size + rank;
+        agree(stop, run_block(blocks_[rank]), "block");
+      }
+    } while (stop != Stop{});
+  }
+
+  // A block's shared memory is open to its peers from its start to its exit.
+  Stop run_block(Block& block) {
+    if (!std::exchange(block.started, true)) {
+      if (has_peers()) block.shared.open();
+      // As a float: NaN, huge or tiny. As an integer: -1, or far from any valid index.
+      constexpr std::array kPoisons{std::byte{0xFF}, std::byte{0x7F}, std::byte{0xA5}};
+      std::ranges::fill(block.shared.bytes(), kPoisons[random_() % kPoisons.size()]);
+    }
+    Stop stop = run_warps(block);
+    while (stop.kind == Stop::kBlock) stop = run_warps(block);
+    if (stop.kind == Stop::kExit) {
+      if (!block.shared.margins_intact()) fault("a write outside the block's shared memory");
+      if (has_peers()) block.shared.close();
+    }
+    return stop;
+  }
+
+  Stop run_warps(Block& block) {
+    std::optional<Stop> common;
+    int votes = 0;
+    for (const int warp : shuffled(shape_.threads / kLanes)) {
+      warp_ = warp;
+      Stop stop = run_lanes();
+      while (stop.kind == Stop::kWarp) stop = run_lanes();
+      agree(common, stop, "warp");
+      votes += static_cast<int>(offers_[round_ % 2].sum);
+    }
+    block.votes = votes;
+    return common.value_or(Stop{});
+  }
+
+  // Lanes still read the last round's offers while the first of them make this round's.
+  Stop run_lanes() {
+    Offers& offers = offers_[++round_ % 2];
+    offers.sum = offers.max = 0;
+    warp_stop_.reset();
+    lanes_left_ = kLanes;
+    lane_order_ = random_();
+    run_next_lane();
+    return warp_stop_.value_or(Stop{});
+  }
+
+  void run_next_lane() {
+    if (lanes_left_-- == 0) {
+      fibers().switch_to(Fibers::kHost);
+      return;
+    }
+    // Any odd stride visits every lane once.
+    const std::uint64_t next = (lanes_left_ * (lane_order_ | 1) + (lane_order_ >> 32)) % kLanes;
+    const int thread = warp_ * kLanes + static_cast<int>(next);
+    threadIdx.x = thread;
+    fibers().switch_to(rank_ * shape_.threads + thread);
+  }
+
+  bool has_peers() const { return shape_.cluster_size > 1; }
+
+  detail::LaunchShape shape_;
+  const Kernel& kernel_;
+  std::mt19937_64 random_;  // seeded anew for each grid, so that a test fails the same way alone
+  std::deque<Block> blocks_;
+  int rank_ = 0;
+  int warp_ = 0;
+  int lanes_left_ = 0;
+  std::uint64_t lane_order_ = 0;
+  std::uint64_t round_ = 0;
+  std::array<Offers, 2> offers_;
+  std::optional<Stop> warp_stop_;
+};
+
+void thread_main() {
+  while (true) running->run_thread();
+}
+
+}  // namespace
+
+void run_grid(const detail::LaunchShape& shape, const Kernel& kernel) {
+  gridDim = dim3(static_cast<unsigned>(shape.blocks));
+  blockDim = dim3(static_cast<unsigned>(shape.threads));
+  Grid grid(shape, kernel);
+  running = &grid;
+  grid.run();
+  running = nullptr;
+}
+
+std::uint64_t schedule_seed() {
+  const char* text = std::getenv("MOEGRAPH_EMULATOR_SEED");
+  return text != nullptr ? std::stoull(text) : 0;
+}
+
+std::string whereabouts() {
+  if (running == nullptr) return {};
+  return fmt::format("block {} of {}, thread {} of {}", blockIdx.x, gridDim.x, threadIdx.x,
+                     blockDim.x);
+}
+
+const Offers& meet_warp(unsigned mask, std::uint64_t value, Site site) {
+  if (mask != detail::kFullWarp) fault("only collectives of a whole warp are emulated");
+  return running->wait({Stop::kWarp, site}, value);
+}
+
+int meet_block(bool vote, Site site) {
+  running->wait({Stop::kBlock, site}, vote ? 1 : 0);
+  return running->own_block().votes;
+}
+
+void meet_cluster(Site site) { running->wait({Stop::kCluster, site}, 0); }
+
+void* map_shared(const void* local, unsigned rank) {
+  const GuardedMemory& own = running->own_block().shared;
+  if (!own.holds(local, 0)) fault("only an address in the block's shared memory can be mapped");
+  const auto offset = static_cast<const std::byte*>(local) - own.bytes().data();
+  return running->block(rank).shared.bytes().data() + offset;
+}
+
+}  // namespace moegraph::emulator
+
+std::byte* moegraph::detail::shared_memory() {
+  return emulator::running->own_block().shared.bytes().data();
+}

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "emulator/launch.h"
+#include "moegraph/detail/gpu.h"
+
+namespace moegraph::emulator {
+
+// Runs a grid to its end, on the calling thread. For one caller at a time.
+void run_grid(const detail::LaunchShape& shape, const Kernel& kernel);
+
+// MOEGRAPH_EMULATOR_SEED, or 0.
+std::uint64_t schedule_seed();
+
+// The running block and thread, for a fault's message. Empty outside a kernel.
+std::string whereabouts();
+
+}  // namespace moegraph::emulator

@@ -1,0 +1,12 @@
+#include "emulator/launch.h"
+#include "support/backend_test.h"
+
+namespace moegraph::test {
+
+std::vector<Backend> backends() {
+  return {{"emulated_sm90", Device::cuda(0), true}, {"emulated_sm80", Device::cuda(1), true}};
+}
+
+std::optional<std::int64_t> kernels_launched() { return emulator::grids_run(); }
+
+}  // namespace moegraph::test
