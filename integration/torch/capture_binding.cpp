@@ -14,7 +14,7 @@
 namespace moegraph::python {
 namespace {
 
-using namespace nb::literals;
+using nb::literals::operator""_a;
 
 class PythonManager {
  public:
