@@ -36,7 +36,7 @@ class CudaBackend(Backend):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._stream = torch.cuda.Stream(device)
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._cleanup = ExitStack()
 
     def begin_capture(self) -> None:

@@ -1,11 +1,13 @@
 """Builds the errors of the capture layer, each with the user's line that is to blame."""
 
+import contextlib
 import inspect
 import itertools
 import linecache
 import os
 import sys
 import traceback
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +15,9 @@ import torch
 from moegraph._native import CaptureError
 
 _LIBRARIES = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    os.path.join(os.path.dirname(os.__file__), "contextlib.py"),
+    f"{Path(torch.__file__).parent}{os.sep}",
+    f"{Path(__file__).parents[1]}{os.sep}",
+    contextlib.__file__,
     "<frozen ",
 )
 _PREFIX = "cannot capture "

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import call, is_
 from typing import Any
@@ -21,7 +21,7 @@ class Guard:
 
     def __init__(self) -> None:
         self._lines: dict[int, str] = {}  # by the tensor's id: where it is first read
-        self._tensors: list[weakref.ref[Any]] = []
+        self._tensors: list[Callable[[], Any]] = []
         self._addresses: list[int] = []
         self._called: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._modules: list[weakref.ref[Any]] = []

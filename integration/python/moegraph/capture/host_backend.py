@@ -63,7 +63,8 @@ class HostBackend(Backend):
         written = written_tensors(traits_of(op, "cpu"), args, kwargs)
         for tensor, layout in zip(written, outcome.written, strict=False):
             if tensor.shape != layout.shape:
-                tensor.set_(self._memory.allocate(layout))
+                storage = self._memory.allocate(layout).untyped_storage()
+                tensor.set_(storage, 0, layout.shape, layout.strides)
         made: list[torch.Tensor] = []
 
         def realise(leaf: Any) -> Any:
@@ -84,7 +85,7 @@ class HostBackend(Backend):
 
 def _replay(calls: list[Call], _: HostMemory) -> None:
     # Autocast's casts are among the calls already.
-    with torch.inference_mode(), torch._C._DisableAutocast():
+    with torch._C._InferenceMode(True), torch._C._DisableAutocast():
         for call in calls:
             call()
 

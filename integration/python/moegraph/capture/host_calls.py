@@ -1,8 +1,8 @@
-"""Turns one recorded CPU operator into the cheapest call that writes the same bits to its buffer."""
+"""Turns a recorded CPU operator into the cheapest call that writes the same bits to its buffer."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 
@@ -12,6 +12,7 @@ Call: TypeAlias = Callable[[], object]
 
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _COPIES = {"clone", "_to_copy", "lift_fresh"}
+_ARITHMETIC = {"add", "sub", "mul", "div"}
 # Beside the pointwise operators, those whose out= form is the kernel of their plain form.
 _SAME_WITH_OUT = {
     *("mm", "bmm", "addmm", "baddbmm", "cat", "index_select", "gather"),
@@ -26,6 +27,8 @@ def bind(op: Operator, args: Args, kwargs: Kwargs, results: list[torch.Tensor]) 
         return None
     if name in _COPIES:
         return functools.partial(results[0].copy_, args[0])
+    if name in _ARITHMETIC and op._overloadname == "Tensor":
+        args = _with_number_as_tensor(*args)
     if not results:
         return functools.partial(op._op, *args, **kwargs)
     if len(results) == 1 and (with_out := _out_form(op)):
@@ -41,6 +44,16 @@ def bind(op: Operator, args: Args, kwargs: Kwargs, results: list[torch.Tensor]) 
             result.copy_(tensor)
 
     return run_and_copy
+
+
+def _with_number_as_tensor(tensor: Any, other: Any) -> Args:
+    """Converts once what torch converts in every call, at twice the cost of a small kernel.
+
+    Only in float32: the kernels of narrower types keep the number in higher precision.
+    """
+    if type(other) is float and getattr(tensor, "dtype", None) == torch.float32:
+        other = torch.tensor(other, dtype=torch.float64, device="cpu").float()
+    return tensor, other
 
 
 @functools.cache
@@ -62,5 +75,7 @@ def _out_form(op: Operator) -> Callable[..., Any] | None:
             # torch's own functions parse arguments twice as fast as torch.ops does. They take the
             # schema's arguments, except that they have no Scalar overloads of arithmetic.
             function = getattr(torch._C._VariableFunctions, op._opname, None)
-            return function if function and op._overloadname != "Scalar" else candidate._op
+            if function is None or op._overloadname == "Scalar":
+                function = candidate._op
+            return cast(Callable[..., Any], function)
     return None

@@ -35,7 +35,7 @@ def traits_of(op: Operator, device_type: str) -> Traits:
     is_query = bool(schema.returns) and not any("Tensor" in str(r.type) for r in schema.returns)
 
     def has_kernel(key: Any) -> bool:
-        return torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key)
+        return torch._C._dispatch_has_kernel(op._name) and op.has_kernel_for_dispatch_key(key)
 
     own_kernel = has_kernel(getattr(torch._C.DispatchKey, device_type.upper())) or has_kernel(
         torch._C.DispatchKey.CompositeExplicitAutograd

@@ -28,7 +28,7 @@ class Companion(NamedTuple):
 
 
 class Call(NamedTuple):
-    """One call of a step. Unless it replays, the manager calls it once for each pass."""
+    """One call of a step. Unless it replays, the manager asks it for each pass."""
 
     fn: Callable[..., Any]
     backend: Backend
@@ -36,7 +36,7 @@ class Call(NamedTuple):
     values: list[Value]
     warm_breaks: list[tuple[str, Returns]]
 
-    def __call__(self, frame: _native.Frame) -> tuple[list[Value], Companion]:
+    def run_pass(self, frame: _native.Frame) -> tuple[list[Value], Companion]:
         try:
             return Pass(self, frame).run()
         except Exception as error:

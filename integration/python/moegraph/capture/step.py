@@ -82,15 +82,17 @@ class Step(Generic[P, R]):
         autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
         call = Call(self._fn, backend, arguments, values, [])
         scope.last_line = None
+        key = arguments, autocast
+        grad_enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)  # `no_grad` costs as much as a small replay
         try:
-            with torch.no_grad():
-                tensors, companion = manager.run(
-                    call, values, (arguments, autocast), bucket, self._borrow
-                )
+            tensors, companion = manager.run(call.run_pass, values, key, bucket, self._borrow)
         except _native.CaptureError as error:
             if names_a_line(error):
                 raise
             raise refusal(str(error), scope.last_line) from None
+        finally:
+            torch._C._set_grad_enabled(grad_enabled)
         if companion.guard:
             companion.guard.check_replay()
         return cast(R, join(companion.result, tensors))

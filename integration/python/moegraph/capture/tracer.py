@@ -27,7 +27,7 @@ from moegraph.capture.rules import FunctionRules, has_mask, objection
 _UPLOADED_AT = {"aten::copy_": 1, "aten::index_put_": 2, "aten::index_put": 2}
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """One pass over a step's function. `launch` gets the operators that do work on `device`."""
 
     def __init__(
@@ -36,7 +36,7 @@ class Tracer(TorchDispatchMode):
         launch: Callable[[Operator, Args, Kwargs], Any],
         guard: Guard | None,
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.written: set[int] = set()  # storages that were written in place
         self._device = device
         self._launch = launch
@@ -139,7 +139,7 @@ class Tracer(TorchDispatchMode):
             raise refusal(f"{op} changes the shape or storage of a tensor made outside the step")
 
         target = kwargs.get("device") or (written[0].device if written else None)
-        arrives = target in (self._device, torch.device(self._device.type))
+        arrives = target is not None and _names(target, self._device)
         if not arrives and all(tensor.device != self._device for tensor in inputs):
             if torch.Tag.nondeterministic_seeded in op.tags:
                 raise refusal(f"{op} draws on the host, so every replay would get the same numbers")
@@ -178,3 +178,7 @@ class Tracer(TorchDispatchMode):
             if tensor is not None and storage_id(tensor) in self._made:
                 return line
         return None
+
+
+def _names(target: torch.device, device: torch.device) -> bool:
+    return target.type == device.type and target.index in (None, device.index or 0)
