@@ -3,6 +3,10 @@
 
 set(layers runtime ops capture)
 set(test_sources
+  capture/breaks_test.cpp
+  capture/failures_test.cpp
+  capture/manager_test.cpp
+  capture/staging_test.cpp
   runtime/checker_test.cpp
   runtime/float16_test.cpp
   runtime/tensor_test.cpp
@@ -10,6 +14,7 @@ set(test_sources
   support/rig.cpp
 )
 set(test_cuda_sources
+  capture/add.cu
   runtime/simt_test.cu
   support/cuda_calls.cu
 )
@@ -18,11 +23,9 @@ add_library(moegraph_test_settings INTERFACE)
 target_include_directories(moegraph_test_settings INTERFACE .)
 target_link_libraries(moegraph_test_settings INTERFACE moegraph_flags GTest::gmock_main)
 foreach(layer ${layers})
-  if(TARGET moegraph_${layer}_host)
-    list(APPEND host_objects moegraph_${layer}_host)
-    list(APPEND libraries moegraph::${layer})
-    target_include_directories(moegraph_test_settings INTERFACE ${PROJECT_SOURCE_DIR}/${layer})
-  endif()
+  list(APPEND host_objects moegraph_${layer}_host)
+  list(APPEND libraries moegraph::${layer})
+  target_include_directories(moegraph_test_settings INTERFACE ${PROJECT_SOURCE_DIR}/${layer})
 endforeach()
 
 add_library(moegraph_test_objects OBJECT ${test_sources})

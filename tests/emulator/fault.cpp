@@ -32,7 +32,6 @@ void fault(std::string_view what) {
   if (const std::string where = whereabouts(); !where.empty()) {
     fmt::print(stderr, "  in {}, with MOEGRAPH_EMULATOR_SEED={}\n", where, schedule_seed());
   }
-  std::fflush(nullptr);
   std::abort();
 }
 

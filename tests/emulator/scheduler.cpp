@@ -206,7 +206,7 @@ void run_grid(const detail::LaunchShape& shape, const Kernel& kernel) {
 }
 
 std::uint64_t schedule_seed() {
-  const char* text = std::getenv("MOEGRAPH_EMULATOR_SEED");
+  const char* text = std::getenv("MOEGRAPH_EMULATOR_SEED");  // NOLINT(concurrency-mt-unsafe)
   return text != nullptr ? std::stoull(text) : 0;
 }
 

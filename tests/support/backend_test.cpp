@@ -9,15 +9,15 @@ namespace {
 bool is_present(Device device) { return !device.is_cuda() || device.index < cuda_device_count(); }
 
 bool gpu_required() {
-  const char* value = std::getenv("MOEGRAPH_REQUIRE_GPU");
+  const char* value = std::getenv("MOEGRAPH_REQUIRE_GPU");  // NOLINT(concurrency-mt-unsafe)
   return value != nullptr && std::string_view(value) == "1";
 }
 
 }  // namespace
 
-std::vector<Backend> gpu_backends() {
-  std::vector<Backend> all = backends();
-  std::erase_if(all, [](const Backend& backend) { return !backend.device.is_cuda(); });
+std::vector<TestBackend> gpu_backends() {
+  std::vector<TestBackend> all = backends();
+  std::erase_if(all, [](const TestBackend& backend) { return !backend.device.is_cuda(); });
   return all;
 }
 

@@ -13,26 +13,26 @@
 
 namespace moegraph::test {
 
-struct Backend {
+struct TestBackend {
   const char* name = "";
   Device device;
   bool emulated = false;  // slow: a test may choose smaller sizes
 };
 
-inline std::ostream& operator<<(std::ostream& out, const Backend& backend) {
+inline std::ostream& operator<<(std::ostream& out, const TestBackend& backend) {
   return out << backend.name;
 }
 
 // Each test binary defines these two, in real_backends.cpp or emulated_backends.cpp.
-std::vector<Backend> backends();
+std::vector<TestBackend> backends();
 // Kernels run so far, replayed ones included, once synchronised. Only the emulator can tell.
 std::optional<std::int64_t> kernels_launched();
 
-std::vector<Backend> gpu_backends();
+std::vector<TestBackend> gpu_backends();
 
 // Skips a backend whose device is missing, or fails under MOEGRAPH_REQUIRE_GPU=1. A test also
 // fails if work that it left on the stream does.
-class BackendTest : public testing::TestWithParam<Backend>, public Rig {
+class BackendTest : public testing::TestWithParam<TestBackend>, public Rig {
  protected:
   BackendTest() : Rig(GetParam().device) {}
   void SetUp() override;

@@ -3,7 +3,7 @@
 
 namespace moegraph::test {
 
-std::vector<Backend> backends() {
+std::vector<TestBackend> backends() {
   return {{"emulated_sm90", Device::cuda(0), true}, {"emulated_sm80", Device::cuda(1), true}};
 }
 

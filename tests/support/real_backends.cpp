@@ -2,7 +2,7 @@
 
 namespace moegraph::test {
 
-std::vector<Backend> backends() { return {{"cpu", Device::cpu()}, {"cuda", Device::cuda()}}; }
+std::vector<TestBackend> backends() { return {{"cpu", Device::cpu()}, {"cuda", Device::cuda()}}; }
 
 std::optional<std::int64_t> kernels_launched() { return std::nullopt; }
 

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+
+#include "moegraph/detail/portable.h"
+#include "moegraph/stream.h"
+
+namespace moegraph::test {
+
+// The one kernel that the steps of these tests are made of. `right` repeats to fill `size`.
+struct Add {
+  int* sum;
+  const int* left;
+  const int* right;
+  std::int64_t size;
+  std::int64_t right_size;
+
+  MOEGRAPH_HD void operator()(std::int64_t i) const { sum[i] = left[i] + right[i % right_size]; }
+};
+
+void add_on_gpu(const Add& add, Stream stream);
+
+}  // namespace moegraph::test
