@@ -1,0 +1,18 @@
+set(simd_sources simd/portable.cpp simd/row_kernels.cpp)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND simd_sources simd/avx2.cpp)
+  set_source_files_properties(simd/avx2.cpp PROPERTIES COMPILE_OPTIONS
+    "-mavx2;-mfma;-mf16c;-mbmi;-mbmi2;-maes;-mpclmul")
+endif()
+
+moegraph_add_layer(ops
+  SOURCES
+    checks.cpp ${simd_sources}
+    gate/gate.cpp gate/cpu.cpp
+    align/align.cpp align/cpu.cpp
+    route/route.cpp
+    dispatch/dispatch.cpp dispatch/cpu.cpp
+    sample/sample.cpp sample/cpu.cpp
+  CUDA_SOURCES gate/cuda.cu align/cuda.cu route/cuda.cu dispatch/cuda.cu sample/cuda.cu
+  DEPENDS runtime)
+target_include_directories(moegraph_ops_host SYSTEM PRIVATE ${MOEGRAPH_HIGHWAY_INCLUDE_DIR})

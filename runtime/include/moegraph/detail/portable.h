@@ -2,10 +2,13 @@
 
 // For code that both the host compiler and nvcc build.
 
+// MOEGRAPH_DEVICE is for code that only kernels call under nvcc; elsewhere it is plain C++.
 #ifdef __CUDACC__
 #define MOEGRAPH_HD __host__ __device__ __forceinline__
+#define MOEGRAPH_DEVICE __device__ __forceinline__
 #else
 #define MOEGRAPH_HD inline
+#define MOEGRAPH_DEVICE inline
 #endif
 
 #ifdef __CUDA_ARCH__

@@ -18,8 +18,6 @@
 #define MOEGRAPH_HAS_CLUSTERS 0
 #endif
 
-#define MOEGRAPH_DEVICE __device__ __forceinline__
-
 namespace moegraph::detail {
 
 inline constexpr unsigned kFullWarp = 0xFFFFFFFFU;

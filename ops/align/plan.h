@@ -1,0 +1,48 @@
+#pragma once
+
+#include <algorithm>
+#include <bit>
+
+#include "align/params.h"
+#include "moegraph/detail/gpu.h"
+#include "tuning.h"
+
+namespace moegraph::detail {
+
+inline constexpr int kAlignMaxWarps = 16;
+
+struct AlignPlan {
+  LaunchShape shape;  // a block for each chunk
+  int ranking_warps;  // those that have a row of counts in shared memory
+  bool one_launch;    // the chunks are one block or one cluster, and meet at a barrier
+
+  MOEGRAPH_HD int chunks() const { return static_cast<int>(shape.blocks); }
+};
+
+// The plan for about `chunks` blocks of `warps` warps.
+inline AlignPlan plan_chunks(const AlignParams& p, const GpuTraits& gpu, std::int64_t chunks,
+                             int warps, bool one_launch) {
+  chunks = std::max(chunks, p.sorted_size / tuning::kAlignOutputsPerBlock);
+  const int most = one_launch ? gpu.max_cluster_size : max_align_chunks(p.experts);
+  chunks = std::clamp<std::int64_t>(chunks, 1, most);
+  if (one_launch) chunks = static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(chunks));
+
+  constexpr int kScanWords = kAlignMaxWarps;
+  const auto runs = static_cast<int>(ceil_div<std::int64_t>(p.pairs(), chunks * kWarpSize));
+  const int ranking_warps =
+      std::clamp(runs, 1, std::min(warps, (kMaxSharedBytes / 4 - kScanWords) / p.columns()));
+  return {.shape = {.blocks = chunks,
+                    .threads = warps * kWarpSize,
+                    .shared_bytes = (kScanWords + ranking_warps * p.columns()) * 4,
+                    .cluster_size = one_launch ? static_cast<int>(chunks) : 1},
+          .ranking_warps = ranking_warps,
+          .one_launch = one_launch || chunks == 1};
+}
+
+inline AlignPlan plan_align(const AlignParams& p, const GpuTraits& gpu) {
+  const int limit = tuning::kAlignOneLaunchUpToPairs / kMaxClusterSize * gpu.max_cluster_size;
+  return plan_chunks(p, gpu, ceil_div(p.pairs(), tuning::kAlignPairsPerBlock), kAlignMaxWarps,
+                     p.pairs() <= limit);
+}
+
+}  // namespace moegraph::detail

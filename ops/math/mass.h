@@ -1,0 +1,28 @@
+#pragma once
+
+// Unnormalised probability as an integer, so that a sum is the same in any order.
+
+#include <cstdint>
+
+#include "math/elementary.h"
+#include "math/order.h"
+
+namespace moegraph::detail {
+
+using Mass = std::uint64_t;
+
+// The best token's mass. 2^20 such fit in 62 bits, and truncating them all loses under 2^-22.
+inline constexpr float kPeakMass = 0x1p42F;
+
+struct Softmax {
+  float peak;  // the row's largest logit, capped
+  float inverse_temperature = 1.0F;
+
+  // In [0, 1]; 0 for NaN and -Inf.
+  MOEGRAPH_HD float weight(float logit) const {
+    return exp_nonpositive((capped(logit) - peak) * inverse_temperature);
+  }
+  MOEGRAPH_HD Mass mass(float logit) const { return static_cast<Mass>(weight(logit) * kPeakMass); }
+};
+
+}  // namespace moegraph::detail

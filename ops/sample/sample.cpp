@@ -1,0 +1,84 @@
+#include "moegraph/sample.h"
+
+#include <cmath>
+#include <limits>
+
+#include "checks.h"
+#include "sample/params.h"
+#include "submit.h"
+
+namespace moegraph {
+namespace detail {
+namespace {
+
+constexpr std::array kIntegerTypes{DType::kInt32, DType::kUInt32, DType::kInt64, DType::kUInt64};
+
+template <class T>
+PerRow<T> check_per_row(const Checker& check, std::string_view name, const ScalarOrTensor<T>& value,
+                        Checker::DTypes dtypes, std::int64_t rows) {
+  if (const T* scalar = std::get_if<T>(&value)) return {.scalar = *scalar};
+  check.input(name, std::get<TensorView>(value), dtypes, {{"T", rows}});
+  return {.tensor = AnyStrided(std::get<TensorView>(value))};
+}
+
+PerRow<float> check_up_to(const Checker& check, std::string_view name,
+                          const ScalarOrTensor<float>& value, float high, std::int64_t rows) {
+  const PerRow<float> checked = check_per_row(check, name, value, kRealTypes, rows);
+  if (std::isnan(checked.scalar) || checked.scalar < 0.0F || checked.scalar > high) {
+    check.fail("{} is {}; expected a number from 0 to {}", name, checked.scalar, high);
+  }
+  return checked;
+}
+
+SampleParams check_filters(const Checker& check, const TensorView& logits, const Filters& filters) {
+  check.input("logits", logits, kActivationTypes, {{"T"}, {"V"}});
+  const std::int64_t rows = logits.shape[0];
+  const std::int64_t columns = logits.shape[1];
+  check.in_range("T, the number of rows in logits,", rows, 0, std::numeric_limits<int>::max());
+  if (filters.vocab_size) {
+    check.in_range("vocab_size", *filters.vocab_size, 1, std::min(columns, kMaxVocabulary));
+  } else {
+    check.in_range("V, the vocabulary of logits,", columns, 1, kMaxVocabulary);
+  }
+  return {
+      .logits = AnyStrided(logits),
+      .rows = rows,
+      .columns = columns,
+      .vocabulary = static_cast<int>(filters.vocab_size.value_or(columns)),
+      .top_p_over = filters.top_p_over,
+      .temperature = check_up_to(check, "temperature", filters.temperature, kInfinity, rows),
+      .top_p = check_up_to(check, "top_p", filters.top_p, 1.0F, rows),
+      .min_p = check_up_to(check, "min_p", filters.min_p, 1.0F, rows),
+      .top_k = check_per_row(check, "top_k", filters.top_k, kIntegerTypes, rows),
+  };
+}
+
+}  // namespace
+}  // namespace detail
+
+void sample(const TensorView& logits, const SampleOptions& options, const Samples& out,
+            Stream stream) {
+  const detail::Checker check("sample", stream.device());
+  detail::SampleParams params = detail::check_filters(check, logits, options.filters);
+  const std::int64_t rows = params.rows;
+  params.seeds = detail::check_per_row(check, "seeds", options.seeds, detail::kIntegerTypes, rows);
+  params.positions =
+      detail::check_per_row(check, "positions", options.positions, detail::kIntegerTypes, rows);
+  params.mask = detail::check_padding(check, options.padding, rows);
+  check.output("tokens", out.tokens, std::array{DType::kInt64}, {{"T", rows}});
+  check.output("status", out.status, detail::kStatusType, {{"T", rows}});
+  params.tokens = detail::Strided<std::int64_t>(out.tokens);
+  params.status = detail::Strided<Status>(out.status);
+  if (rows > 0) detail::submit(params, stream);
+}
+
+void filter_logits(const TensorView& logits, const Filters& filters, const TensorView& out,
+                   Stream stream) {
+  const detail::Checker check("filter_logits", stream.device());
+  detail::SampleParams params = detail::check_filters(check, logits, filters);
+  check.output("out", out, std::array{logits.dtype}, {{"T", params.rows}, {"V", params.columns}});
+  params.filtered = detail::AnyStrided(out);
+  if (params.rows > 0) detail::submit(params, stream);
+}
+
+}  // namespace moegraph

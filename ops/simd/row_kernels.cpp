@@ -1,0 +1,43 @@
+#include "simd/row_kernels.h"
+
+#include <atomic>
+
+namespace moegraph::detail {
+namespace {
+
+std::atomic<const RowKernels*>& chosen() {
+  static std::atomic<const RowKernels*> kernels = supported_row_kernels().front();
+  return kernels;
+}
+
+}  // namespace
+
+// Highway's own run-time dispatch needs its shared library; this needs the headers alone.
+std::vector<const RowKernels*> supported_row_kernels() {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+      __builtin_cpu_supports("bmi2")) {
+    return {&kAvx2Kernels, &kPortableKernels};
+  }
+#endif
+  return {&kPortableKernels};
+}
+
+const RowKernels& row_kernels() { return *chosen().load(std::memory_order_relaxed); }
+
+void use_row_kernels(const RowKernels& kernels) { chosen() = &kernels; }
+
+const float* float_row(const AnyStrided& tensor, std::int64_t row, int size,
+                       std::vector<float>& scratch) {
+  const bool dense = tensor.layout.column_stride == 1;
+  if (dense && tensor.dtype == DType::kFloat32) return tensor.address<float>(row);
+  scratch.resize(size);
+  if (dense) {
+    row_kernels().widen(tensor.dtype, tensor.address<std::uint16_t>(row), size, scratch.data());
+  } else {
+    for (int i = 0; i < size; ++i) scratch[i] = tensor.real(row, i);
+  }
+  return scratch.data();
+}
+
+}  // namespace moegraph::detail
