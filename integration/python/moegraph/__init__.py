@@ -4,6 +4,7 @@ import torch  # noqa: F401  (loads the libtorch that the native module links)
 
 from moegraph import _native  # noqa: F401
 from moegraph.capture import CaptureError, Pool, Step, eager, graphed, live_count, live_rows, whole
+from moegraph.engines import enable
 from moegraph.results import Alignment, Gating, Samples, Status
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Status",
     "Step",
     "eager",
+    "enable",
     "graphed",
     "live_count",
     "live_rows",

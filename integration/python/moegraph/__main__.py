@@ -1,0 +1,3 @@
+from moegraph.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,53 @@
+"""The `moegraph` command."""
+
+import argparse
+import importlib.util
+from collections.abc import Sequence
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="moegraph")
+    commands = parser.add_subparsers(dest="command", required=True)
+    summary = "generate with moegraph off and on, and compare tokens and speed"
+    demo = commands.add_parser("demo", help=summary, description=summary)
+    demo.add_argument(
+        "--model",
+        metavar="NAME_OR_PATH",
+        help="a transformers checkpoint (default: a small random Qwen3-MoE, built in memory)",
+    )
+    demo.add_argument("--prompt", help="what to ask the checkpoint")
+    demo.add_argument(
+        "--new-tokens", type=_positive, default=48, metavar="N", help="at most (default: 48)"
+    )
+    demo.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        default="float32",
+        help="differing tokens are a failure in float32 only (default: float32)",
+    )
+    demo.add_argument("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, or 1 if float32 tokens differ. Exits with 2 if the demo cannot start."""
+    parser = _parser()
+    options = parser.parse_args(argv)
+    if options.prompt is not None and options.model is None:
+        parser.error("--prompt needs --model: the built-in model has no tokenizer")
+    if importlib.util.find_spec("transformers") is None:
+        parser.error("the demo needs transformers: pip install transformers")
+
+    from moegraph import demo
+
+    try:
+        subject = demo.load(options.model, options.prompt, options.dtype, options.device)
+    except (OSError, TypeError, ValueError) as error:
+        parser.exit(2, f"moegraph demo: {error}\n")
+    return demo.compare(subject, options.new_tokens)

@@ -1,0 +1,117 @@
+"""`moegraph demo`: one greedy generation with the flag off and on."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+import moegraph
+from moegraph.engines.transformers.families import family_of
+
+_DEFAULT_PROMPT = "In two sentences, why is the sky blue?"
+
+
+@dataclass(frozen=True)
+class Subject:
+    description: str
+    model: Any
+    prompt: Tensor  # [1, length]
+    tokenizer: Any = None
+
+
+def load(name: str | None, prompt: str | None, dtype: str, device: str | None) -> Subject:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device is cuda, but torch finds no GPU")
+    precision = getattr(torch, dtype)
+    subject = _random_subject(precision) if name is None else _checkpoint(name, prompt, precision)
+    family_of(subject.model)
+    subject.model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
+    return subject
+
+
+def _random_subject(dtype: torch.dtype) -> Subject:
+    torch.manual_seed(0)
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=4096,
+        hidden_size=128,
+        moe_intermediate_size=64,
+        num_hidden_layers=4,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_experts=32,
+        num_experts_per_tok=4,
+        norm_topk_prob=True,
+        # Weights large enough that every token depends on the routing.
+        initializer_range=0.1,
+    )
+    return Subject(
+        "a small Qwen3-MoE with seeded random weights, built in memory (try --model for real text)",
+        transformers.AutoModelForCausalLM.from_config(config, dtype=dtype),  # type: ignore[no-untyped-call]
+        torch.randint(config.vocab_size, (1, 12)),
+    )
+
+
+def _checkpoint(name: str, prompt: str | None, dtype: torch.dtype) -> Subject:
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
+    text = _DEFAULT_PROMPT if prompt is None else prompt
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": text}]
+        encoded = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
+    else:
+        encoded = tokenizer(text, return_tensors="pt")
+    if encoded["input_ids"].numel() == 0:
+        raise ValueError(f"the tokenizer of {name} finds no token in the prompt {text!r}")
+    return Subject(name, model, encoded["input_ids"], tokenizer)
+
+
+def _generate(subject: Subject, new_tokens: int) -> tuple[list[int], float]:
+    """Returns the new tokens and their rate per second, prefill included, after a warm-up."""
+    prompt = subject.prompt.to(subject.model.device)
+    options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "num_beams": 1}
+    subject.model.generate(prompt, max_new_tokens=2, **options)
+    start = time.perf_counter()
+    output = subject.model.generate(prompt, max_new_tokens=new_tokens, **options)
+    tokens = output[0, prompt.shape[1] :].tolist()
+    return tokens, len(tokens) / (time.perf_counter() - start)
+
+
+def _show(label: str, value: object) -> None:
+    print(f"{label + ':':<21}{value}", flush=True)
+
+
+def compare(subject: Subject, new_tokens: int) -> int:
+    """Prints the comparison, and returns the exit status."""
+    model = subject.model
+    on_gpu = model.device.type == "cuda"
+    hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads"
+    _show("model", subject.description)
+    _show("device", f"{model.device.type} ({hardware}), {str(model.dtype).removeprefix('torch.')}")
+
+    stock_tokens, stock_rate = _generate(subject, new_tokens)
+    handle = moegraph.enable(model)
+    tokens, rate = _generate(subject, new_tokens)
+    stats = handle.stats()
+    handle.disable()
+
+    agree = tokens == stock_tokens
+    if subject.tokenizer is not None:
+        _show("text", subject.tokenizer.decode(tokens, skip_special_tokens=True))
+        if not agree:
+            _show(
+                "text, flag off", subject.tokenizer.decode(stock_tokens, skip_special_tokens=True)
+            )
+    _show("greedy tokens agree", f"yes, all {len(tokens)}" if agree else "NO")
+    _show("captures", stats["captures"])
+    _show("replays", stats["replays"])
+    _show("flag off", f"{stock_rate:.1f} tokens/s")
+    _show("flag on", f"{rate:.1f} tokens/s ({rate / stock_rate:.2f}x)")
+    if not agree and model.dtype != torch.float32:
+        print("Below float32, rounding and ties between experts can change a token.")
+        return 0
+    return 0 if agree else 1

@@ -1,0 +1,23 @@
+"""Adapters for inference engines. Each imports its engine only when it is switched on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from moegraph.engines.transformers.handle import Handle
+
+
+def enable(model: nn.Module, *, buckets: Sequence[int] | None = None) -> Handle:
+    """Makes `model.generate` replay piecewise graphs that hold moegraph's routing and sampler.
+
+    `model` is a transformers Qwen3-MoE, Mixtral, DeepSeek-V3 or GraniteMoE language model; any
+    other raises TypeError. `buckets` are the token counts (batch times length) to capture.
+    Enabling a model again returns the handle that it already has.
+    """
+    from moegraph.engines.transformers.handle import attach
+
+    return attach(model, buckets)

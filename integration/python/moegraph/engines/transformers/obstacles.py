@@ -1,0 +1,117 @@
+"""Names whatever keeps a `generate` call off the graphs."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, StaticCache
+
+_STOCK_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus")
+_STOCK_SETTINGS = (
+    "output_scores",
+    "output_logits",
+    "output_attentions",
+    "output_hidden_states",
+    "prefill_chunk_size",
+    "compile_config",
+    "is_assistant",
+)
+# The settings by which transformers picks a loop other than greedy search or sampling.
+_MODE_SETTINGS = (
+    "penalty_alpha",
+    "dola_layers",
+    "prompt_lookup_num_tokens",
+    "assistant_early_exit",
+    "constraints",
+    "force_words_ids",
+)
+# What `generate` consumes itself, and the model inputs that the decoding loop passes on.
+_SERVED_ARGUMENTS = {
+    "inputs",
+    "logits_processor",
+    "stopping_criteria",
+    "prefix_allowed_tokens_fn",
+    "streamer",
+    "negative_prompt_ids",
+    "negative_prompt_attention_mask",
+    "tokenizer",
+    "input_ids",
+    "attention_mask",
+    "position_ids",
+    "past_key_values",
+}
+_KNOWN_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def call_obstacles(model: Any, arguments: dict[str, Any]) -> Iterator[str]:
+    """The options of a call, or of the model's generation config, that graphs do not serve."""
+    yield from (name for name in _STOCK_ARGUMENTS if arguments.get(name) not in (None, False))
+    skipped = {"generation_config", *_STOCK_ARGUMENTS, *_SERVED_ARGUMENTS}
+    options = {name: value for name, value in arguments.items() if name not in skipped}
+    config, unknown = model._prepare_generation_config(
+        arguments.get("generation_config"), **options
+    )
+    yield from (name for name, value in unknown.items() if value is not None)
+    yield from (name for name in _STOCK_SETTINGS if getattr(config, name))
+
+    if config.num_beams > 1:
+        yield f"num_beams={config.num_beams}"
+    elif (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
+        causes = [name for name in _MODE_SETTINGS if getattr(config, name, None)]
+        yield from causes or [mode]
+    if not config.use_cache:
+        yield "use_cache=False"
+    if config.cache_implementation not in (None, "dynamic", "static"):
+        yield f"cache_implementation={config.cache_implementation!r}"
+
+    # Another cache might keep the tensors that it is given, and those belong to the graphs.
+    cache = arguments.get("past_key_values")
+    if cache is not None and (type(cache) not in (DynamicCache, StaticCache) or cache.offloading):
+        yield f"past_key_values that is offloaded or a {type(cache).__name__}"
+    for name, value in arguments.items():
+        if isinstance(value, Tensor) and value.device != model.device:
+            yield f"{name} on {value.device} for a model on {model.device}"
+    if torch.is_autocast_enabled("cuda" if model.device.type == "cuda" else "cpu"):
+        yield "autocast"
+
+
+def model_obstacles(model: Any) -> Iterator[str]:
+    """The traits of a model that a replay would get wrong. Only the first module is named."""
+    tensors = list(chain(model.parameters(), model.buffers()))
+    devices = sorted({str(tensor.device) for tensor in tensors})
+    if len(devices) > 1 or model.device.type not in ("cpu", "cuda"):
+        yield f"weights on {' and '.join(devices)}"
+    if model.dtype not in _DTYPES:
+        yield f"weights of {model.dtype}"
+    for kind in {type(tensor) for tensor in tensors} - {nn.Parameter, Tensor}:
+        yield f"weights of type {kind.__name__}"
+
+    # These two recompute their frequencies on the host as the sequence grows.
+    rope_type = model.config.rope_parameters["rope_type"]
+    if "dynamic" in rope_type or rope_type == "longrope":
+        yield f"rope_type={rope_type!r}"
+    if model.training:
+        for name in ("attention_dropout", "router_jitter_noise"):
+            if getattr(model.config, name, 0):
+                yield f"{name} in training mode"
+
+    for name, module in model.named_modules():
+        if obstacle := _module_obstacle(module):
+            yield f"{obstacle} at {name or 'the top of the model'}"
+            break
+
+
+def _module_obstacle(module: nn.Module) -> str | None:
+    """Python that a replay would skip, or whose changing state it would miss."""
+    if not type(module).__module__.startswith(_KNOWN_MODULES):
+        return f"a module of type {type(module).__name__}"
+    if "forward" in vars(module):
+        return "a replaced forward"
+    for hook in chain(module._forward_pre_hooks.values(), module._forward_hooks.values()):
+        # Transformers leaves its own hooks behind; they act only when outputs are asked for.
+        if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
+            return "a forward hook"
+    return None

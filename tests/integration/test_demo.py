@@ -1,0 +1,56 @@
+import re
+
+import pytest
+import torch
+
+import moegraph
+from moegraph.cli import main
+from tiny_models import build, word_tokenizer
+
+
+def report(capsys):
+    return dict(re.findall(r"^([a-z ,]+): +(.*)$", capsys.readouterr().out, re.MULTILINE))
+
+
+def test_the_default_demo_agrees_and_replays(device, capsys):
+    assert main(["demo", "--device", device.type, "--new-tokens", "8"]) == 0
+    lines = report(capsys)
+    assert "random weights" in lines["model"]
+    assert lines["device"].startswith(device.type)
+    assert lines["greedy tokens agree"] == "yes, all 8"
+    assert (lines["captures"], lines["replays"]) == ("3", "17")
+    assert "tokens/s" in lines["flag off"]
+    assert "tokens/s" in lines["flag on"]
+
+
+@pytest.mark.parametrize(("dtype", "status"), [("float32", 1), ("bfloat16", 0)])
+def test_differing_tokens_fail_in_float32_only(device, monkeypatch, capsys, dtype, status):
+    combine = moegraph.combine
+    monkeypatch.setattr(moegraph, "combine", lambda *args: -combine(*args))
+    assert main(["demo", "--device", device.type, "--new-tokens", "8", "--dtype", dtype]) == status
+    assert report(capsys)["greedy tokens agree"] == "NO"
+
+
+def test_a_checkpoint_prints_its_text(device, tmp_path, capsys):
+    model, tokenizer = build("mixtral", "cpu"), word_tokenizer()
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    expected = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4)[0, 3:]
+
+    options = ["--model", str(tmp_path), "--prompt", "w5 w6 w7", "--new-tokens", "4"]
+    assert main(["demo", "--device", device.type, *options]) == 0
+    assert report(capsys)["text"] == tokenizer.decode(expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--new-tokens", "0"], "not a positive integer"),
+        (["--prompt", "hello"], "--prompt needs --model"),
+        (["--model", "{empty}"], "{empty}"),
+    ],
+)
+def test_bad_arguments_exit_with_a_message(tmp_path, capsys, options, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["demo", *(option.format(empty=tmp_path) for option in options)])
+    assert message.format(empty=tmp_path) in capsys.readouterr().err

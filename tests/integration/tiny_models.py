@@ -1,0 +1,94 @@
+"""Small random models of the supported families, and ways to drive them."""
+
+import tokenizers
+import torch
+import transformers
+
+VOCABULARY = 96
+PAD = 0
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "max_position_embeddings": 128,
+    # Large weights, so that a fault in routing or attention changes the tokens.
+    "initializer_range": 0.3,
+    "pad_token_id": PAD,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+FAMILIES = {
+    "qwen3": (
+        transformers.Qwen3MoeConfig,
+        {"num_experts": 8, "moe_intermediate_size": 16, "norm_topk_prob": True},
+    ),
+    "mixtral": (transformers.MixtralConfig, {"num_local_experts": 8}),
+    "deepseek": (
+        transformers.DeepseekV3Config,
+        {
+            "num_hidden_layers": 3,
+            "first_k_dense_replace": 1,
+            "num_key_value_heads": 4,
+            "n_routed_experts": 8,
+            "n_group": 4,
+            "topk_group": 2,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 16,
+            "q_lora_rank": 16,
+            "kv_lora_rank": 16,
+            "qk_rope_head_dim": 8,
+            "qk_nope_head_dim": 8,
+            "v_head_dim": 8,
+        },
+    ),
+    "granite": (
+        transformers.GraniteMoeConfig,
+        {
+            "num_local_experts": 8,
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.5,
+            "attention_multiplier": 0.2,
+            "logits_scaling": 2.0,
+        },
+    ),
+}
+
+
+def build(family, device, **overrides):
+    config_class, settings = FAMILIES[family]
+    config = config_class(**(_COMMON | settings | overrides))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(std=0.3)
+    return model.to(device).eval()
+
+
+def prompts(device, *lengths):
+    """Random prompts, padded on the left."""
+    longest = max(lengths)
+    mask = (torch.arange(longest, 0, -1) <= torch.tensor(lengths)[:, None]).long()
+    tokens = torch.randint(2, VOCABULARY, mask.shape).masked_fill(mask == 0, PAD)
+    return {"input_ids": tokens.to(device), "attention_mask": mask.to(device)}
+
+
+def greedy(model, batch, new_tokens=8, **options):
+    return model.generate(**batch, max_new_tokens=new_tokens, do_sample=False, **options)
+
+
+def graph_calls(handle):
+    stats = handle.stats()
+    return {name: stats[name] for name in ("captures", "replays", "eager_runs")}
+
+
+def word_tokenizer():
+    """Token i is the word `w<i>`."""
+    words = {f"w{index}": index for index in range(VOCABULARY)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w1"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
