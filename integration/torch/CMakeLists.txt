@@ -22,6 +22,8 @@ nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moe
   capture_frame.cpp
   capture_tensors.cpp
   module.cpp
+  op_arguments.cpp
+  op_library.cpp
   torch_stream.cpp)
 
 # The stable ABI needs libtorch_cpu alone, and `import torch` has loaded that before this module.
@@ -30,8 +32,7 @@ nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moe
 target_compile_options(moegraph_native PRIVATE "-idirafter${torch_directory}/include")
 target_compile_definitions(moegraph_native PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(moegraph_native PRIVATE
-  moegraph::runtime moegraph_flags fmt::fmt-header-only
-  $<TARGET_NAME_IF_EXISTS:moegraph::ops> $<TARGET_NAME_IF_EXISTS:moegraph::capture>
+  moegraph::ops moegraph::capture moegraph_flags fmt::fmt-header-only
   ${torch_directory}/lib/libtorch_cpu.so ${CMAKE_DL_LIBS})
 set_target_properties(moegraph_native PROPERTIES OUTPUT_NAME _native SKIP_BUILD_RPATH ON)
 

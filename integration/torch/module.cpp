@@ -4,9 +4,13 @@
 
 #include "capture_binding.h"
 #include "moegraph/detail/portable.h"
+#include "moegraph/rows.h"
 
 NB_MODULE(_native, module) {
   module.doc() = "The compiled part of moegraph.";
   module.attr("WITH_CUDA") = moegraph::detail::kWithCuda;
+  module.attr("MAX_EXPERTS") = moegraph::kMaxExperts;
+  module.attr("MAX_PICKS") = moegraph::kMaxPicks;
+  module.attr("MAX_BLOCK_SIZE") = moegraph::kMaxBlockSize;
   moegraph::python::bind_capture(module);
 }

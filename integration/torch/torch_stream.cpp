@@ -10,8 +10,8 @@ class TorchThreads final : public Threads {
  public:
   int count() const override { return static_cast<int>(torch::stable::get_num_threads()); }
 
-  void parallel_for(std::int64_t size, std::int64_t grain, const Task& task) const override {
-    torch::stable::parallel_for(0, size, grain, task);
+  void parallel_for(std::int64_t size, std::int64_t grain_size, const Task& task) const override {
+    torch::stable::parallel_for(0, size, grain_size, task);
   }
 };
 
@@ -41,7 +41,7 @@ Stream current_stream(Device device) {
     return {device.index, static_cast<CUstream_st*>(stream)};
   }
   static const TorchThreads threads;
-  thread_local HostStream host(threads);
+  static thread_local HostStream host(threads);
   return host;
 }
 
