@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <type_traits>
 
 #include "moegraph/detail/float16.h"
 #include "moegraph/detail/simt.cuh"
@@ -23,12 +24,7 @@ class Run {
         vectors_[i] = reinterpret_cast<const Vector*>(row + first)[i];
       return;
     }
-    std::array<T, N> elements;
-    MOEGRAPH_UNROLL
-    for (int i = 0; i < N; ++i) {
-      elements[i] = first + i < size ? row[(first + i) * stride] : from_float<T>(-kInfinity);
-    }
-    vectors_ = std::bit_cast<Vectors>(elements);
+    vectors_ = gather(row, stride, first, size);
   }
 
   MOEGRAPH_DEVICE std::array<float, N> values() const {
@@ -64,6 +60,17 @@ class Run {
 
   MOEGRAPH_DEVICE static bool is_aligned(const T* address) {
     return reinterpret_cast<std::uintptr_t>(address) % sizeof(Vector) == 0;
+  }
+
+  // Inlined, its N addresses would be hoisted out of the callers' loops and fill the registers.
+  MOEGRAPH_OUT_OF_LINE static Vectors gather(const T* row, std::int64_t stride, std::int64_t first,
+                                             std::int64_t size) {
+    std::array<T, N> elements;
+    MOEGRAPH_UNROLL
+    for (int i = 0; i < N; ++i) {
+      elements[i] = first + i < size ? row[(first + i) * stride] : from_float<T>(-kInfinity);
+    }
+    return std::bit_cast<Vectors>(elements);
   }
 
   Vectors vectors_;

@@ -13,7 +13,7 @@ struct GateLaunch {
 };
 
 template <class Row>
-__global__ void __launch_bounds__(tuning::kGateWarps* kWarpSize)
+__global__ void __launch_bounds__(tuning::kGateWarps* kWarpSize, 4)
     gate_kernel(const __grid_constant__ GateLaunch call) {
   const std::int64_t begin = std::int64_t{block_id()} * call.rows_per_block;
   gate_rows<Row>(call.params, call.plan, begin,

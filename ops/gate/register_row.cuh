@@ -113,14 +113,20 @@ class RegisterRow {
     return run.values();
   }
 
+  MOEGRAPH_OUT_OF_LINE static std::array<float, N> converted_bias(AnyStrided bias, int first,
+                                                                  int size) {
+    std::array<float, N> values;
+    MOEGRAPH_UNROLL
+    for (int i = 0; i < N; ++i) values[i] = first + i < size ? bias.real(first + i) : 0.0F;
+    return values;
+  }
+
   MOEGRAPH_DEVICE std::array<float, N> biased_scores(const Scorer& scorer) const {
     std::array<float, N> scores{};
     if (p_.bias && p_.bias.dtype == DType::kFloat32) {
       scores = load(p_.bias.address<float>(0), p_.bias.layout.row_stride, p_.experts);
     } else if (p_.bias) {
-      MOEGRAPH_UNROLL
-      for (int i = 0; i < N; ++i)
-        scores[i] = first_ + i < p_.experts ? p_.bias.real(first_ + i) : 0.0F;
+      scores = converted_bias(p_.bias, first_, p_.experts);
     }
     MOEGRAPH_UNROLL
     for (int i = 0; i < N; ++i) scores[i] += scorer.score(logits_[i]);

@@ -53,6 +53,7 @@ class Crew {
     }
     cluster.sync();
     values = {};
+    MOEGRAPH_NO_UNROLL
     for (int other = lane_id(); other < warps(); other += kWarpSize) {
       const auto& theirs = *cluster.peer(&slots, other / block_warps());
       MOEGRAPH_UNROLL

@@ -75,6 +75,7 @@ class DeviceRow {
   // Ties can put more above the bound than there are threads; then the exact cut is found first.
   MOEGRAPH_DEVICE DeviceShortlist shortlist(int k) {
     Rank last = bound_for(k);
+    MOEGRAPH_NO_UNROLL
     for (int attempt = 0;; ++attempt) {
       const int size = gather(last, attempt);
       if (size <= block_size()) return {crew_, shared_.gathered, size, k};
@@ -93,6 +94,7 @@ class DeviceRow {
       winners[race] = 0;
       // Each race starts at other threads, so that they run side by side.
       const int own = (crew_.thread() + race * kTileSize) % crew_.threads();
+      MOEGRAPH_NO_UNROLL
       for (int token = first + own; token < end; token += crew_.threads()) {
         const float logit = tiles_.at(token);
         const Mass mass = prefix.holds(logit, token) ? softmax_.mass(logit) : 0;
@@ -129,6 +131,7 @@ class DeviceRow {
 
   MOEGRAPH_DEVICE void write_filtered(Rank last) const {
     const Prefix prefix(last);
+    MOEGRAPH_NO_UNROLL
     for (std::int64_t i = crew_.thread(); i < p_.columns; i += crew_.threads()) {
       const auto token = static_cast<int>(i);
       const bool kept = i < p_.vocabulary && prefix.holds(tiles_.at(token), token);
@@ -146,6 +149,7 @@ class DeviceRow {
       group_peak = std::max(group_peak, *crew_.cluster.peer(&shared_.peaks[thread_id()], block));
     }
     Key bound = 0;
+    MOEGRAPH_NO_UNROLL
     for (Key bit = kKeySign; bit != 0; bit >>= 1) {
       const int reach = __syncthreads_count(group_peak >= (bound | bit) ? 1 : 0);
       if (reach < k) continue;

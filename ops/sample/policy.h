@@ -113,6 +113,7 @@ MOEGRAPH_DEVICE int draw(Row& row, const RowFilters& filters, Noise noise) {
 
   const Rank by_count = top_k_last(row, filters);
   Rank last = filters.with_min_p(by_count);
+  MOEGRAPH_NO_UNROLL
   for (bool exact = !filters.has_top_p;; exact = true, ++noise.round) {
     const Candidates candidates = row.race(last, exact ? 1 : kRaces, noise);
     if (exact) return index_in(candidates[0]);

@@ -17,6 +17,7 @@ struct RadixHistogram {
   std::array<std::uint64_t, kSampleMaxWarps> scan;
 
   MOEGRAPH_DEVICE void clear() {
+    MOEGRAPH_NO_UNROLL
     for (int bin = thread_id(); bin < kBins; bin += block_size()) low[bin] = high[bin] = 0;
     __syncthreads();
   }
@@ -30,6 +31,7 @@ struct RadixHistogram {
 
   MOEGRAPH_DEVICE std::uint64_t over(Cluster cluster, int bin) {
     std::uint64_t sum = 0;
+    MOEGRAPH_NO_UNROLL
     for (int block = 0; block < cluster.size; ++block) {
       const RadixHistogram& theirs = *cluster.peer(this, block);
       sum += std::uint64_t{theirs.high[bin]} << 32 | theirs.low[bin];
@@ -50,6 +52,7 @@ MOEGRAPH_DEVICE Rank radix_select(Crew& crew, const Tiles<T>& tiles, RadixHistog
   const int end = std::min(begin + share, int{kBins});
 
   Rank found = 0;  // the digits so far
+  MOEGRAPH_NO_UNROLL
   for (int shift = (kRankBits - 1) / kBits * kBits; shift >= 0; shift -= kBits) {
     histogram.clear();
     tiles.for_each_in(Prefix(std::max(last, found << (shift + kBits))),
@@ -61,9 +64,11 @@ MOEGRAPH_DEVICE Rank radix_select(Crew& crew, const Tiles<T>& tiles, RadixHistog
     crew.cluster.sync();
 
     std::uint64_t own = 0;
+    MOEGRAPH_NO_UNROLL
     for (int bin = begin; bin < end; ++bin) own += histogram.over(crew.cluster, bin);
     std::uint64_t ahead = block_exclusive_sum(own, histogram.scan.data()).before;
     Crew::Words<2> crossing{};  // the digit, and what is still needed within it
+    MOEGRAPH_NO_UNROLL
     for (int bin = begin; ahead < needed && needed - ahead <= own; ++bin) {
       crossing = {static_cast<std::uint64_t>(kBins - 1 - bin), needed - ahead};
       const std::uint64_t weight = histogram.over(crew.cluster, bin);

@@ -27,6 +27,7 @@ struct Tiles {
   // issued ahead. Past the vocabulary, logits are -Inf.
   template <int InFlight, class Visit>
   MOEGRAPH_DEVICE void for_each_run(const Visit& visit) const {
+    MOEGRAPH_NO_UNROLL
     for (int tile = first; tile < count(); tile += InFlight * step) {
       std::array<Run<T, kTokensPerLane>, InFlight> runs;
       MOEGRAPH_UNROLL
@@ -56,6 +57,7 @@ struct Tiles {
     const unsigned hot = __ballot_sync(kFullWarp, own_peak >= prefix.last_value);
     const int lanes = __popc(hot);
     const int runs = lanes * ceil_div(count() - first, step);
+    MOEGRAPH_NO_UNROLL
     for (int i = lane_id(); i < runs; i += kWarpSize) {
       const int token =
           token_of(first + i / lanes * step, static_cast<int>(__fns(hot, 0, i % lanes + 1)));

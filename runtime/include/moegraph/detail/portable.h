@@ -6,15 +6,19 @@
 #ifdef __CUDACC__
 #define MOEGRAPH_HD __host__ __device__ __forceinline__
 #define MOEGRAPH_DEVICE __device__ __forceinline__
+#define MOEGRAPH_OUT_OF_LINE __device__ __noinline__
 #else
 #define MOEGRAPH_HD inline
 #define MOEGRAPH_DEVICE inline
+#define MOEGRAPH_OUT_OF_LINE inline
 #endif
 
 #ifdef __CUDA_ARCH__
 #define MOEGRAPH_UNROLL _Pragma("unroll")
+#define MOEGRAPH_NO_UNROLL _Pragma("unroll 1")
 #else
 #define MOEGRAPH_UNROLL
+#define MOEGRAPH_NO_UNROLL
 #endif
 
 namespace moegraph::detail {
