@@ -13,6 +13,8 @@ moegraph_add_layer(ops
     route/route.cpp
     dispatch/dispatch.cpp dispatch/cpu.cpp
     sample/sample.cpp sample/cpu.cpp
-  CUDA_SOURCES gate/cuda.cu align/cuda.cu route/cuda.cu dispatch/cuda.cu sample/cuda.cu
+    history/history.cpp
+  CUDA_SOURCES
+    gate/cuda.cu align/cuda.cu route/cuda.cu dispatch/cuda.cu sample/cuda.cu history/cuda.cu
   DEPENDS runtime)
 target_include_directories(moegraph_ops_host SYSTEM PRIVATE ${MOEGRAPH_HIGHWAY_INCLUDE_DIR})

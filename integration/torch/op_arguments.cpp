@@ -74,6 +74,12 @@ std::optional<TensorView> OpArguments::optional_input(std::string_view name) {
   return view(name, *tensor, tensor->const_data_ptr());
 }
 
+std::optional<TensorView> OpArguments::optional_output(std::string_view name) {
+  const auto tensor = next<std::optional<TorchTensor>>();
+  if (!tensor) return std::nullopt;
+  return view(name, *tensor, tensor->mutable_data_ptr());
+}
+
 ScalarOrTensor<float> OpArguments::real_or_tensor(std::string_view name) {
   const auto scalar = static_cast<float>(next<double>());
   if (const auto tensor = optional_input(name)) return *tensor;

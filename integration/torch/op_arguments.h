@@ -31,6 +31,7 @@ class OpArguments {
   TensorView input(std::string_view name);
   TensorView output(std::string_view name);
   std::optional<TensorView> optional_input(std::string_view name);
+  std::optional<TensorView> optional_output(std::string_view name);
 
   // Each reads a scalar, then the optional tensor that overrides it.
   ScalarOrTensor<float> real_or_tensor(std::string_view name);

@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "moegraph/dispatch.h"
+#include "moegraph/history.h"
 #include "moegraph/route.h"
 #include "moegraph/sample.h"
 #include "op_arguments.h"
@@ -56,17 +57,36 @@ GateOptions read_gate_options(OpArguments& args) {
           .pad = read_pad(args)};
 }
 
+constexpr auto kPenalties =
+    "Tensor? seen=None, Tensor? counts=None, Tensor? requests=None, "
+    "float repetition_penalty=1.0, Tensor? repetition_penalty_tensor=None, "
+    "float frequency_penalty=0.0, Tensor? frequency_penalty_tensor=None, "
+    "float presence_penalty=0.0, Tensor? presence_penalty_tensor=None";
+Penalties read_penalties(OpArguments& args) {
+  const auto seen = args.optional_input("history.seen");
+  const auto counts = args.optional_input("history.counts");
+  std::optional<History> history;
+  // Half a history is for the operation to refuse.
+  if (seen || counts) history = {seen.value_or(TensorView{}), counts.value_or(TensorView{})};
+  return {history, args.optional_input("requests"), args.real_or_tensor("repetition_penalty"),
+          args.real_or_tensor("frequency_penalty"), args.real_or_tensor("presence_penalty")};
+}
+
+// Followed by kPenalties.
 constexpr auto kFilters =
     "float temperature=1.0, Tensor? temperature_tensor=None, "
     "SymInt top_k=0, Tensor? top_k_tensor=None, float top_p=1.0, Tensor? top_p_tensor=None, "
-    "float min_p=0.0, Tensor? min_p_tensor=None, str top_p_over='top_k', int? vocab_size=None";
+    "float min_p=0.0, Tensor? min_p_tensor=None, str top_p_over='top_k', int? vocab_size=None, "
+    "Tensor? allowed=None";
 Filters read_filters(OpArguments& args) {
   return {.temperature = args.real_or_tensor("temperature"),
           .top_k = args.integer_or_tensor("top_k"),
           .top_p = args.real_or_tensor("top_p"),
           .min_p = args.real_or_tensor("min_p"),
           .top_p_over = args.choice<TopPOver>("top_p_over", {"top_k", "top_k_min_p", "all"}),
-          .vocab_size = args.next<std::optional<std::int64_t>>()};
+          .vocab_size = args.next<std::optional<std::int64_t>>(),
+          .allowed = args.optional_input("allowed"),
+          .penalties = read_penalties(args)};
 }
 
 // All that dispatch and combine need of an alignment.
@@ -136,9 +156,11 @@ void run_combine(StableIValue* stack, std::uint64_t count, std::uint64_t /*resul
 void run_sample(StableIValue* stack, std::uint64_t count, std::uint64_t /*results*/) {
   OpArguments args("sample", {stack, count});
   const TensorView logits = args.input("logits");
-  const Samples out{args.output("out.tokens"), args.output("out.status")};
+  const Samples out{args.output("out.tokens"), args.output("out.status"),
+                    args.optional_output("out.logprobs")};
   const SampleOptions options{args.integer_or_tensor("seeds"), args.integer_or_tensor("positions"),
-                              read_filters(args), read_padding(args)};
+                              read_filters(args), read_padding(args),
+                              args.choice<LogprobsOf>("logprobs", {"raw", "processed"})};
   sample(logits, options, out, args.finish());
 }
 
@@ -150,6 +172,15 @@ void run_filter_logits(StableIValue* stack, std::uint64_t count, std::uint64_t /
   filter_logits(logits, filters, out, args.finish());
 }
 
+void run_remember(StableIValue* stack, std::uint64_t count, std::uint64_t /*results*/) {
+  OpArguments args("remember", {stack, count});
+  const History history{args.output("history.seen"), args.output("history.counts")};
+  const TensorView tokens = args.input("tokens");
+  const RememberOptions options{args.optional_input("requests"), args.next<bool>(),
+                                read_padding(args)};
+  remember(history, tokens, options, args.finish());
+}
+
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("gate", run_gate)
       .impl("align", run_align)
@@ -157,7 +188,8 @@ void implement(torch::stable::detail::StableLibrary& library) {
       .impl("dispatch", run_dispatch)
       .impl("combine", run_combine)
       .impl("sample", run_sample)
-      .impl("filter_logits", run_filter_logits);
+      .impl("filter_logits", run_filter_logits)
+      .impl("remember", run_remember);
 }
 
 }  // namespace
@@ -175,10 +207,12 @@ STABLE_TORCH_LIBRARY(moegraph, library) {
   define("dispatch", {"Tensor x", kPlaces, "Tensor(a!) out"});
   define("combine", {"Tensor y", kPlaces, "Tensor weights, Tensor(a!) out"});
   define("sample",
-         {"Tensor logits, Tensor(a!) tokens, Tensor(b!) status",
+         {"Tensor logits, Tensor(a!) tokens, Tensor(b!) status, Tensor(c!)? logprobs",
           "SymInt seeds, Tensor? seeds_tensor, SymInt positions, Tensor? positions_tensor",
-          kFilters, kPadding});
-  define("filter_logits", {"Tensor logits, Tensor(a!) out", kFilters});
+          kFilters, kPenalties, kPadding, "str logprobs_of='raw'"});
+  define("filter_logits", {"Tensor logits, Tensor(a!) out", kFilters, kPenalties});
+  define("remember", {"Tensor(a!) seen, Tensor(b!) counts, Tensor tokens",
+                      "Tensor? requests=None, bool prompt=False", kPadding});
 }
 
 STABLE_TORCH_LIBRARY_IMPL(moegraph, CPU, library) { implement(library); }

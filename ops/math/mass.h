@@ -18,10 +18,12 @@ struct Softmax {
   float peak;  // the row's largest logit, capped
   float inverse_temperature = 1.0F;
 
-  // In [0, 1]; 0 for NaN and -Inf.
-  MOEGRAPH_HD float weight(float logit) const {
-    return exp_nonpositive((capped(logit) - peak) * inverse_temperature);
+  MOEGRAPH_HD float exponent(float logit) const {
+    return (capped(logit) - peak) * inverse_temperature;
   }
+
+  // In [0, 1]; 0 for NaN and -Inf.
+  MOEGRAPH_HD float weight(float logit) const { return exp_nonpositive(exponent(logit)); }
   MOEGRAPH_HD Mass mass(float logit) const { return static_cast<Mass>(weight(logit) * kPeakMass); }
 };
 

@@ -1,10 +1,11 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <functional>
-#include <numeric>
 #include <span>
 #include <vector>
 
+#include "sample/adjust.h"
 #include "sample/policy.h"
 #include "simd/row_kernels.h"
 
@@ -56,11 +57,15 @@ class HostRow {
 
   void move_to(std::int64_t row) { row_ = row; }
   static bool is_writer() { return true; }
-  void set_softmax(Softmax softmax) { softmax_ = softmax; }
-
-  Summary summarize() {
-    logits_ = float_row(p_.logits, row_, p_.vocabulary, widened_);
+  float logit(int token) const { return logits_[token]; }
+  void set_softmax(Softmax softmax) {
+    softmax_ = softmax;
     raced_last_ = 0;
+  }
+
+  Summary summarize(bool adjusted) {
+    logits_ = float_row(p_.logits, row_, p_.vocabulary, widened_);
+    if (adjusted) adjust();
     Summary summary;
     for (int tile = 0; tile < tiles_; ++tile) {
       const Summary part = simd_.summarize(start_of(tile), size_of(tile));
@@ -141,8 +146,7 @@ class HostRow {
     with_float_type(p_.filtered.dtype, [&]<class T>(T) {
       for (std::int64_t i = 0; i < p_.columns; ++i) {
         const bool kept = i < p_.vocabulary && prefix.holds(logits_[i], static_cast<int>(i));
-        *p_.filtered.address<T>(row_, i) =
-            kept ? *p_.logits.address<T>(row_, i) : from_float<T>(-kInfinity);
+        *p_.filtered.address<T>(row_, i) = from_float<T>(kept ? logits_[i] : -kInfinity);
       }
     });
   }
@@ -151,6 +155,21 @@ class HostRow {
   const float* start_of(int tile) const { return logits_ + std::ptrdiff_t{tile} * kTileSize; }
   int size_of(int tile) const { return std::min(kTileSize, p_.vocabulary - tile * kTileSize); }
   Rank rank_at(int token) const { return rank_of(key_of(logits_[token]), token); }
+
+  void adjust() {
+    if (logits_ != widened_.data()) widened_.assign(logits_, logits_ + p_.vocabulary);
+    logits_ = widened_.data();
+    const Adjuster adjuster(p_, row_);
+    for (int first = 0; first < p_.vocabulary; first += kTokensPerWord) {
+      const Adjuster::Changes changes = adjuster.changes_from(first);
+      for (std::uint32_t rest = changes.banned | changes.seen; rest != 0; rest &= rest - 1) {
+        const int bit = std::countr_zero(rest);
+        const int token = first + bit;
+        if (token < p_.vocabulary)
+          widened_[token] = adjuster.adjusted(widened_[token], token, changes, bit);
+      }
+    }
+  }
 
   // Tokens up to the prefix's last index may equal its last value; those after must exceed it.
   Mass tile_mass(int tile, const Prefix& prefix) const {

@@ -31,7 +31,7 @@ struct SampleLaunch {
 template <class T>
 __global__ void __launch_bounds__(kSampleMaxThreads, 1)
     sample_kernel(const __grid_constant__ SampleLaunch call) {
-  const std::int64_t index = block_id() / call.cluster.size;
+  const int index = block_id() / call.cluster.size;
   DeviceRow<T> row(call.params, index, call.cluster,
                    *reinterpret_cast<SampleShared*>(shared_memory()));
   sample_row(row, call.params, index);

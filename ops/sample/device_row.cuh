@@ -22,20 +22,24 @@ struct SampleShared {
 template <class T>
 class DeviceRow {
  public:
-  MOEGRAPH_DEVICE DeviceRow(const SampleParams& params, std::int64_t row, Cluster cluster,
+  MOEGRAPH_DEVICE DeviceRow(const SampleParams& params, int row, Cluster cluster,
                             SampleShared& shared)
       : p_(params),
-        row_(row),
+
         shared_(shared),
         crew_(cluster, shared.crew),
-        tiles_{params.logits.address<T>(row), params.logits.layout.column_stride, params.vocabulary,
-               crew_.warp(), crew_.warps()} {}
+        tiles_{params, row, crew_.warp(), crew_.warps()} {}
 
   MOEGRAPH_DEVICE bool is_writer() const { return crew_.thread() == 0; }
-  MOEGRAPH_DEVICE void set_softmax(Softmax softmax) { softmax_ = softmax; }
+  MOEGRAPH_DEVICE float logit(int token) const { return tiles_.at(token); }
+  MOEGRAPH_DEVICE void set_softmax(Softmax softmax) {
+    softmax_ = softmax;
+    raced_last_ = 0;
+  }
 
   // The one pass that must come from memory. Top-k and greedy need no other over the whole row.
-  MOEGRAPH_DEVICE Summary summarize() {
+  MOEGRAPH_DEVICE Summary summarize(bool adjusted) {
+    tiles_.adjusted = adjusted;
     Summary own;
     tiles_.template for_each_run<4>([&](int, const LaneLogits& run) {
       MOEGRAPH_UNROLL
@@ -76,8 +80,8 @@ class DeviceRow {
   MOEGRAPH_DEVICE DeviceShortlist shortlist(int k) {
     Rank last = bound_for(k);
     MOEGRAPH_NO_UNROLL
-    for (int attempt = 0;; ++attempt) {
-      const int size = gather(last, attempt);
+    while (true) {
+      const int size = gather(last, attempts_++);
       if (size <= block_size()) return {crew_, shared_.gathered, size, k};
       last = last_by_count(k);
     }
@@ -134,9 +138,9 @@ class DeviceRow {
     MOEGRAPH_NO_UNROLL
     for (std::int64_t i = crew_.thread(); i < p_.columns; i += crew_.threads()) {
       const auto token = static_cast<int>(i);
-      const bool kept = i < p_.vocabulary && prefix.holds(tiles_.at(token), token);
-      *p_.filtered.address<T>(row_, i) =
-          kept ? *p_.logits.address<T>(row_, i) : from_float<T>(-kInfinity);
+      const float value = i < p_.vocabulary ? logit(token) : -kInfinity;
+      *p_.filtered.address<T>(tiles_.row, i) =
+          from_float<T>(prefix.holds(value, token) ? value : -kInfinity);
     }
   }
 
@@ -201,11 +205,12 @@ class DeviceRow {
   }
 
   const SampleParams& p_;
-  std::int64_t row_;
+
   SampleShared& shared_;
   Crew crew_;
   Tiles<T> tiles_;
   float own_peak_ = -kInfinity;
+  int attempts_ = 0;
   Softmax softmax_{};
   Rank raced_last_ = 0;  // a race sums its prefix on the way, and top-p often asks for that next
   Mass raced_mass_ = 0;  // this thread's share

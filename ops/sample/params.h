@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "history/params.h"
 #include "moegraph/detail/strided.h"
 #include "moegraph/sample.h"
 #include "row_mask.h"
@@ -34,15 +35,22 @@ struct SampleParams {
   TopPOver top_p_over;
   PerRow<float> temperature, top_p, min_p;
   PerRow<std::int64_t> top_k;
+  Strided<const std::uint32_t> allowed;
+  HistoryView history;
+  PerRow<float> repetition_penalty, frequency_penalty, presence_penalty;
 
   // For sample.
   PerRow<std::int64_t> seeds, positions;
   RowMask mask;
   Strided<std::int64_t> tokens;
   Strided<Status> status;
+  Strided<float> logprobs;
+  LogprobsOf logprobs_of;
 
   // For filter_logits.
   AnyStrided filtered;
+
+  MOEGRAPH_HD bool adjusts() const { return allowed.data != nullptr || history.size > 0; }
 };
 
 void run_on_cpu(const SampleParams& params, const Threads& threads);

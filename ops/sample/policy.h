@@ -128,31 +128,52 @@ MOEGRAPH_DEVICE int draw(Row& row, const RowFilters& filters, Noise noise) {
   }
 }
 
-// Does one row of either operation. Besides the passes, a Row has summarize(), which comes first;
-// set_softmax(); write_filtered(last); and is_writer(), true for one of the threads that run this.
+// The log-probability of `token`. `summary` and `last` are those of the distribution drawn from.
+template <class Row>
+MOEGRAPH_DEVICE float log_probability(Row& row, const SampleParams& p, int token, Summary summary,
+                                      Softmax softmax, Rank last) {
+  if (p.logprobs_of == LogprobsOf::kRaw) {
+    if (p.adjusts()) summary = row.summarize(false);
+    softmax = {summary.peak()};
+    row.set_softmax(softmax);
+    last = kLastFinite;
+  }
+  const float total = static_cast<float>(row.mass(last)) / kPeakMass;
+  return fmaxf(softmax.exponent(row.logit(token)) - log_positive(total), -kLargest) + 0.0F;
+}
+
+// Does one row of either operation. Besides the passes, a Row has summarize(adjusted), which comes
+// first and decides whether masks and penalties apply; logit(token); set_softmax();
+// write_filtered(last); and is_writer(), true for one of the threads that run this.
 template <class Row>
 MOEGRAPH_DEVICE void sample_row(Row& row, const SampleParams& p, std::int64_t index) {
   constexpr Rank kNothing = rank_of(kNanKey, 0);  // as a Prefix, it holds no value
   const bool padded = !p.filtered && p.mask.padded(index);
-  const Summary summary = padded ? Summary{} : row.summarize();
+  const bool scored = p.logprobs.data != nullptr;
+  const Summary summary = padded ? Summary{} : row.summarize(p.adjusts());
+  if (!p.filtered && row.is_writer()) {
+    p.status(index) = padded ? Status::kPadded : summary.status();
+  }
   Rank last = kNothing;
   int token = 0;
+  float logprob = 0.0F;
   if (summary.status() != Status::kEmpty) {
     const RowFilters filters(p, index, summary.peak());
     row.set_softmax(filters.softmax);
-    if (p.filtered) {
-      last = last_kept(row, filters);
-    } else {
+    if (!p.filtered) {
       token = draw(row, filters,
                    {static_cast<std::uint64_t>(p.seeds(index)),
                     static_cast<std::uint64_t>(p.positions(index))});
     }
+    if (p.filtered || (scored && p.logprobs_of == LogprobsOf::kProcessed))
+      last = last_kept(row, filters);
+    if (scored) logprob = log_probability(row, p, token, summary, filters.softmax, last);
   }
   if (p.filtered) {
     row.write_filtered(last);
   } else if (row.is_writer()) {
     p.tokens(index) = token;
-    p.status(index) = padded ? Status::kPadded : summary.status();
+    if (scored) p.logprobs(index) = logprob;
   }
 }
 

@@ -30,6 +30,40 @@ PerRow<float> check_up_to(const Checker& check, std::string_view name,
   return checked;
 }
 
+PerRow<float> check_penalty(const Checker& check, std::string_view name,
+                            const ScalarOrTensor<float>& value, float off, bool has_history,
+                            std::int64_t rows) {
+  const PerRow<float> checked = check_per_row(check, name, value, kRealTypes, rows);
+  const float* scalar = std::get_if<float>(&value);
+  const bool divides = off != 0.0F;
+  if (scalar != nullptr && (!std::isfinite(*scalar) || (divides && *scalar <= 0.0F))) {
+    check.fail("{} is {}; expected a finite number{}", name, *scalar, divides ? " above 0" : "");
+  }
+  if (!has_history && (scalar == nullptr || *scalar != off)) {
+    check.fail("{} is set, but there is no history; expected one, or {}={}", name, name, off);
+  }
+  return checked;
+}
+
+void check_adjustments(const Checker& check, const Filters& filters, SampleParams& p) {
+  if (filters.allowed) {
+    check.input("allowed", *filters.allowed, kInt32Type,
+                {{"T", p.rows}, {"ceil(V/32)", ceil_div(p.vocabulary, kTokensPerWord), true}});
+    p.allowed = Strided<const std::uint32_t>(*filters.allowed);
+  }
+  const auto& [history, requests, repetition, frequency, presence] = filters.penalties;
+  if (history) {
+    p.history = check_history(check, *history, requests, p.rows, p.vocabulary);
+  } else if (requests) {
+    check.fail("requests is set, but there is no history; expected both or neither");
+  }
+  const bool known = history.has_value();
+  p.repetition_penalty =
+      check_penalty(check, "repetition_penalty", repetition, 1.0F, known, p.rows);
+  p.frequency_penalty = check_penalty(check, "frequency_penalty", frequency, 0.0F, known, p.rows);
+  p.presence_penalty = check_penalty(check, "presence_penalty", presence, 0.0F, known, p.rows);
+}
+
 SampleParams check_filters(const Checker& check, const TensorView& logits, const Filters& filters) {
   check.input("logits", logits, kActivationTypes, {{"T"}, {"V"}});
   const std::int64_t rows = logits.shape[0];
@@ -40,7 +74,7 @@ SampleParams check_filters(const Checker& check, const TensorView& logits, const
   } else {
     check.in_range("V, the vocabulary of logits,", columns, 1, kMaxVocabulary);
   }
-  return {
+  SampleParams params{
       .logits = AnyStrided(logits),
       .rows = rows,
       .columns = columns,
@@ -51,6 +85,8 @@ SampleParams check_filters(const Checker& check, const TensorView& logits, const
       .min_p = check_up_to(check, "min_p", filters.min_p, 1.0F, rows),
       .top_k = check_per_row(check, "top_k", filters.top_k, kIntegerTypes, rows),
   };
+  check_adjustments(check, filters, params);
+  return params;
 }
 
 }  // namespace
@@ -69,6 +105,11 @@ void sample(const TensorView& logits, const SampleOptions& options, const Sample
   check.output("status", out.status, detail::kStatusType, {{"T", rows}});
   params.tokens = detail::Strided<std::int64_t>(out.tokens);
   params.status = detail::Strided<Status>(out.status);
+  if (out.logprobs) {
+    check.output("logprobs", *out.logprobs, detail::kFloat32Type, {{"T", rows}});
+    params.logprobs = detail::Strided<float>(*out.logprobs);
+    params.logprobs_of = options.logprobs_of;
+  }
   if (rows > 0) detail::submit(params, stream);
 }
 

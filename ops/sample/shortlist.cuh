@@ -11,7 +11,9 @@ namespace moegraph::detail {
 struct Gathered {
   std::array<Rank, kSampleMaxThreads> ranks;
   std::array<Mass, kSampleMaxThreads> masses;
-  std::array<int, 2> sizes;  // one for each attempt, so that neither is cleared while in use
+  // One for each attempt, so that none is cleared while in use: two for the draw, and two for
+  // its log-probability.
+  std::array<int, 4> sizes;
 };
 
 // The k best of the gathered tokens, one a thread of the first block.

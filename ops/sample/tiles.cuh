@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "run.cuh"
+#include "sample/adjust.h"
 #include "sample/crew.cuh"
 
 namespace moegraph::detail {
@@ -11,17 +12,35 @@ namespace moegraph::detail {
 inline constexpr int kTokensPerLane = kTileSize / kWarpSize;
 using LaneLogits = std::array<float, kTokensPerLane>;
 
+// Out of line, so that rows without masks and penalties pay one branch and no registers for them.
+template <std::size_t N>
+MOEGRAPH_OUT_OF_LINE std::array<float, N> adjust_run(const SampleParams& p, std::int64_t row,
+                                                     int first, std::array<float, N> run) {
+  static_assert(kTokensPerWord % N == 0, "an aligned run lies within one word of a mask");
+  if (first >= p.vocabulary) return run;
+  const Adjuster adjuster(p, row);
+  const Adjuster::Changes changes = adjuster.changes_from(first);
+  if (((changes.banned | changes.seen) & ((1U << N) - 1)) == 0) return run;
+  MOEGRAPH_UNROLL
+  for (int i = 0; i < static_cast<int>(N); ++i)
+    run[i] = adjuster.adjusted(run[i], first + i, changes, i);
+  return run;
+}
+
 // Walks a row. The crew's warps take tiles in turn, and a lane has the same run of each of them.
 template <class T>
 struct Tiles {
-  const T* logits;
-  std::int64_t stride;
-  int vocabulary;
+  const SampleParams& p;
+  int row;
   int first;  // this warp's first tile
   int step;
+  bool adjusted = false;
 
-  MOEGRAPH_DEVICE int count() const { return ceil_div(vocabulary, kTileSize); }
-  MOEGRAPH_DEVICE float at(int token) const { return to_float(logits[token * stride]); }
+  MOEGRAPH_DEVICE int count() const { return ceil_div(p.vocabulary, kTileSize); }
+  MOEGRAPH_DEVICE float at(int token) const {
+    const std::array<float, 1> logit{to_float(*p.logits.address<T>(row, token))};
+    return (adjusted ? adjust_run(p, row, token, logit) : logit)[0];
+  }
 
   // The whole warp calls `visit(first_token, logits)` for each of its tiles, with `InFlight` loads
   // issued ahead. Past the vocabulary, logits are -Inf.
@@ -32,13 +51,12 @@ struct Tiles {
       std::array<Run<T, kTokensPerLane>, InFlight> runs;
       MOEGRAPH_UNROLL
       for (int i = 0; i < InFlight; ++i) {
-        if (tile + i * step < count())
-          runs[i].load(logits, stride, token_of(tile + i * step, lane_id()), vocabulary);
+        if (tile + i * step < count()) load(runs[i], token_of(tile + i * step, lane_id()));
       }
       MOEGRAPH_UNROLL
       for (int i = 0; i < InFlight; ++i) {
-        if (tile + i * step < count())
-          visit(token_of(tile + i * step, lane_id()), runs[i].values());
+        const int token = token_of(tile + i * step, lane_id());
+        if (tile + i * step < count()) visit(token, values(runs[i], token));
       }
     }
   }
@@ -62,12 +80,20 @@ struct Tiles {
       const int token =
           token_of(first + i / lanes * step, static_cast<int>(__fns(hot, 0, i % lanes + 1)));
       Run<T, kTokensPerLane> run;
-      run.load(logits, stride, token, vocabulary);
-      visit_run(prefix, token, run.values(), visit);
+      load(run, token);
+      visit_run(prefix, token, values(run, token), visit);
     }
   }
 
  private:
+  MOEGRAPH_DEVICE void load(Run<T, kTokensPerLane>& run, int token) const {
+    run.load(p.logits.address<T>(row), p.logits.layout.column_stride, token, p.vocabulary);
+  }
+
+  MOEGRAPH_DEVICE LaneLogits values(const Run<T, kTokensPerLane>& run, int token) const {
+    return adjusted ? adjust_run(p, row, token, run.values()) : run.values();
+  }
+
   MOEGRAPH_DEVICE static int token_of(int tile, int lane) {
     return tile * kTileSize + lane * kTokensPerLane;
   }

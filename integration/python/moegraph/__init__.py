@@ -5,15 +5,17 @@ import torch  # noqa: F401  (loads the libtorch that the native module links)
 from moegraph import _native  # noqa: F401
 from moegraph.capture import CaptureError, Pool, Step, eager, graphed, live_count, live_rows, whole
 from moegraph.engines import enable
-from moegraph.ops import align, combine, dispatch, filter_logits, gate, route, sample
-from moegraph.results import Alignment, Gating, Samples, Status
+from moegraph.ops import align, combine, dispatch, filter_logits, gate, remember, route, sample
+from moegraph.results import Alignment, Gating, History, Samples, ScoredSamples, Status
 
 __all__ = [
     "Alignment",
     "CaptureError",
     "Gating",
+    "History",
     "Pool",
     "Samples",
+    "ScoredSamples",
     "Status",
     "Step",
     "align",
@@ -26,6 +28,7 @@ __all__ = [
     "graphed",
     "live_count",
     "live_rows",
+    "remember",
     "route",
     "sample",
     "whole",

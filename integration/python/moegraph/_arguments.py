@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from moegraph.results import Alignment
+from moegraph.results import Alignment, History
 
 _INT64_MAX = 2**63 - 1
 
@@ -153,6 +153,25 @@ def filters(
         *real_or_tensor(op, "min_p", min_p),
         word(op, "top_p_over", top_p_over),
         optional_integer(op, "vocab_size", vocab_size),
+    )
+
+
+def history(op: str, value: object) -> tuple[Tensor, Tensor]:
+    if not isinstance(value, History):
+        refuse_type(op, "history", value, "a moegraph.History")
+    return tensor(op, "history.seen", value.seen), tensor(op, "history.counts", value.counts)
+
+
+def adjustments(
+    op: str, allowed: object, past: object, requests: object, repetition: object, frequency: object, presence: object,
+) -> tuple[object, ...]:
+    return (
+        optional_tensor(op, "allowed", allowed),
+        *((None, None) if past is None else history(op, past)),
+        optional_tensor(op, "requests", requests),
+        *real_or_tensor(op, "repetition_penalty", repetition),
+        *real_or_tensor(op, "frequency_penalty", frequency),
+        *real_or_tensor(op, "presence_penalty", presence),
     )
 
 

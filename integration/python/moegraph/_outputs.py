@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moegraph import _arguments
 from moegraph._native import MAX_BLOCK_SIZE, MAX_EXPERTS, MAX_PICKS
-from moegraph.results import Alignment, Gating, Samples
+from moegraph.results import Alignment, Gating, Samples, ScoredSamples
 
 _Field = tuple[tuple[int, ...], torch.dtype]
 
@@ -86,7 +86,10 @@ def alignment(
     return Alignment(*_complete(given, ids, *[(shape, torch.int32) for shape in shapes]))
 
 
-def samples(op: str, out: object, logits: Tensor) -> Samples:
+def samples(op: str, out: object, logits: Tensor, scored: bool) -> Samples | ScoredSamples:
     rows = (size(logits, 0),)
     fields = (rows, torch.int64), (rows, torch.uint8)
+    if scored:
+        given = _given(op, out, ScoredSamples)
+        return ScoredSamples(*_complete(given, logits, *fields, (rows, torch.float32)))
     return Samples(*_complete(_given(op, out, Samples), logits, *fields))

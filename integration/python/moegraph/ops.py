@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from moegraph import _arguments, _outputs
-from moegraph.results import Alignment, Gating, Samples
+from moegraph.results import Alignment, Gating, History, Samples, ScoredSamples
 
 Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 GroupScore = Literal["max", "top2"]
@@ -42,6 +42,7 @@ _dispatch = _operator("dispatch")
 _combine = _operator("combine")
 _sample = _operator("sample")
 _filter_logits = _operator("filter_logits")
+_remember = _operator("remember")
 
 
 def gate(
@@ -203,10 +204,17 @@ def sample(
     min_p: float | Tensor = 0.0,
     top_p_over: TopPOver = "top_k",
     vocab_size: int | None = None,
+    allowed: Tensor | None = None,
+    history: History | None = None,
+    requests: Tensor | None = None,
+    repetition_penalty: float | Tensor = 1.0,
+    frequency_penalty: float | Tensor = 0.0,
+    presence_penalty: float | Tensor = 0.0,
+    logprobs: Literal["raw", "processed"] | None = None,
     num_valid: int | Tensor | None = None,
     is_padding: Tensor | None = None,
-    out: Samples | None = None,
-) -> Samples:
+    out: Samples | ScoredSamples | None = None,
+) -> Samples | ScoredSamples:
     """Draws a token from each row of `logits` [T, V]. A setting may be a tensor [T].
 
     Args:
@@ -218,6 +226,14 @@ def sample(
         min_p: Keeps tokens with at least this share of the best one's mass.
         top_p_over: "top_k" as in transformers, "top_k_min_p" as in vLLM, "all" as in SGLang.
         vocab_size: Columns from here on are never read.
+        allowed: int32 [T, ceil(V / 32)], packed as by xgrammar. A clear bit bans its token.
+        history: What the penalties read. `remember` adds the drawn tokens to it.
+        requests: [T], each row's row of `history`; by default its own number.
+        repetition_penalty: Divides the logit of a seen token, or multiplies it if negative.
+        frequency_penalty: Is subtracted for each time that a token was output.
+        presence_penalty: Is subtracted once if it was.
+        logprobs: Asks for `ScoredSamples`: "raw" in the softmax of the logits as given,
+            "processed" in the distribution that was drawn from.
         out: Is written into. Its fields that are None are allocated.
     """
     op = "sample"
@@ -230,12 +246,15 @@ def sample(
     options = (
         *_arguments.integer_or_tensor(op, "positions", 0 if positions is None else positions),
         *_arguments.filters(op, temperature, top_k, top_p, min_p, top_p_over, vocab_size),
+        *_arguments.adjustments(op, allowed, history, requests, repetition_penalty, frequency_penalty, presence_penalty),
         *_arguments.padding(op, num_valid, is_padding),
+        "raw" if logprobs is None else _arguments.word(op, "logprobs", logprobs),
     )
-    samples = _outputs.samples(op, out, logits)
+    samples = _outputs.samples(op, out, logits, scored=logprobs is not None)
+    scores = samples.logprobs if isinstance(samples, ScoredSamples) else None
     if seeds is None:
         seeds = torch.randint(2**63 - 1, (_outputs.size(logits, 0),), device=logits.device)
-    _sample(logits, *samples, *_arguments.seeds(op, seeds), *options)
+    _sample(logits, samples.tokens, samples.status, scores, *_arguments.seeds(op, seeds), *options)
     return samples
 
 
@@ -248,11 +267,43 @@ def filter_logits(
     min_p: float | Tensor = 0.0,
     top_p_over: TopPOver = "top_k",
     vocab_size: int | None = None,
+    allowed: Tensor | None = None,
+    history: History | None = None,
+    requests: Tensor | None = None,
+    repetition_penalty: float | Tensor = 1.0,
+    frequency_penalty: float | Tensor = 0.0,
+    presence_penalty: float | Tensor = 0.0,
 ) -> Tensor:
-    """A copy of `logits`, unscaled, with -Inf for every token that `sample` could not draw."""
+    """A copy of `logits`, penalised but unscaled, with -Inf for all that `sample` cuts off."""
     op = "filter_logits"
     logits = _arguments.tensor(op, "logits", logits)
     filters = _arguments.filters(op, temperature, top_k, top_p, min_p, top_p_over, vocab_size)
     out = logits.new_empty((_outputs.size(logits, 0), _outputs.size(logits, 1)))
-    _filter_logits(logits, out, *filters)
+    adjustments = _arguments.adjustments(op, allowed, history, requests, repetition_penalty, frequency_penalty, presence_penalty)
+    _filter_logits(logits, out, *filters, *adjustments)
     return out
+
+
+def remember(
+    history: History,
+    tokens: Tensor,
+    *,
+    requests: Tensor | None = None,
+    prompt: bool = False,
+    num_valid: int | Tensor | None = None,
+    is_padding: Tensor | None = None,
+) -> None:
+    """Adds `tokens` [T] to `history`, in place. One outside the vocabulary is passed over.
+
+    Args:
+        requests: [T], each token's row of `history`; by default its own number. They may repeat.
+        prompt: The tokens count for the repetition penalty alone.
+    """
+    op = "remember"
+    _remember(
+        *_arguments.history(op, history),
+        _arguments.tensor(op, "tokens", tokens),
+        _arguments.optional_tensor(op, "requests", requests),
+        _arguments.flag(op, "prompt", prompt),
+        *_arguments.padding(op, num_valid, is_padding),
+    )

@@ -1,8 +1,9 @@
-"""What the operations return, and what they take as `out`."""
+"""What the operations return, and what they write into."""
 
 from enum import IntEnum
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -55,3 +56,33 @@ class Samples(NamedTuple):
     """int64 [T]."""
     status: Tensor
     """uint8 [T], of `Status`."""
+
+
+class ScoredSamples(NamedTuple):
+    """`Samples`, with each token's log-probability."""
+
+    tokens: Tensor
+    status: Tensor
+    logprobs: Tensor
+    """float32 [T]: finite, and 0 for PADDED and EMPTY rows."""
+
+
+class History(NamedTuple):
+    """The tokens that each of S requests has seen, for the penalties. Zeros are an empty one."""
+
+    seen: Tensor
+    """int32 [S, ceil(V / 32)]: a bit for each token of the prompt or the output."""
+    counts: Tensor
+    """int32 [S, V]: how often each token was output."""
+
+    @classmethod
+    def zeros(
+        cls, requests: int, vocab_size: int, device: torch.device | str | None = None
+    ) -> "History":
+        widths = (vocab_size + 31) // 32, vocab_size
+        return cls(*(torch.zeros(requests, n, dtype=torch.int32, device=device) for n in widths))
+
+    def forget(self, request: int) -> None:
+        """Makes a row ready for a new request."""
+        self.seen[request].zero_()
+        self.counts[request].zero_()

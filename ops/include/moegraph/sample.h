@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "moegraph/history.h"
 #include "moegraph/rows.h"
 #include "moegraph/stream.h"
 
@@ -15,6 +16,16 @@ enum class TopPOver : std::uint8_t {
   kAll,       // every token, as in SGLang
 };
 
+// Applied in this order, before the temperature. Any that is not off needs a history.
+struct Penalties {
+  std::optional<History> history;
+  std::optional<TensorView> requests;  // as in RememberOptions
+  ScalarOrTensor<float> repetition =
+      1.0F;  // divides a seen token's logit, or multiplies if negative
+  ScalarOrTensor<float> frequency = 0.0F;  // subtracted for each time that a token was output
+  ScalarOrTensor<float> presence = 0.0F;   // subtracted once if it was
+};
+
 // A tensor holds one value a row: any floating dtype for a float, 32 or 64 bits for an integer.
 struct Filters {
   ScalarOrTensor<float> temperature = 1.0F;
@@ -23,6 +34,14 @@ struct Filters {
   ScalarOrTensor<float> min_p = 0.0F;
   TopPOver top_p_over = TopPOver::kTopK;
   std::optional<std::int64_t> vocab_size;  // columns from here on are never read
+  std::optional<TensorView> allowed;       // int32 [T, ceil(V / 32)]; a clear bit bans its token
+  Penalties penalties;
+};
+
+// The distribution that a drawn token's log-probability is taken in.
+enum class LogprobsOf : std::uint8_t {
+  kRaw,        // the softmax of the logits as given
+  kProcessed,  // the one drawn from: after mask, penalties, temperature and filters
 };
 
 struct SampleOptions {
@@ -31,18 +50,21 @@ struct SampleOptions {
   ScalarOrTensor<std::int64_t> positions = std::int64_t{0};
   Filters filters;
   Padding padding;
+  LogprobsOf logprobs_of = LogprobsOf::kRaw;
 };
 
 struct Samples {
-  TensorView tokens;  // int64 [T]
-  TensorView status;  // uint8 [T]
+  TensorView tokens;                   // int64 [T]
+  TensorView status;                   // uint8 [T]
+  std::optional<TensorView> logprobs;  // float32 [T]; computed only if present
 };
 
 // Draws a token from each row of `logits`: float32, float16 or bfloat16 [T, V].
 void sample(const TensorView& logits, const SampleOptions& options, const Samples& out,
             Stream stream);
 
-// Copies `logits` to `out`, of the same shape and dtype, with -Inf for all that the filters drop.
+// Copies `logits` to `out`, of the same shape and dtype, with penalties applied and -Inf for all
+// that the mask and the filters drop.
 void filter_logits(const TensorView& logits, const Filters& filters, const TensorView& out,
                    Stream stream);
 
