@@ -21,7 +21,13 @@ def every_operation(logits, x, live, top_p):
     gating, alignment = moegraph.route(logits, 2, 4, num_valid=live)
     ids = moegraph.gate(logits, 3, scoring="sigmoid", index_dtype=torch.int64).ids
     mixed = moegraph.combine(moegraph.dispatch(x, alignment), alignment, gating.weights)
+    history = moegraph.History.zeros(x.shape[0], x.shape[1], x.device)
+    moegraph.remember(history, ids[:, 0])
     return (
+        history,
+        moegraph.sample(
+            mixed, seeds=1, positions=2, history=history, presence_penalty=top_p, logprobs="raw"
+        ),
         gating,
         alignment,
         moegraph.align(ids, logits.shape[1], 8, pad="skip", keep_dropped=True, num_valid=2),
@@ -225,6 +231,6 @@ def test_every_operator_passes_opcheck(device):
 
     with Record():
         every_operation(*inputs(5, device))
-    assert len(calls) == 7
+    assert len(calls) == 8
     for operator, args in calls.items():
         torch.library.opcheck(operator, args)

@@ -4,7 +4,14 @@ import pytest
 import torch
 import transformers
 from torch.nn.functional import grouped_mm, silu
+from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2TopkRouter
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
+    DeepseekV4HashRouter,
+    DeepseekV4TopKRouter,
+)
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssTopKRouter
+from transformers.models.minimax_m2.modeling_minimax_m2 import MiniMaxM2TopKRouter
 from transformers.models.mixtral.modeling_mixtral import MixtralTopKRouter
 from transformers.models.qwen3_moe.modeling_qwen3_moe import (
     Qwen3MoeSparseMoeBlock,
@@ -18,12 +25,13 @@ HIDDEN = 64
 
 def randomized(module, device):
     for tensor in module.requires_grad_(False).state_dict().values():
-        tensor.normal_(std=0.1)
+        if tensor.is_floating_point():
+            tensor.normal_(std=0.1)
     return module.to(device)
 
 
-def assert_routes_alike(router, device, **options):
-    logits, weights, ids = router(torch.randn(200, HIDDEN, device=device))
+def assert_routes_alike(router, device, *router_arguments, **options):
+    logits, weights, ids = router(torch.randn(200, HIDDEN, device=device), *router_arguments)
     ours = moegraph.gate(logits, router.top_k, index_dtype=torch.int64, **options)
 
     # Some routers leave their picks unsorted.
@@ -43,6 +51,46 @@ def test_qwen3_router(renormalize, device):
 def test_mixtral_router(device):
     config = transformers.MixtralConfig(hidden_size=HIDDEN)
     assert_routes_alike(randomized(MixtralTopKRouter(config), device), device)
+
+
+def test_gpt_oss_router(device):
+    config = transformers.GptOssConfig(hidden_size=HIDDEN)
+    assert_routes_alike(randomized(GptOssTopKRouter(config), device), device)
+
+
+def test_minimax_m2_router(device):
+    router = randomized(
+        MiniMaxM2TopKRouter(transformers.MiniMaxM2Config(hidden_size=HIDDEN)), device
+    )
+    bias = torch.randn(router.num_experts, device=device) / 10
+    assert_routes_alike(router, device, bias, scoring="sigmoid", bias=bias)
+
+
+def test_deepseek_v2_router(device):
+    config = transformers.DeepseekV2Config(
+        n_routed_experts=160,
+        num_experts_per_tok=6,
+        n_group=8,
+        topk_group=3,
+        topk_method="group_limited_greedy",
+        routed_scaling_factor=16.0,
+    )
+    config.hidden_size = HIDDEN
+    router = randomized(DeepseekV2TopkRouter(config), device)
+    groups = {"groups": 8, "top_groups": 3, "group_score": "max"}
+    assert_routes_alike(router, device, renormalize=False, scale=16.0, **groups)
+
+
+def test_deepseek_v4_routers(device):
+    config = transformers.DeepseekV4Config(hidden_size=HIDDEN, vocab_size=50)
+    options = {"scoring": "sqrtsoftplus", "scale": config.routed_scaling_factor}
+    learned = randomized(DeepseekV4TopKRouter(config), device)
+    assert_routes_alike(learned, device, bias=learned.e_score_correction_bias, **options)
+
+    hashed = randomized(DeepseekV4HashRouter(config), device)
+    hashed.tid2eid.copy_(torch.rand(50, hashed.num_experts).topk(hashed.top_k).indices)
+    tokens = torch.randint(50, (200,), device=device)
+    assert_routes_alike(hashed, device, tokens, forced_ids=hashed.tid2eid[tokens], **options)
 
 
 @pytest.mark.parametrize(("experts", "groups", "top_groups"), [(256, 8, 4), (384, 1, 1)])

@@ -5,8 +5,9 @@ import torch  # noqa: F401  (loads the libtorch that the native module links)
 from moegraph import _native  # noqa: F401
 from moegraph.capture import CaptureError, Pool, Step, eager, graphed, live_count, live_rows, whole
 from moegraph.engines import enable
-from moegraph.ops import align, combine, dispatch, filter_logits, gate, remember, route, sample
 from moegraph.results import Alignment, Gating, History, Samples, ScoredSamples, Status
+from moegraph.routing import align, combine, dispatch, gate, route
+from moegraph.sampling import filter_logits, remember, sample
 
 __all__ = [
     "Alignment",

@@ -163,7 +163,13 @@ def history(op: str, value: object) -> tuple[Tensor, Tensor]:
 
 
 def adjustments(
-    op: str, allowed: object, past: object, requests: object, repetition: object, frequency: object, presence: object,
+    op: str,
+    allowed: object,
+    past: object,
+    requests: object,
+    repetition: object,
+    frequency: object,
+    presence: object,
 ) -> tuple[object, ...]:
     return (
         optional_tensor(op, "allowed", allowed),
