@@ -92,6 +92,22 @@ def test_each_expert_product(device, monkeypatch, family, product, width, bytes_
     assert graph_calls(handle) == {"captures": 3, "replays": 13, "eager_runs": 0}
 
 
+def test_padded_rows_reach_no_expert(device, monkeypatch):
+    product, pairs = experts.looped_product, []
+
+    def counting_product(x, weights, alignment):
+        pairs.append(alignment.total.item())
+        return product(x, weights, alignment)
+
+    monkeypatch.setattr(experts, "looped_product", counting_product)
+    monkeypatch.setattr(experts, "choose_product", lambda *_: counting_product)
+    model = build("qwen3", device, num_hidden_layers=1, num_experts_per_tok=2)
+    moegraph.enable(model, buckets=(16,))
+    greedy(model, prompts(device, 3, 3, 3), 2)
+    # Two products a step: over the picks of 9 tokens, then of 3.
+    assert pairs == [18, 18, 6, 6]
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_half_precision_is_close_to_stock_and_replays_exactly(device, family, dtype):

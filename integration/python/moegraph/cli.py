@@ -23,7 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     demo.add_argument("--prompt", help="what to ask the checkpoint")
     demo.add_argument(
-        "--new-tokens", type=_positive, default=48, metavar="N", help="at most (default: 48)"
+        "--new-tokens", type=_positive, default=64, metavar="N", help="at most (default: 64)"
     )
     demo.add_argument(
         "--dtype",

@@ -56,7 +56,9 @@ def _random_subject(dtype: torch.dtype) -> Subject:
 
 def _checkpoint(name: str, prompt: str | None, dtype: torch.dtype) -> Subject:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+        name, clean_up_tokenization_spaces=False
+    )
     text = _DEFAULT_PROMPT if prompt is None else prompt
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": text}]
