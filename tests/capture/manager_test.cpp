@@ -179,8 +179,8 @@ TEST_P(Graphs, SurviveThePoolsGrowthAndAnotherManagersEnd) {
 TEST_P(Graphs, ServeSeveralThreads) {
   constexpr int kCallers = 4;
   constexpr int kCalls = 25;
-  std::vector<Values> arguments;
-  for (int i = 0; i < kCallers * kCalls; ++i) arguments.push_back({{upload(Ints(1 + i % 8, i))}});
+  std::vector<Values> arguments(kCallers * kCalls);
+  for (int i = 0; i < kCallers * kCalls; ++i) arguments[i] = {{upload(Ints(1 + i % 8, i))}};
   std::vector<Results> results(arguments.size());
   std::vector<std::thread> callers(kCallers);
   for (int caller = 0; caller < kCallers; ++caller) {

@@ -10,7 +10,7 @@
 namespace moegraph::emulator {
 
 HostThread& host_thread() {
-  thread_local HostThread state;
+  static thread_local HostThread state;
   return state;
 }
 

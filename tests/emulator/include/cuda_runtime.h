@@ -9,6 +9,8 @@
 #include "emulator/intrinsics.h"
 #include "emulator/launch.h"
 
+// NOLINTBEGIN(readability-identifier-naming): CUDA's own names
+
 template <class Params>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params),
                                const std::type_identity_t<Params>& params) {
@@ -20,3 +22,5 @@ template <class Params>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*kernel)(Params)) {
   return cudaFuncGetAttributes(attributes, reinterpret_cast<const void*>(kernel));
 }
+
+// NOLINTEND(readability-identifier-naming)
