@@ -3,6 +3,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND simd_sources simd/avx2.cpp)
   set_source_files_properties(simd/avx2.cpp PROPERTIES COMPILE_OPTIONS
     "-mavx2;-mfma;-mf16c;-mbmi;-mbmi2;-maes;-mpclmul")
+  # Highway's assertions call into its library, which is not linked.
+  set_source_files_properties(simd/avx2.cpp PROPERTIES COMPILE_DEFINITIONS HWY_IS_DEBUG_BUILD=0)
 endif()
 
 moegraph_add_layer(ops
