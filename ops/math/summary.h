@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cmath>
-
 #include "math/order.h"
 #include "moegraph/rows.h"
 
@@ -12,12 +10,13 @@ struct Summary {
   float largest = -kInfinity;  // of those that are not NaN
   bool has_nan = false;
 
+  // Not fmaxf: for a signalling NaN, glibc's returns NaN and a GPU's the other value.
   MOEGRAPH_HD void add(float logit) {
-    largest = fmaxf(largest, logit);
+    largest = logit > largest ? logit : largest;
     has_nan |= is_nan(logit);
   }
   MOEGRAPH_HD void add(const Summary& other) {
-    largest = fmaxf(largest, other.largest);
+    add(other.largest);
     has_nan |= other.has_nan;
   }
 

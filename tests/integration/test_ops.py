@@ -193,7 +193,7 @@ def test_results_do_not_depend_on_threads():
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-def test_a_plain_cuda_graph_gives_the_bits_of_the_cpu(device):
+def test_a_plain_cuda_graph_gives_the_bits_of_the_host(device):
     """A launch on any stream but torch's current one would stay out of the graph."""
     static, graph = inputs(40, device), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -228,3 +228,13 @@ def test_every_operator_passes_opcheck(device):
     assert len(calls) == 7
     for operator, args in calls.items():
         torch.library.opcheck(operator, args)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [(torch.float32, 0x7F800001), (torch.bfloat16, 0x7F81), (torch.half, 0x7C01)]
+)
+def test_a_signalling_nan_does_not_hide_the_peak(dtype, bits, device):
+    logits = torch.tensor([[200, 0, 1, 2]], dtype=dtype, device=device)
+    logits.view(torch.int32 if dtype == torch.float32 else torch.int16)[0, 1] = bits
+    assert moegraph.gate(logits, 2, renormalize=False).weights.tolist() == [[1, 0]]
+    assert moegraph.sample(logits[:, :2], temperature=0).status.item() == moegraph.Status.NONFINITE
