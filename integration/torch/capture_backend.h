@@ -27,6 +27,9 @@ class PythonBackend final : public Backend {
 
   PythonBackend(nb::handle device, nb::object recorder);
 
+  // Under the lock, before a manager submits anything.
+  void begin_call() { recorder_.attr("begin_call")(); }
+
   Stream stream() override;
   Tensor allocate(DType dtype, const Dims& shape) override;
   Tensor allocate_intermediate(DType dtype, const Dims& shape) override;

@@ -28,6 +28,7 @@ class PythonManager {
                 std::optional<std::int64_t> bucket, bool borrow) {
     Manager& manager = this->manager();
     const PythonBackend::Use use(backend_, references_);
+    backend_.begin_call();
     const nb::object known = keys_.get(key, nb::none());
     const std::uint64_t number = known.is_none() ? next_key_++ : nb::cast<std::uint64_t>(known);
     const Results results =

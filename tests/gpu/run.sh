@@ -38,7 +38,8 @@ stage() {
   local name=$1 limit=$(($2 * patience)) start=$SECONDS verdict
   shift 2
   echo "== $name"
-  timeout --kill-after=2 "$limit" "$@" </dev/null >"$logs/$name.log" 2>&1
+  # Interrupted, pytest still prints the failures that it has.
+  timeout --signal=INT --kill-after=4 "$limit" "$@" </dev/null >"$logs/$name.log" 2>&1
   case $? in
     0) verdict=passed ;;
     124 | 137) verdict='TIMED OUT' ;;

@@ -1,4 +1,4 @@
-"""The CUDA backend's calls to torch.cuda, against a stand-in that needs no GPU.
+"""The CUDA backend's calls to torch.cuda, against a stand-in that needs no GPU (bar the last test).
 
 This shows their order and the graphs' lifetimes, and nothing of what a GPU does with them.
 """
@@ -6,6 +6,8 @@ This shows their order and the graphs' lifetimes, and nothing of what a GPU does
 import contextlib
 import gc
 import itertools
+import subprocess
+import sys
 import warnings
 import weakref
 
@@ -20,7 +22,7 @@ from moegraph.capture.cuda_backend import CudaBackend
 class StandIn:
     def __init__(self):
         self.log, self.pools, self.graphs = [], [], weakref.WeakSet()
-        self.capturing = self.empty = False
+        self.capturing = self.empty = self.invalidated = False
         self.caller, self.side = Stream(self, "caller"), Stream(self, "side")
         self.current = self.caller
 
@@ -56,6 +58,9 @@ class Graph:
     def capture_end(self):
         self.cuda.capturing = False
         self.cuda.log.append(f"end on {self.cuda.current.name}")
+        if self.cuda.invalidated:
+            self.cuda.invalidated = False
+            raise RuntimeError("operation failed due to a previous error during capture")
         if self.cuda.empty:
             warnings.warn("The CUDA Graph is empty.", stacklevel=1)
 
@@ -70,6 +75,13 @@ def cuda(monkeypatch):
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: cuda.side)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: cuda.current)
     monkeypatch.setattr(torch.cuda, "stream", cuda.stream)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: cuda.log.append("empty cache"))
+    monkeypatch.setattr(
+        torch._C,
+        "_cuda_endAllocateToPool",
+        lambda _, pool: cuda.log.append(f"leave pool {pool}"),
+        raising=False,
+    )
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: Graph(cuda))
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", itertools.count().__next__)
     return cuda
@@ -82,7 +94,7 @@ def test_captures_on_a_side_stream_and_replays_on_the_callers(cuda):
         step(torch.ones(1))
     step(torch.ones(1))
     assert cuda.log == [
-        *("side waits for caller", "break on side"),
+        *("side waits for caller", "break on side", "empty cache"),
         *("begin on side", "end on side") * 2,
         "caller waits for side",
         *("replay on caller", "break on caller", "replay on caller"),
@@ -121,3 +133,46 @@ def test_a_failed_recording_stops_the_capture(cuda):
     assert not cuda.capturing
     assert cuda.current is cuda.caller
     assert gc.isenabled()
+
+
+def test_a_call_on_another_stream_waits_for_the_last(cuda):
+    step = moegraph.graphed(torch.neg)
+    step(torch.ones(1))
+    cuda.log.clear()
+    with cuda.stream(Stream(cuda, "other")):
+        step(torch.ones(1))
+        step(torch.ones(1))
+    assert cuda.log == ["other waits for caller", "replay on other", "replay on other"]
+
+
+def test_an_invalidated_capture_leaves_its_pool_and_ends_another(cuda):
+    step = moegraph.graphed(torch.neg)
+    cuda.invalidated = True
+    with pytest.raises(RuntimeError, match="previous error"):
+        step(torch.ones(1))
+    assert cuda.log[-4:] == [
+        "leave pool 0",
+        "begin on side",
+        "end on side",
+        "caller waits for side",
+    ]
+    assert step(torch.ones(1)).item() == -1
+    assert cuda.pools[-1] != 0
+
+
+SYNCHRONISES_THEN_GOES_ON = """
+import pytest, torch, moegraph
+
+x, pool = torch.ones(2, device="cuda"), moegraph.Pool()
+with pytest.raises(moegraph.CaptureError):
+    moegraph.graphed(lambda x: (x + 1, torch.cuda.current_stream().synchronize()), pool=pool)(x)
+torch.rand(1, device="cuda")
+step = moegraph.graphed(torch.neg, pool=pool)
+assert step(x).tolist() == step(x).tolist() == [-1, -1]
+"""
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_torch_stays_usable_after_a_real_invalidated_capture(device):
+    # In a process of its own, since a failure would take every later test with it.
+    subprocess.run([sys.executable, "-c", SYNCHRONISES_THEN_GOES_ON], check=True)

@@ -42,6 +42,9 @@ class _Recorder(Protocol):
     def allocate(self, dtype: torch.dtype, shape: tuple[int, ...], /) -> torch.Tensor:
         """Contiguous and uninitialised: static buffers and results. Never within a segment."""
 
+    def begin_call(self) -> None:
+        """Comes first in every call of a manager, under the backend's lock."""
+
     def begin_capture(self) -> None: ...
     def end_capture(self) -> None: ...
     def begin_segment(self) -> None: ...

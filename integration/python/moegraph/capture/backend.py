@@ -46,6 +46,9 @@ class Backend(ABC):
         self._discard_segment()
 
     @abstractmethod
+    def begin_call(self) -> None: ...
+
+    @abstractmethod
     def begin_capture(self) -> None: ...
 
     @abstractmethod

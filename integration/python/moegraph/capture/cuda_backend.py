@@ -31,6 +31,10 @@ class _Generation:
 _generations: weakref.WeakValueDictionary[Any, _Generation] = weakref.WeakValueDictionary()
 
 
+# torch's allocators keep pointers to a graph whose capture broke, so it must never be freed.
+_broken: list[torch.cuda.CUDAGraph] = []
+
+
 class CudaBackend(Backend):
     _generation: _Generation  # during a capture
 
@@ -38,8 +42,18 @@ class CudaBackend(Backend):
         super().__init__(device)
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._cleanup = ExitStack()
+        self._last_caller: torch.cuda.Stream | None = None
+        self._cache_emptied = False
+
+    def begin_call(self) -> None:
+        # The lock orders the host alone: the last call may still be using the static buffers.
+        caller = torch.cuda.current_stream(self.device)
+        if self._last_caller is not None and self._last_caller != caller:
+            caller.wait_stream(self._last_caller)
+        self._last_caller = caller
 
     def begin_capture(self) -> None:
+        self._cache_emptied = False
         caller = torch.cuda.current_stream(self.device)
         with ExitStack() as cleanup:
             self._generation = _generations.setdefault(self._stream, _Generation())
@@ -58,20 +72,41 @@ class CudaBackend(Backend):
         self._cleanup.close()
 
     def begin_segment(self) -> None:
+        if not self._cache_emptied:  # while capturing, torch cannot free its cache to make room
+            torch.cuda.empty_cache()
+            self._cache_emptied = True
+        self._start_graph(self._generation.pools[self])
+
+    def _start_graph(self, pool: Any) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         self._generation.graphs.append(graph)
         # The generator's state for graphs is allocated here, and every replay writes to it.
         with torch.inference_mode(False):
-            graph.capture_begin(self._generation.pools[self], capture_error_mode="thread_local")
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+        return graph
 
     def _finish_segment(self) -> Callable[[], object] | None:
         # Only torch can tell that a graph is empty, since Triton's launches pass no operator.
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            self._generation.graphs[-1].capture_end()
+            try:
+                self._generation.graphs[-1].capture_end()
+            except RuntimeError:
+                self._recover()
+                raise
         if any("Graph is empty" in str(warning.message) for warning in caught):
             return None
         return self._generation.replayer(len(self._generation.graphs) - 1)
+
+    def _recover(self) -> None:
+        """Does what `capture_end` skips when CUDA has invalidated the capture."""
+        _broken.append(self._generation.graphs[-1])
+        with suppress(RuntimeError):  # later releases of torch have done it
+            torch._C._cuda_endAllocateToPool(self.device.index, self._generation.pools[self])
+        self._generation.pools[self] = torch.cuda.graph_pool_handle()
+        # Only a capture that ends well takes the generator out of its capturing state.
+        with suppress(RuntimeError):
+            self._start_graph(torch.cuda.graph_pool_handle()).capture_end()
 
     def _discard_segment(self) -> None:
         with suppress(RuntimeError):  # the error that caused the abort is the one to report

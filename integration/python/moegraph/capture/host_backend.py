@@ -35,6 +35,9 @@ class HostBackend(Backend):
         self._outcomes: dict[Hashable, _Outcome] = {}
         self._calls: list[Call] = []
 
+    def begin_call(self) -> None:
+        """The last call's work is done: the CPU has no queue."""
+
     def begin_capture(self) -> None:
         self._memory = self._shared_memory() or HostMemory()
         self._shared_memory = weakref.ref(self._memory)
