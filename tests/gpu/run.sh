@@ -66,7 +66,7 @@ PYTHON
 }
 export -f install_wheel
 
-# The limits add up to 455 s, the sanitizers running side by side.
+# The limits add up to 455 s, or 475 s if each ends in a kill: the sanitizers run side by side.
 stages=(install gtest pytest demo)
 stage install 40 bash -c install_wheel
 stage gtest 70 ./moegraph_tests --gtest_filter="$gtest_filter"
