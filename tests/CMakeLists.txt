@@ -7,6 +7,26 @@ set(test_sources
   capture/failures_test.cpp
   capture/manager_test.cpp
   capture/staging_test.cpp
+  ops/align_test.cpp
+  ops/case_file.cpp
+  ops/cases_test.cpp
+  ops/cpu_variants_test.cpp
+  ops/dispatch_test.cpp
+  ops/gate_test.cpp
+  ops/math_test.cpp
+  ops/route_test.cpp
+  ops/routing_calls.cpp
+  ops/routing_refusals_test.cpp
+  ops/sample_distribution_test.cpp
+  ops/sample_test.cpp
+  ops/sampling_calls.cpp
+  ops/sampling_refusals_test.cpp
+  ops/stage.cpp
+  ops/wide_offsets_test.cpp
+  reference/align.cpp
+  reference/gate.cpp
+  reference/sample.cpp
+  reference/values.cpp
   runtime/checker_test.cpp
   runtime/float16_test.cpp
   runtime/tensor_test.cpp
@@ -31,7 +51,7 @@ endforeach()
 add_library(moegraph_test_objects OBJECT ${test_sources})
 target_link_libraries(moegraph_test_objects
   PUBLIC moegraph_test_settings fmt::fmt-header-only
-  PRIVATE ${host_objects})
+  PRIVATE ${host_objects} nlohmann_json::nlohmann_json)
 target_compile_definitions(moegraph_test_objects PRIVATE
   MOEGRAPH_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 

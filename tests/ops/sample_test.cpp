@@ -1,0 +1,206 @@
+#include "ops/sampling_calls.h"
+#include "support/backend_test.h"
+
+namespace moegraph::test {
+namespace {
+
+using reference::Filter;
+
+constexpr double kSlack = 1e-6;
+
+// One of each route: greedy, plain, min-p, the top-k shortlist, top-k by radix select, top-p by
+// rejection, top-p by its exact fallback, and the combinations.
+constexpr std::array<Filter, 10> kRoutes{{{.temperature = 0},
+                                          {},
+                                          {.min_p = 0.05F},
+                                          {.top_k = 50},
+                                          {.top_k = 600},
+                                          {.top_p = 0.9F},
+                                          {.top_p = 0.01F},
+                                          {0.7F, 256, 0.8F, 0.01F},
+                                          {2, 257, 0.5F, 0.2F},
+                                          {1.5F, 0, 0.7F, 0.02F}}};
+
+class Sample : public BackendTest {
+ protected:
+  // filter_logits keeps the reference's prefix, sample draws from it, and both agree with the CPU.
+  void check(const SampleProblem& problem) {
+    SCOPED_TRACE(problem);
+    const Sampled sampled = result_of<SampleCall>(*this, problem);
+    const Floats filtered = result_of<FilterCall>(*this, problem);
+    const Floats logits = rounded_to(problem.dtype, problem.logits);
+    const std::vector<bool> padded = problem.padding.mask(problem.rows());
+
+    for (std::int64_t t = 0; t < problem.rows(); ++t) {
+      SCOPED_TRACE(testing::Message() << "row " << t << ", " << to_string(problem.filter(t)));
+      const auto row = std::span(logits).subspan(t * problem.columns,
+                                                 problem.vocab_size.value_or(problem.columns));
+      const Ints kept =
+          check_prefix(row, row_of(filtered, t, problem.columns), problem.filter(t), problem.over);
+      const Status status = padded[t] ? Status::kPadded : reference::status_of(row);
+      EXPECT_EQ(sampled.status[t], static_cast<int>(status));
+      const Ints allowed = padded[t] || kept.empty() ? Ints{0} : kept;
+      EXPECT_THAT(allowed, testing::Contains(sampled.tokens[t]));
+    }
+    if (device().is_cuda()) {
+      Rig cpu;
+      EXPECT_EQ(sampled.tokens, result_of<SampleCall>(cpu, problem).tokens);
+      EXPECT_EQ(bits_of(filtered), bits_of(result_of<FilterCall>(cpu, problem)));
+    }
+  }
+
+  static Ints check_prefix(std::span<const float> row, const Floats& filtered, const Filter& filter,
+                           TopPOver over) {
+    const std::int64_t count = std::ssize(filtered) - std::ranges::count(filtered, -kInf);
+    Ints kept = reference::kept(row, filter, over, kSlack).tokens;
+    EXPECT_LE(count, std::ssize(kept));
+    EXPECT_GE(count, std::ssize(reference::kept(row, filter, over, -kSlack).tokens));
+    kept.resize(std::min(count, std::ssize(kept)));
+    Floats expected(filtered.size(), -kInf);
+    for (const std::int64_t token : kept) expected[token] = row[token];
+    EXPECT_EQ(bits_of(filtered), bits_of(expected));
+    return kept;
+  }
+
+  // The row once for each route.
+  SampleProblem on_every_route(const Floats& row) {
+    SampleProblem problem = SampleProblem::random(random, kRoutes.size(), 1);
+    problem.columns = std::ssize(row);
+    problem.logits = tiled(row, kRoutes.size());
+    problem.filters.assign(kRoutes.begin(), kRoutes.end());
+    return problem;
+  }
+
+  static SampleProblem only_row(const SampleProblem& batch, std::int64_t t) {
+    return {batch.columns,        row_of(batch.logits, t, batch.columns),
+            {batch.filter(t)},    {batch.seeds[t]},
+            {batch.positions[t]}, batch.over,
+            batch.vocab_size,     batch.dtype};
+  }
+
+  Random random{5};
+};
+MOEGRAPH_TEST_ON_ALL_BACKENDS(Sample);
+
+TEST_P(Sample, MatchesOnHostileRowsWithMixedSettings) {
+  for (const int columns : {1, 2, 31, 255, 256, 257, 1000, 4099}) {
+    SampleProblem problem = SampleProblem::random(random, 27, columns);
+    problem.padding = RowPadding::random(random, 27);
+    check(problem);
+  }
+}
+
+TEST_P(Sample, TakesEveryDtypeInEveryLayout) {
+  for (const DType dtype : kFloatTypes) {
+    for (const Layout layout : kLayouts) {
+      SampleProblem problem = SampleProblem::random(random, 5, 1032);
+      problem.dtype = dtype;
+      problem.layout = layout;
+      check(problem);
+    }
+  }
+}
+
+TEST_P(Sample, MatchesOnEveryRouteForEveryBaseOfTopP) {
+  for (const TopPOver over : {TopPOver::kTopK, TopPOver::kTopKMinP, TopPOver::kAll}) {
+    SampleProblem problem = on_every_route(random.normals(3000, 2));
+    problem.over = over;
+    check(problem);
+  }
+}
+
+TEST_P(Sample, MatchesOnRowsThatOverflowTheShortlist) {
+  Floats rising(9000);
+  for (int i = 0; i < 9000; ++i) rising[i] = 1 + static_cast<float>(i) * 0x1p-23F;
+  Floats plateaus = random.normals(9000);
+  for (float& logit : plateaus) logit = std::floor(logit / 4);
+  for (const Floats& row : {Floats(9000, -3), rising, plateaus}) {
+    SampleProblem problem = on_every_route(row);
+    problem.dtype = DType::kFloat32;
+    check(problem);
+  }
+}
+
+TEST_P(Sample, MatchesOnOneRowOfALargeVocabulary) {
+  const SampleProblem problem = on_every_route(random.normals(50257, 3));
+  for (std::int64_t t = 0; t < problem.rows(); ++t) check(only_row(problem, t));
+  check(SampleProblem::random(random, 4, 151936));
+}
+
+TEST_P(Sample, ReachesTheLastTokenOfTheLargestVocabulary) {
+  Floats row(kMaxVocabulary, 0);
+  row.back() = 50;
+  const SampleProblem problem{kMaxVocabulary, tiled(row, 2), {{}, {.top_k = 50}}};
+  EXPECT_EQ(result_of<SampleCall>(*this, problem).tokens, Ints(2, kMaxVocabulary - 1));
+}
+
+TEST_P(Sample, CutsAFlatRowExactly) {
+  const SampleProblem problem{
+      4096, Floats(std::size_t{3} * 4096), {{.top_p = 0.25F}, {1, 1000, 0.5F}, {1, 64, 0.125F}}};
+  const Floats filtered = result_of<FilterCall>(*this, problem);
+  for (const auto& [t, count] : {std::pair{0, 1024}, {1, 500}, {2, 8}}) {
+    Floats expected(count, 0);
+    expected.resize(4096, -kInf);
+    EXPECT_EQ(row_of(filtered, t, 4096), expected) << "row " << t;
+  }
+}
+
+TEST_P(Sample, GivesEveryValueOfATensorAMeaning) {
+  const std::vector<Filter> filters{
+      {.temperature = kNaN},  {.temperature = -1},  {.temperature = kInf},
+      {.temperature = 9e-6F}, {.top_k = INT64_MIN}, {.top_k = 1LL << 32 | 1},
+      {.top_p = kNaN},        {.top_p = -1},        {.top_p = 7},
+      {.min_p = kNaN},        {.min_p = -1},        {.min_p = kInf}};
+  check({300, random.normals(300 * std::ssize(filters)), filters});
+}
+
+TEST_P(Sample, TakesSettingsOfNarrowerAndWiderDtypes) {
+  const SampleProblem problem{100, random.normals(200), {{0.5F, 20, 0.75F, 0.125F}}, {7}, {9}};
+  const Ints expected = result_of<SampleCall>(*this, problem).tokens;
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat64}) {
+    SampleCall call(*this, problem);
+    const auto floats = [&](float x) { return call.stage.floats({x, x}, {2}, dtype); };
+    const auto ints = [&](std::int64_t x) { return call.stage.ints({x, x}, {2}); };
+    call.options = {ints(7), ints(9), {floats(0.5F), ints(20), floats(0.75F), floats(0.125F)}};
+    call.launch();
+    EXPECT_EQ(call.read().tokens, expected) << name_of(dtype);
+  }
+}
+
+TEST_P(Sample, IgnoresColumnsPastTheVocabulary) {
+  for (const int vocab_size : {1, 250, 1021}) {
+    SampleProblem problem = SampleProblem::random(random, 9, 1024);
+    problem.vocab_size = vocab_size;
+    for (std::int64_t i = 0; i < std::ssize(problem.logits); ++i) {
+      if (i % 1024 >= vocab_size) problem.logits[i] = kInf;
+    }
+    check(problem);
+  }
+}
+
+TEST_P(Sample, ARowAloneGivesTheSameTokenAsInABatch) {
+  for (const auto& [rows, columns] : {std::pair{150, 700}, {20, 20000}}) {
+    const SampleProblem batch = SampleProblem::random(random, rows, columns);
+    const Ints together = result_of<SampleCall>(*this, batch).tokens;
+    for (std::int64_t t = rows - 18; t < rows; ++t) {
+      EXPECT_EQ(result_of<SampleCall>(*this, only_row(batch, t)).tokens[0], together[t]);
+    }
+  }
+}
+
+TEST_P(Sample, EveryBitOfTheSeedAndOfThePositionCounts) {
+  Ints bits{0};
+  for (int bit = 0; bit < 64; ++bit) bits.push_back(static_cast<std::int64_t>(1ULL << bit));
+  SampleProblem by_seed{2048, Floats(2048 * bits.size())};
+  SampleProblem by_position = by_seed;
+  by_seed.seeds = by_position.positions = bits;
+  for (const SampleProblem& problem : {by_seed, by_position}) {
+    const Ints tokens = result_of<SampleCall>(*this, problem).tokens;
+    EXPECT_EQ(std::ranges::count(tokens, tokens[0]), 1);
+  }
+}
+
+TEST_P(Sample, TakesNoRows) { check({.columns = 10}); }
+
+}  // namespace
+}  // namespace moegraph::test
