@@ -1,5 +1,5 @@
-# The same test objects link into two programs: moegraph_tests, on the CPU and a real GPU, and
-# moegraph_tests_emulated, in which the emulator stands in for nvcc and the CUDA runtime.
+# The same test objects link into several programs: moegraph_tests, on the CPU and a real GPU, and
+# those in which the emulator stands in for nvcc and the CUDA runtime.
 
 set(layers runtime ops capture)
 set(test_sources
@@ -7,29 +7,38 @@ set(test_sources
   capture/failures_test.cpp
   capture/manager_test.cpp
   capture/staging_test.cpp
+  ops/adjusted_test.cpp
   ops/align_test.cpp
-  ops/case_file.cpp
   ops/cases_test.cpp
   ops/cpu_variants_test.cpp
   ops/dispatch_test.cpp
   ops/gate_test.cpp
   ops/math_test.cpp
+  ops/plans_test.cpp
+  ops/random_test.cpp
   ops/route_test.cpp
-  ops/routing_calls.cpp
   ops/routing_refusals_test.cpp
   ops/sample_distribution_test.cpp
   ops/sample_test.cpp
-  ops/sampling_calls.cpp
   ops/sampling_refusals_test.cpp
-  ops/stage.cpp
   ops/wide_offsets_test.cpp
-  reference/align.cpp
-  reference/gate.cpp
-  reference/sample.cpp
-  reference/values.cpp
   runtime/checker_test.cpp
   runtime/float16_test.cpp
   runtime/tensor_test.cpp
+)
+set(helper_sources
+  ops/adjusted_calls.cpp
+  ops/case_file.cpp
+  ops/random_cases.cpp
+  ops/routing_calls.cpp
+  ops/sampling_calls.cpp
+  ops/stage.cpp
+  ops/verify.cpp
+  reference/align.cpp
+  reference/gate.cpp
+  reference/penalties.cpp
+  reference/sample.cpp
+  reference/values.cpp
   support/backend_test.cpp
   support/rig.cpp
 )
@@ -48,28 +57,48 @@ foreach(layer ${layers})
   target_include_directories(moegraph_test_settings INTERFACE ${PROJECT_SOURCE_DIR}/${layer})
 endforeach()
 
+add_library(moegraph_test_helpers OBJECT ${helper_sources})
 add_library(moegraph_test_objects OBJECT ${test_sources})
-target_link_libraries(moegraph_test_objects
-  PUBLIC moegraph_test_settings fmt::fmt-header-only
-  PRIVATE ${host_objects} nlohmann_json::nlohmann_json)
-target_compile_definitions(moegraph_test_objects PRIVATE
-  MOEGRAPH_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+foreach(objects moegraph_test_helpers moegraph_test_objects)
+  target_link_libraries(${objects}
+    PUBLIC moegraph_test_settings fmt::fmt-header-only
+    PRIVATE ${host_objects} nlohmann_json::nlohmann_json)
+  target_compile_definitions(${objects} PRIVATE MOEGRAPH_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
+endforeach()
 
+# FILTER lists GoogleTest patterns. Of an inline function, the first object's copy is linked, so
+# LINK comes first: its copy may be the one that a sanitizer watches.
 function(moegraph_add_test_program name)
-  add_executable(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE moegraph_test_objects)
-  add_test(NAME ${name} COMMAND ${name})
+  cmake_parse_arguments(PARSE_ARGV 1 program "" "" "SOURCES;LINK;FILTER")
+  add_executable(${name} ${program_SOURCES})
+  target_link_libraries(${name} PRIVATE ${program_LINK} moegraph_test_objects moegraph_test_helpers)
+  list(JOIN program_FILTER ":" filter)
+  add_test(NAME ${name} COMMAND ${name} --gtest_filter=$<IF:$<BOOL:${filter}>,${filter},*>)
   set_tests_properties(${name} PROPERTIES FAIL_REGULAR_EXPRESSION "Running 0 tests; 0 tests from")
 endfunction()
 
-moegraph_add_test_program(moegraph_tests support/real_backends.cpp)
-target_link_libraries(moegraph_tests PRIVATE ${libraries})
+moegraph_add_test_program(moegraph_tests SOURCES support/real_backends.cpp LINK ${libraries})
 
 if(MOEGRAPH_CUDA)
   target_sources(moegraph_tests PRIVATE ${test_cuda_sources})
 
   # The emulator needs the toolkit's headers.
   add_subdirectory(emulator)
-  moegraph_add_test_program(moegraph_tests_emulated support/emulated_backends.cpp)
-  target_link_libraries(moegraph_tests_emulated PRIVATE moegraph_emulated_kernels ${host_objects})
+  moegraph_add_test_program(moegraph_tests_emulated
+    LINK moegraph_emulated_kernels moegraph_emulated_tests ${host_objects})
+
+  set(sanitized_tests EmulatorDeathTest.* Plans.* Dispatch.* Staging.*)
+  foreach(sanitizer asan tsan)
+    moegraph_add_test_program(moegraph_tests_${sanitizer}
+      LINK moegraph_${sanitizer}_kernels ${host_objects} FILTER ${sanitized_tests})
+  endforeach()
+  # Each takes another schedule. ThreadSanitizer cannot see the barriers of OpenMP.
+  set_tests_properties(moegraph_tests_asan PROPERTIES ENVIRONMENT MOEGRAPH_EMULATOR_SEED=1)
+  set_tests_properties(moegraph_tests_tsan PROPERTIES
+    ENVIRONMENT "MOEGRAPH_EMULATOR_SEED=2;OMP_THREAD_LIMIT=1")
+
+  add_executable(moegraph_soak EXCLUDE_FROM_ALL
+    soak/growth_soak.cpp soak/heap.cpp soak/large_soak.cpp soak/random_soak.cpp)
+  target_link_libraries(moegraph_soak PRIVATE
+    moegraph_emulated_kernels moegraph_test_helpers ${host_objects})
 endif()

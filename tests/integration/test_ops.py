@@ -119,7 +119,7 @@ def test_the_capacity_allocated_is_the_least_accepted(rows, experts, block, keep
 
 
 def test_no_rows(device):
-    gating, alignment, _, samples, filtered = every_operation(*inputs(0, device))
+    *_, gating, alignment, _, samples, filtered = every_operation(*inputs(0, device))
     assert (gating.ids.shape, samples.tokens.shape, filtered.shape) == ((0, 2), (0,), (0, 32))
     assert alignment.offsets.tolist() == [0] * 9
 

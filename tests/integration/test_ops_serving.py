@@ -93,7 +93,7 @@ def test_a_replayed_step_keeps_its_history_and_padding_adds_nothing(device):
             "repetition_penalty is set, but there is no history",
         ),
         ({"history": (1, 2)}, TypeError, "history is .* expected a moegraph.History"),
-        ({"logprobs": "all"}, ValueError, 'logprobs is "all"'),
+        ({"logprobs": "all"}, ValueError, "logprobs is 'all'"),
         ({"logprobs": True}, TypeError, "logprobs is True"),
     ],
 )
