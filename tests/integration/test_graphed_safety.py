@@ -161,3 +161,51 @@ def test_a_break_that_replaces_what_a_later_segment_reads_is_refused(device):
     step(x)
     with pytest.raises(moegraph.CaptureError, match=r"(?s)a break replaced.*x \* state"):
         step(x)
+
+
+def test_a_closure_tensor_given_another_layout_is_captured_again(device):
+    weight = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device=device)
+    step, x = moegraph.graphed(lambda x: x @ weight), torch.eye(2, device=device)
+    step(x)
+    weight.data = weight.data.t()
+    assert step(x).tolist() == [[1, 3], [2, 4]]
+
+
+def test_a_break_that_gives_a_later_weight_new_storage_is_refused(device):
+    weight, swaps = torch.ones(1, device=device), []
+    old = weight.data
+
+    @moegraph.eager
+    def swap():
+        if swaps:
+            weight.data = old + 4
+
+    step = moegraph.graphed(lambda x: (swap(), x * weight))
+    step(torch.ones(1, device=device))
+    swaps.append(True)
+    with pytest.raises(moegraph.CaptureError, match="a break replaced the tensor"):
+        step(torch.ones(1, device=device))
+
+
+def test_a_break_may_not_change_a_container_of_tensors(device):
+    cache, append = [], moegraph.eager(lambda x, cache: cache.append(x.clone()))
+    with pytest.raises(moegraph.CaptureError, match="by closure"):
+        moegraph.graphed(lambda x: append(x, cache))(torch.ones(1, device=device))
+
+
+def test_pad_values_of_a_nested_step_are_not_ignored(device):
+    inner = moegraph.graphed(lambda slots: slots + 1, pad_values={"slots": 8})
+    with pytest.raises(moegraph.CaptureError, match="pad_values"):
+        moegraph.graphed(inner)(torch.ones(3, device=device))
+
+
+def test_what_our_operators_write_in_a_break_is_copied_back(device):
+    @moegraph.eager
+    def draw(logits, tokens):
+        moegraph.sample(logits, temperature=0, out=moegraph.Samples(tokens, None))
+
+    step = moegraph.graphed(draw)
+    for _ in range(2):
+        tokens = torch.full((3,), -1, device=device)
+        step(torch.eye(3, device=device), tokens)
+        assert tokens.tolist() == [0, 1, 2]

@@ -100,3 +100,12 @@ def test_a_replayed_step_keeps_its_history_and_padding_adds_nothing(device):
 def test_refusals(logits, options, error, message):
     with pytest.raises(error, match=message):
         moegraph.sample(logits, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_penalised_logit_stays_finite_in_its_dtype(dtype, device):
+    limit = torch.finfo(dtype).max
+    history = moegraph.History.zeros(1, 1, device)
+    moegraph.remember(history, torch.tensor([0], device=device))
+    logits = torch.tensor([[-limit]], dtype=dtype, device=device)
+    assert moegraph.filter_logits(logits, history=history, repetition_penalty=2).item() == -limit

@@ -179,3 +179,14 @@ def test_threads_share_the_graphs(device):
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(lambda batch: greedy(model, batch).tolist(), batches)) == expected
     assert graph_calls(handle) == {"captures": 3, "replays": 61, "eager_runs": 0}
+
+
+def test_a_global_forward_hook_stays_stock(device):
+    model, batch = build("qwen3", device), prompts(device, 5)
+    handle = moegraph.enable(model)
+    with (
+        nn.modules.module.register_module_forward_hook(lambda *_: None),
+        pytest.warns(UserWarning, match="a global forward hook"),
+    ):
+        model.generate(**batch, max_new_tokens=2)
+    assert handle.stats()["steps"] == 0

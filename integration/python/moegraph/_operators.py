@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 
 def find(name: str) -> Callable[..., None]:
@@ -21,4 +22,12 @@ def find(name: str) -> Callable[..., None]:
                 )
 
     torch.library.register_fake(operator, fake)
-    return operator  # type: ignore[no-any-return]
+    written = [at for at, argument in enumerate(operator._schema.arguments) if argument.is_write]
+
+    # The stable ABI cannot tell torch of a write, and autograd and breaks both need to know.
+    def call(*arguments: Any) -> None:
+        operator(*arguments)
+        if not torch.compiler.is_compiling():
+            increment_version([arguments[at] for at in written if arguments[at] is not None])
+
+    return call

@@ -59,6 +59,7 @@ class Break:
         self._arguments = arguments
         self._tensors = tensors
         self._staged = staged
+        self._leaves_containers = False  # known after its first run
 
     def __call__(self, frame: Frame) -> list[Value]:
         args, kwargs = join(self._arguments, self._tensors)
@@ -74,6 +75,9 @@ class Break:
             if tensor._version != version:
                 frame.mark_written(argument)
 
+        if not self._leaves_containers:
+            self._check_containers(args, kwargs)
+
         values: list[Value] = []
         result = split(returned, values)
         if self.returns is None:
@@ -85,3 +89,17 @@ class Break:
                 self.line,
             )
         return values
+
+    def _check_containers(self, args: Any, kwargs: Any) -> None:
+        """A container of tensors is rebuilt for each run, so a change to it would be lost."""
+        after: list[Value] = []
+        same_form = split((args, kwargs), after, copy=False) == self._arguments
+        if not same_form or any(
+            a.tensor is not b for a, b in zip(after, self._tensors, strict=True)
+        ):
+            raise refusal(
+                "the break changes a list or dict of tensors that it receives, but its arguments "
+                "are frozen at capture; let it reach that state by closure",
+                self.line,
+            )
+        self._leaves_containers = True

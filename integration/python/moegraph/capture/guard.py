@@ -13,32 +13,35 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from moegraph.capture.errors import refusal, user_line
 
 
+def _place(tensor: torch.Tensor) -> tuple[object, ...]:
+    """All that a graph froze of a tensor."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 class Guard:
     """Watches the tensors reached by closure, and the places where modules hold them.
 
-    `holds` runs before every replay, so the state is flat lists that C loops can walk.
+    `holds` runs before every replay, so the state is flat lists that `map` can walk.
     """
 
     def __init__(self) -> None:
         self._lines: dict[int, str] = {}  # by the tensor's id: where it is first read
         self._tensors: list[Callable[[], Any]] = []
-        self._addresses: list[int] = []
+        self._places: list[tuple[object, ...]] = []
         self._called: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._modules: list[weakref.ref[Any]] = []
         self._tables: list[dict[str, Any]] = []
         self._names: list[str] = []
         self._entries: list[object] = []
-        self._read_after_break: list[weakref.ref[Any]] = []
-        self._lost: list[str] = []  # the lines that read those which have been freed
+        self._read_after_break: dict[int, tuple[Callable[[], Any], int]] = {}
 
     def watch(self, tensor: torch.Tensor, after_break: bool) -> None:
         if id(tensor) not in self._lines:
             self._lines[id(tensor)] = user_line()
             self._tensors.append(weakref.ref(tensor))
-            self._addresses.append(tensor.data_ptr())
+            self._places.append(_place(tensor))
         if after_break:
-            lost, line = self._lost, self._lines[id(tensor)]
-            self._read_after_break.append(weakref.ref(tensor, lambda _: lost.append(line)))
+            self._read_after_break[id(tensor)] = weakref.ref(tensor), tensor.data_ptr()
 
     @contextmanager
     def watching_modules(self, fn: object) -> Iterator[None]:
@@ -54,11 +57,11 @@ class Guard:
 
     def seal(self) -> None:
         """Ends the watching. Raises if the function itself replaced a tensor that it reads."""
-        for reference, address, line in zip(
-            self._tensors, self._addresses, self._lines.values(), strict=True
+        for reference, place, line in zip(
+            self._tensors, self._places, self._lines.values(), strict=True
         ):
             tensor = reference()
-            if tensor is None or tensor.data_ptr() != address:
+            if tensor is None or _place(tensor) != place:
                 raise refusal(
                     "the step replaces a tensor that it reads here, and a replay would go on "
                     "reading the old one; update it in place, with copy_()",
@@ -75,21 +78,24 @@ class Guard:
                         self._entries.append(entry)
 
     def check_replay(self) -> None:
-        """Raises if a break has just freed a tensor that a later segment went on to read."""
-        if self._lost:
+        """Raises if a break has just replaced a tensor that a later segment went on to read."""
+        for key, (reference, address) in self._read_after_break.items():
+            tensor = reference()
+            if tensor is not None and tensor.data_ptr() == address:
+                continue
             raise refusal(
                 "a break replaced the tensor read here, so the replay read the old one; let the "
                 "break return it, or update it in place",
-                self._lost[0],
+                self._lines[key],
             )
 
     def holds(self) -> bool:
         try:
-            addresses = list(map(torch.Tensor.data_ptr, map(call, self._tensors)))
-        except TypeError:  # a tensor was freed, so its reference gave None
+            places = list(map(_place, map(call, self._tensors)))
+        except AttributeError:  # a tensor was freed, so its reference gave None
             return False
         return (
-            addresses == self._addresses
+            places == self._places
             and None not in map(call, self._modules)
             and all(map(is_, map(dict.get, self._tables, self._names), self._entries))
         )

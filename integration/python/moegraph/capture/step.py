@@ -74,6 +74,11 @@ class Step(Generic[P, R]):
 
     def _run(self, bucket: int | None, args: Args, kwargs: Kwargs) -> R:
         if scope.in_segment:  # it becomes part of the graph of the step that calls it
+            if self._pads:
+                raise refusal(
+                    "a step with pad_values is called within another, which does the padding; "
+                    "give them to the outer step and call the plain function"
+                )
             return self._fn(*args, **kwargs)
         values: list[Value] = []
         arguments = split_call(args, kwargs, values, self._pads)

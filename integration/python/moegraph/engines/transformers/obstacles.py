@@ -98,6 +98,13 @@ def model_obstacles(model: Any) -> Iterator[str]:
             if getattr(model.config, name, 0):
                 yield f"{name} in training mode"
 
+    hooks = nn.modules.module
+    for hook in chain(
+        hooks._global_forward_pre_hooks.values(), hooks._global_forward_hooks.values()
+    ):
+        # A capture on another thread has one of its own for the moment.
+        if not getattr(hook, "__module__", "").startswith("moegraph."):
+            yield "a global forward hook"
     for name, module in model.named_modules():
         if obstacle := _module_obstacle(module):
             yield f"{obstacle} at {name or 'the top of the model'}"
