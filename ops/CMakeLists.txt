@@ -1,9 +1,11 @@
 set(simd_sources simd/portable.cpp simd/row_kernels.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND simd_sources simd/avx2.cpp)
+  # Below -O2, g++ leaves out vzeroupper, and the scalar code around these loops crawls.
   set_source_files_properties(simd/avx2.cpp PROPERTIES COMPILE_OPTIONS
-    "-mavx2;-mfma;-mf16c;-mbmi;-mbmi2;-maes;-mpclmul")
+    "-O3;-mavx2;-mfma;-mf16c;-mbmi;-mbmi2;-maes;-mpclmul")
   # Highway's assertions call into its library, which is not linked.
+  # Below -O2, g++ leaves out vzeroupper, and the scalar code around these loops crawls.
   set_source_files_properties(simd/avx2.cpp PROPERTIES COMPILE_DEFINITIONS HWY_IS_DEBUG_BUILD=0)
 endif()
 

@@ -9,6 +9,18 @@
 
 namespace moegraph::detail {
 
+MOEGRAPH_HD bool is_finite(float value) { return fabsf(value) <= kLargest; }
+
+// A logit as filter_logits stores it: a penalty may have taken it past what 16 bits can hold.
+template <class T>
+MOEGRAPH_HD T stored_logit(float logit) {
+  T stored = from_float<T>(logit);
+  if constexpr (sizeof(T) == 2) {
+    if (is_finite(logit) && !is_finite(to_float(stored))) --stored.bits;
+  }
+  return stored;
+}
+
 class Adjuster {
  public:
   // Which of 32 tokens change.
@@ -35,7 +47,6 @@ class Adjuster {
   }
 
  private:
-  MOEGRAPH_HD static bool is_finite(float value) { return fabsf(value) <= kLargest; }
   MOEGRAPH_HD static float finite_or_zero(float value) { return is_finite(value) ? value : 0.0F; }
   MOEGRAPH_HD static float saturated(float value) {
     return fmaxf(fminf(value, kLargest), -kLargest);

@@ -146,7 +146,7 @@ class HostRow {
     with_float_type(p_.filtered.dtype, [&]<class T>(T) {
       for (std::int64_t i = 0; i < p_.columns; ++i) {
         const bool kept = i < p_.vocabulary && prefix.holds(logits_[i], static_cast<int>(i));
-        *p_.filtered.address<T>(row_, i) = from_float<T>(kept ? logits_[i] : -kInfinity);
+        *p_.filtered.address<T>(row_, i) = stored_logit<T>(kept ? logits_[i] : -kInfinity);
       }
     });
   }

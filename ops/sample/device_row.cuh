@@ -140,7 +140,7 @@ class DeviceRow {
       const auto token = static_cast<int>(i);
       const float value = i < p_.vocabulary ? logit(token) : -kInfinity;
       *p_.filtered.address<T>(tiles_.row, i) =
-          from_float<T>(prefix.holds(value, token) ? value : -kInfinity);
+          stored_logit<T>(prefix.holds(value, token) ? value : -kInfinity);
     }
   }
 
