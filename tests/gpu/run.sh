@@ -24,7 +24,7 @@ logs=${logs:-$(mktemp -d -t moegraph-logs.XXXX)}
 mkdir -p "$logs" || exit
 
 export PYTHONPATH=$scratch/site PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
-export HYPOTHESIS_STORAGE_DIRECTORY=$scratch/hypothesis MOEGRAPH_TESTS_DIR=$PWD/tests
+export MOEGRAPH_TESTS_DIR=$PWD/tests
 if $rehearsal; then
   export MOEGRAPH_REQUIRE_GPU=0 CUDA_VISIBLE_DEVICES=
   patience=4 gtest_filter='*' pytest_filter='not cuda'
