@@ -17,10 +17,11 @@ Kept kept(std::span<const float> logits, const Filter& filter, TopPOver over, do
   if (!(filter.temperature >= 1e-5F)) return {{order[0]}, {1}};
 
   const double temperature = std::min(filter.temperature, 1e30F);
+  const auto exponent = [&](std::int64_t token) {
+    return (capped(logits[token]) - capped(logits[order[0]])) / temperature;
+  };
   std::vector<double> masses;
-  for (const std::int64_t token : order) {
-    masses.push_back(flushed_exp((capped(logits[token]) - capped(logits[order[0]])) / temperature));
-  }
+  for (const std::int64_t token : order) masses.push_back(flushed_exp(exponent(token)));
   const auto mass_of_first = [&](std::int64_t count) {
     return std::accumulate(masses.begin(), masses.begin() + count, 0.0);
   };
@@ -29,9 +30,9 @@ Kept kept(std::span<const float> logits, const Filter& filter, TopPOver over, do
   const std::int64_t by_top_k = filter.top_k > 0 ? std::min(filter.top_k, all) : all;
   std::int64_t count = by_top_k;
   if (filter.min_p > 0) {
-    // A mass inherits the rounding of its exponent, so the slack applies there.
-    const double least = std::pow(std::min<double>(filter.min_p, 1), 1 + slack);
-    while (masses[count - 1] < least) --count;
+    // By the exponents, since at a high temperature every mass rounds to 1.
+    const double least = std::log(std::min<double>(filter.min_p, 1)) * (1 + slack);
+    while (exponent(order[count - 1]) < least) --count;
   }
   if (filter.top_p < 1) {
     const std::int64_t base = over == TopPOver::kAll    ? all
