@@ -13,7 +13,7 @@ CXX_FILES = $(shell find $(SOURCE_FOLDERS) -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint lint-quick tidy format gpu-bundle gpu-rehearsal clean configure module
+.PHONY: demo test soak lint lint-quick tidy format gpu-bundle gpu-rehearsal clean configure module
 .DEFAULT_GOAL := module
 .NOTPARALLEL:
 
@@ -24,6 +24,10 @@ test: module
 	$(BIN)/cmake --build --preset $(PRESET) --parallel $(JOBS)
 	$(BIN)/ctest --preset $(PRESET) --parallel $(JOBS)
 	$(BIN)/pytest
+
+soak: configure
+	$(BIN)/cmake --build --preset $(PRESET) --parallel $(JOBS) --target moegraph_soak
+	MOEGRAPH_SOAK_MINUTES=$(MINUTES) MOEGRAPH_SOAK_SEED=$(SEED) $(BUILD)/tests/moegraph_soak
 
 lint: lint-quick tidy
 

@@ -1,4 +1,4 @@
-#include "ops/routing_calls.h"
+#include "ops/verify.h"
 #include "support/backend_test.h"
 
 namespace moegraph::test {
@@ -10,10 +10,7 @@ class Align : public BackendTest {
     return reference::align(problem.ids, problem.settings, problem.padding.mask(problem.rows()));
   }
 
-  void check(const AlignProblem& problem) {
-    SCOPED_TRACE(problem);
-    expect_same(result_of<AlignCall>(*this, problem), expected(problem));
-  }
+  void check(const AlignProblem& problem) { verify(*this, problem); }
 
   Random random{2};
 };

@@ -1,4 +1,4 @@
-#include "ops/routing_calls.h"
+#include "ops/verify.h"
 #include "support/backend_test.h"
 
 namespace moegraph::test {
@@ -6,30 +6,7 @@ namespace {
 
 class Gate : public BackendTest {
  protected:
-  // Against the reference within rounding, and against the CPU bit for bit.
-  void check(const GateProblem& problem) {
-    SCOPED_TRACE(problem);
-    const reference::Gated actual = result_of<GateCall>(*this, problem);
-    reference::GateSettings settings = problem.settings;
-    settings.bias = rounded_to(problem.bias_dtype, settings.bias);
-    const reference::Gated expected =
-        reference::gate(rounded_to(problem.dtype, problem.logits), settings,
-                        problem.padding.mask(problem.rows()), actual.ids);
-
-    ASSERT_EQ(actual.status, expected.status);
-    for (std::int64_t t = 0; t < problem.rows(); ++t) {
-      ASSERT_EQ(row_of(actual.ids, t, settings.k), row_of(expected.ids, t, settings.k))
-          << "row " << t;
-    }
-    for (std::size_t i = 0; i < expected.weights.size(); ++i) {
-      ASSERT_NEAR(actual.weights[i], expected.weights[i], 4e-6 * std::abs(expected.weights[i]))
-          << "row " << i / settings.k;
-    }
-    if (device().is_cuda()) {
-      Rig cpu;
-      expect_same(actual, result_of<GateCall>(cpu, problem));
-    }
-  }
+  void check(const GateProblem& problem) { verify(*this, problem); }
 
   Random random{1};
 };

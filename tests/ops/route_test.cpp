@@ -1,4 +1,4 @@
-#include "ops/routing_calls.h"
+#include "ops/verify.h"
 #include "support/backend_test.h"
 
 namespace moegraph::test {
@@ -6,35 +6,14 @@ namespace {
 
 class Route : public BackendTest {
  protected:
-  // Random options of its own, and those that route shares with the gate.
-  AlignProblem alignment_for(const GateProblem& gating) {
-    AlignProblem aligning =
-        AlignProblem::random(random, gating.rows(), gating.settings.experts, gating.settings.k);
-    aligning.dtype = gating.index_dtype;
-    aligning.padding = gating.padding;
-    aligning.settings.pad = gating.settings.pad;
-    aligning.settings.keep_dropped = gating.settings.pad == Pad::kSkip && random.chance(0.7);
-    return aligning;
-  }
-
   void check(const GateProblem& gating) {
-    AlignProblem aligning = alignment_for(gating);
-    SCOPED_TRACE(testing::Message() << gating << "; " << aligning);
-    const GateCall gate_half(*this, gating);
-    const AlignCall align_half(*this, aligning);
-    launch_route(gate_half, align_half);
-
-    Rig cpu;
-    const reference::Gated gated = result_of<GateCall>(cpu, gating);
-    expect_same(gate_half.read(), gated);
-    expect_same(align_half.read(),
-                reference::align(gated.ids, aligning.settings, gating.padding.mask(gating.rows())));
+    verify_route(*this, gating, alignment_for(random, gating));
   }
 
   std::int64_t launches(std::int64_t rows, std::int64_t experts) {
     const GateProblem gating = GateProblem::random(random, rows, experts, 8);
     const GateCall gate_half(*this, gating);
-    const AlignCall align_half(*this, alignment_for(gating));
+    const AlignCall align_half(*this, alignment_for(random, gating));
     synchronize();
     const std::int64_t before = kernels_launched().value_or(0);
     launch_route(gate_half, align_half);

@@ -1,12 +1,10 @@
-#include "ops/sampling_calls.h"
+#include "ops/verify.h"
 #include "support/backend_test.h"
 
 namespace moegraph::test {
 namespace {
 
 using reference::Filter;
-
-constexpr double kSlack = 1e-6;
 
 // One of each route: greedy, plain, min-p, the top-k shortlist, top-k by radix select, top-p by
 // rejection, top-p by its exact fallback, and the combinations.
@@ -23,44 +21,7 @@ constexpr std::array<Filter, 10> kRoutes{{{.temperature = 0},
 
 class Sample : public BackendTest {
  protected:
-  // filter_logits keeps the reference's prefix, sample draws from it, and both agree with the CPU.
-  void check(const SampleProblem& problem) {
-    SCOPED_TRACE(problem);
-    const Sampled sampled = result_of<SampleCall>(*this, problem);
-    const Floats filtered = result_of<FilterCall>(*this, problem);
-    const Floats logits = rounded_to(problem.dtype, problem.logits);
-    const std::vector<bool> padded = problem.padding.mask(problem.rows());
-
-    for (std::int64_t t = 0; t < problem.rows(); ++t) {
-      SCOPED_TRACE(testing::Message() << "row " << t << ", " << to_string(problem.filter(t)));
-      const auto row = std::span(logits).subspan(t * problem.columns,
-                                                 problem.vocab_size.value_or(problem.columns));
-      const Ints kept =
-          check_prefix(row, row_of(filtered, t, problem.columns), problem.filter(t), problem.over);
-      const Status status = padded[t] ? Status::kPadded : reference::status_of(row);
-      EXPECT_EQ(sampled.status[t], static_cast<int>(status));
-      const Ints allowed = padded[t] || kept.empty() ? Ints{0} : kept;
-      EXPECT_THAT(allowed, testing::Contains(sampled.tokens[t]));
-    }
-    if (device().is_cuda()) {
-      Rig cpu;
-      EXPECT_EQ(sampled.tokens, result_of<SampleCall>(cpu, problem).tokens);
-      EXPECT_EQ(bits_of(filtered), bits_of(result_of<FilterCall>(cpu, problem)));
-    }
-  }
-
-  static Ints check_prefix(std::span<const float> row, const Floats& filtered, const Filter& filter,
-                           TopPOver over) {
-    const std::int64_t count = std::ssize(filtered) - std::ranges::count(filtered, -kInf);
-    Ints kept = reference::kept(row, filter, over, kSlack).tokens;
-    EXPECT_LE(count, std::ssize(kept));
-    EXPECT_GE(count, std::ssize(reference::kept(row, filter, over, -kSlack).tokens));
-    kept.resize(std::min(count, std::ssize(kept)));
-    Floats expected(filtered.size(), -kInf);
-    for (const std::int64_t token : kept) expected[token] = row[token];
-    EXPECT_EQ(bits_of(filtered), bits_of(expected));
-    return kept;
-  }
+  void check(const SampleProblem& problem) { verify(*this, problem); }
 
   // The row once for each route.
   SampleProblem on_every_route(const Floats& row) {
@@ -69,13 +30,6 @@ class Sample : public BackendTest {
     problem.logits = tiled(row, kRoutes.size());
     problem.filters.assign(kRoutes.begin(), kRoutes.end());
     return problem;
-  }
-
-  static SampleProblem only_row(const SampleProblem& batch, std::int64_t t) {
-    return {batch.columns,        row_of(batch.logits, t, batch.columns),
-            {batch.filter(t)},    {batch.seeds[t]},
-            {batch.positions[t]}, batch.over,
-            batch.vocab_size,     batch.dtype};
   }
 
   Random random{5};
@@ -123,7 +77,7 @@ TEST_P(Sample, MatchesOnRowsThatOverflowTheShortlist) {
 
 TEST_P(Sample, MatchesOnOneRowOfALargeVocabulary) {
   const SampleProblem problem = on_every_route(random.normals(50257, 3));
-  for (std::int64_t t = 0; t < problem.rows(); ++t) check(only_row(problem, t));
+  for (std::int64_t t = 0; t < problem.rows(); ++t) check(problem.only_row(t));
   check(SampleProblem::random(random, 4, 151936));
 }
 
@@ -183,7 +137,7 @@ TEST_P(Sample, ARowAloneGivesTheSameTokenAsInABatch) {
     const SampleProblem batch = SampleProblem::random(random, rows, columns);
     const Ints together = result_of<SampleCall>(*this, batch).tokens;
     for (std::int64_t t = rows - 18; t < rows; ++t) {
-      EXPECT_EQ(result_of<SampleCall>(*this, only_row(batch, t)).tokens[0], together[t]);
+      EXPECT_EQ(result_of<SampleCall>(*this, batch.only_row(t)).tokens[0], together[t]);
     }
   }
 }

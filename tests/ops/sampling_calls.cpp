@@ -57,6 +57,13 @@ SampleProblem SampleProblem::random(Random& random, std::int64_t rows, std::int6
   return problem;
 }
 
+SampleProblem SampleProblem::only_row(std::int64_t row) const {
+  return {columns,          row_of(logits, row, columns),
+          {filter(row)},    {seeds[row]},
+          {positions[row]}, over,
+          vocab_size,       dtype};
+}
+
 std::ostream& operator<<(std::ostream& out, const SampleProblem& problem) {
   return out << fmt::format("{} [{}, {}], layout {}, top-p over {}", name_of(problem.dtype),
                             problem.rows(), problem.columns, fmt::underlying(problem.layout),

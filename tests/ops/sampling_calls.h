@@ -24,6 +24,7 @@ struct SampleProblem {
   static SampleProblem random(Random& random, std::int64_t rows, std::int64_t columns);
   std::int64_t rows() const { return std::ssize(logits) / columns; }
   reference::Filter filter(std::int64_t row) const { return filters[row % filters.size()]; }
+  SampleProblem only_row(std::int64_t row) const;  // of a problem with settings for each row
 };
 std::ostream& operator<<(std::ostream& out, const SampleProblem& problem);
 std::string to_string(const reference::Filter& filter);
