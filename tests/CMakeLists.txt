@@ -87,11 +87,12 @@ if(MOEGRAPH_CUDA)
   moegraph_add_test_program(moegraph_tests_emulated
     LINK moegraph_emulated_kernels moegraph_emulated_tests ${host_objects})
 
-  set(sanitized_tests EmulatorDeathTest.* Plans.* Dispatch.* Staging.*)
-  foreach(sanitizer asan tsan)
-    moegraph_add_test_program(moegraph_tests_${sanitizer}
-      LINK moegraph_${sanitizer}_kernels ${host_objects} FILTER ${sanitized_tests})
-  endforeach()
+  moegraph_add_test_program(moegraph_tests_asan
+    LINK moegraph_asan_kernels ${host_objects}
+    FILTER EmulatorDeathTest.* Plans.* RandomCases.* Dispatch.* Staging.*)
+  moegraph_add_test_program(moegraph_tests_tsan
+    LINK moegraph_tsan_kernels ${host_objects}
+    FILTER EmulatorDeathTest.* Plans.* Dispatch.GathersElements* Dispatch.Wild* Staging.*_sm90)
   # Each takes another schedule. ThreadSanitizer cannot see the barriers of OpenMP.
   set_tests_properties(moegraph_tests_asan PROPERTIES ENVIRONMENT MOEGRAPH_EMULATOR_SEED=1)
   set_tests_properties(moegraph_tests_tsan PROPERTIES

@@ -9,20 +9,39 @@ target_link_libraries(moegraph_emulator
 # The scheduler is the inner loop of every emulated test, whatever the build type.
 target_compile_options(moegraph_emulator PRIVATE -O2)
 
-# Every .cu file once more, as C++. A source's language holds for one directory, hence this one.
-set(kernels ${test_cuda_sources})
-list(TRANSFORM kernels PREPEND ${PROJECT_SOURCE_DIR}/tests/)
-list(APPEND kernels kernel_checks_test.cu runtime_rules_test.cu)
+# Builds .cu files as C++. A source's language holds for one directory, hence this one.
+function(moegraph_emulate name)
+  add_library(${name} OBJECT ${ARGN})
+  set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX)
+  target_link_libraries(${name}
+    PUBLIC moegraph_emulator
+    PRIVATE moegraph_test_settings ${host_objects})
+  target_compile_options(${name} PRIVATE -fno-strict-aliasing)
+endfunction()
+
+set(kernels ../support/cuda_calls.cu ../support/emulated_backends.cpp)
 foreach(host ${host_objects})
   get_property(layer_kernels TARGET ${host} PROPERTY MOEGRAPH_CUDA_SOURCES)
   list(APPEND kernels ${layer_kernels})
 endforeach()
-set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
+list(TRANSFORM test_cuda_sources PREPEND ../)
+list(REMOVE_ITEM test_cuda_sources ${kernels})
 
-add_library(moegraph_emulated_kernels OBJECT ${kernels})
-target_link_libraries(moegraph_emulated_kernels
-  PUBLIC moegraph_emulator
-  PRIVATE moegraph_test_settings ${host_objects})
+moegraph_emulate(moegraph_emulated_kernels ${kernels})
+moegraph_emulate(moegraph_emulated_tests
+  ${test_cuda_sources} kernel_checks_test.cu runtime_rules_test.cu)
 # x86 forgives a misaligned access and a GPU does not, so the compiler adds that check.
-target_compile_options(moegraph_emulated_kernels PRIVATE
-  -fno-strict-aliasing -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error)
+foreach(objects moegraph_emulated_kernels moegraph_emulated_tests)
+  target_compile_options(${objects} PRIVATE
+    -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error)
+endforeach()
+
+function(moegraph_emulate_sanitized name checks broken_kernels)
+  moegraph_emulate(${name} ${kernels} ../capture/add.cu ${broken_kernels})
+  target_compile_options(${name} PRIVATE -O1 -g1 -fsanitize=${checks} -fno-sanitize-recover=all)
+  target_link_options(${name} INTERFACE -fsanitize=${checks})
+endfunction()
+
+moegraph_emulate_sanitized(moegraph_asan_kernels address,undefined,float-cast-overflow
+  address_sanitizer_test.cu)
+moegraph_emulate_sanitized(moegraph_tsan_kernels thread thread_sanitizer_test.cu)

@@ -6,10 +6,12 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <deque>
 #include <new>
 
 #include "emulator/thread.h"
 #include "moegraph/detail/portable.h"
+#include "sanitizers.h"
 
 namespace moegraph::emulator {
 namespace {
@@ -18,12 +20,28 @@ constexpr std::size_t kGuardBytes = std::size_t{1} << 20;
 constexpr std::byte kMargin{0x5A};
 constexpr int kReserve = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
-bool is_margin(const std::byte* begin, const std::byte* end) {
-  return begin == end || (*begin == kMargin && std::memcmp(begin, begin + 1, end - begin - 1) == 0);
+bool is_intact(std::span<const std::byte> margin) {
+  const std::byte* first = margin.data();
+  return margin.empty() ||
+         (*first == kMargin && std::memcmp(first, first + 1, margin.size() - 1) == 0);
 }
 
 void protect(std::span<std::byte> pages, int access) {
   if (mprotect(pages.data(), pages.size(), access) != 0) fault("mprotect failed");
+}
+
+// Freed addresses stay reserved, so that a use after free faults and meets no new allocation. The
+// oldest are given up at last, or a long run would fill memory with their page tables.
+void retire(std::span<std::byte> mapping) {
+  constexpr std::size_t kMostRetired = 4096;
+  static auto* const retired = new std::deque<std::span<std::byte>>;
+  if (mmap(mapping.data(), mapping.size(), PROT_NONE, kReserve | MAP_FIXED, -1, 0) == MAP_FAILED) {
+    fault("mmap failed");
+  }
+  retired->push_back(mapping);
+  if (retired->size() <= kMostRetired) return;
+  munmap(retired->front().data(), retired->front().size());
+  retired->pop_front();
 }
 
 }  // namespace
@@ -36,16 +54,19 @@ GuardedMemory::GuardedMemory(std::size_t size) {
   pages_ = {static_cast<std::byte*>(mapping) + kGuardBytes, paged};
   bytes_ = pages_.last(aligned).first(size);
   open();
-  std::ranges::fill(pages_.first(paged - aligned), kMargin);
-  std::ranges::fill(pages_.last(aligned - size), kMargin);
+  for (const std::span<std::byte> margin : margins()) {
+    std::ranges::fill(margin, kMargin);
+    if (with_address_sanitizer()) __asan_poison_memory_region(margin.data(), margin.size());
+  }
 }
 
-// The addresses stay reserved, so that a use after free faults and never meets a new allocation.
 GuardedMemory::~GuardedMemory() {
-  if (pages_.empty()) return;
-  if (mmap(pages_.data(), pages_.size(), PROT_NONE, kReserve | MAP_FIXED, -1, 0) == MAP_FAILED) {
-    fault("mmap failed");
-  }
+  if (with_address_sanitizer()) __asan_unpoison_memory_region(pages_.data(), pages_.size());
+  retire({pages_.data() - kGuardBytes, pages_.size() + 2 * kGuardBytes});
+}
+
+std::array<std::span<std::byte>, 2> GuardedMemory::margins() const {
+  return {{{pages_.begin(), bytes_.begin()}, {bytes_.end(), pages_.end()}}};
 }
 
 bool GuardedMemory::holds(const void* begin, std::size_t size) const {
@@ -58,8 +79,8 @@ void GuardedMemory::open() const { protect(pages_, PROT_READ | PROT_WRITE); }
 void GuardedMemory::close() const { protect(pages_, PROT_NONE); }
 
 bool GuardedMemory::margins_intact() const {
-  return is_margin(pages_.data(), bytes_.data()) &&
-         is_margin(bytes_.data() + bytes_.size(), pages_.data() + pages_.size());
+  // AddressSanitizer stops at the access itself, a read too.
+  return with_address_sanitizer() || std::ranges::all_of(margins(), is_intact);
 }
 
 }  // namespace moegraph::emulator

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <span>
 
@@ -28,6 +29,8 @@ class GuardedMemory {
   bool margins_intact() const;
 
  private:
+  std::array<std::span<std::byte>, 2> margins() const;
+
   std::span<std::byte> pages_;
   std::span<std::byte> bytes_;
 };

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "support/run_kernel.cuh"
+#include "broken_kernels.cuh"
 
 namespace moegraph::test {
 namespace {
@@ -13,22 +13,11 @@ using detail::block_id;
 using detail::Cluster;
 using detail::kFullWarp;
 using detail::LaunchShape;
-using detail::thread_id;
 using testing::Contains;
 using testing::Each;
 using testing::Ne;
 
-constexpr LaunchShape kBlock{.threads = 64, .shared_bytes = 64 * sizeof(int)};
 constexpr LaunchShape kClusters{.blocks = 32, .shared_bytes = sizeof(int), .cluster_size = 8};
-
-std::vector<int> run(void (*kernel)(int*), const LaunchShape& shape = kBlock, int count = 64) {
-  Rig rig(Device::cuda(0));
-  return run_kernel(rig, kernel, shape, std::vector<int>(count));
-}
-
-class EmulatorDeathTest : public testing::Test {
-  void SetUp() override { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
-};
 
 template <int Distance, bool Barrier>
 __global__ void read_neighbour(int* out) {

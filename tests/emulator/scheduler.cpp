@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <deque>
+#include <memory>
 #include <numeric>
 #include <optional>
 #include <random>
@@ -16,9 +17,15 @@
 #include "fibers.h"
 #include "guarded_memory.h"
 #include "moegraph/detail/simt.cuh"
+#include "sanitizers.h"
 
 namespace moegraph::emulator {
 namespace {
+
+// To ThreadSanitizer a fiber is one thread, so blocks that use the same fibers cannot race. Under
+// it, clusters take turns among as many sets of fibers as fit in this number. Each costs it a
+// megabyte or two.
+constexpr int kWatchedThreads = 1024;
 
 // Where a thread has stopped, and whom it waits for.
 struct Stop {
@@ -50,6 +57,8 @@ struct Block {
   GuardedMemory shared;
   bool started = false;
   int votes = 0;  // at its last barrier
+  Barrier barrier;
+  std::array<Barrier, 32> warp_barriers;
 };
 
 class Grid;
@@ -66,18 +75,36 @@ class Grid {
  public:
   Grid(const detail::LaunchShape& shape, const Kernel& kernel)
       : shape_(shape), kernel_(kernel), random_(schedule_seed() ^ shape.blocks << 32) {
-    fibers().reserve(shape.threads * shape.cluster_size);
-    for (int rank = 0; rank < shape.cluster_size; ++rank) blocks_.emplace_back(shape.shared_bytes);
+    if (with_thread_sanitizer()) {
+      fiber_sets_ = static_cast<int>(
+          std::clamp<std::int64_t>(kWatchedThreads / cluster_threads(), 1, clusters()));
+    }
+    fibers().reserve(fiber_sets_ * cluster_threads());
   }
 
   void run() {
-    for (const int cluster : shuffled(shape_.blocks / shape_.cluster_size)) run_cluster(cluster);
+    for (const int cluster : shuffled(clusters())) {
+      fiber_set_ = (fiber_set_ + 1) % fiber_sets_;
+      run_cluster(cluster);
+    }
+    end_.depart();
   }
 
   // The rest of the public part is for the running thread.
   void run_thread() {
+    start_.depart();
     kernel_();
+    end_.arrive();
     wait({Stop::kExit, {}}, 0);
+  }
+
+  // Waits, and orders the accesses to memory before and after. A shuffle or a vote only waits.
+  void pass_barrier(const Stop& stop, std::uint64_t value = 0) {
+    const auto for_the_others = [&] { wait(stop, value); };
+    Block& own = blocks_[rank_];
+    if (stop.kind == Stop::kWarp) own.warp_barriers[warp_].pass(kLanes, for_the_others);
+    if (stop.kind == Stop::kBlock) own.barrier.pass(shape_.threads, for_the_others);
+    if (stop.kind == Stop::kCluster) cluster_barrier_->pass(cluster_threads(), for_the_others);
   }
 
   const Offers& wait(const Stop& stop, std::uint64_t value) {
@@ -106,6 +133,12 @@ class Grid {
   }
 
   void run_cluster(int cluster) {
+    // To ThreadSanitizer, shared memory at an old address would be shared with the old block.
+    if (with_thread_sanitizer()) {
+      blocks_.clear();
+      cluster_barrier_ = std::make_unique<Barrier>();
+    }
+    while (std::ssize(blocks_) < shape_.cluster_size) blocks_.emplace_back(shape_.shared_bytes);
     for (Block& block : blocks_) {
       block.started = false;
       if (has_peers()) block.shared.close();
@@ -128,6 +161,7 @@ class Grid {
       // As a float: NaN, huge or tiny. As an integer: -1, or far from any valid index.
       constexpr std::array kPoisons{std::byte{0xFF}, std::byte{0x7F}, std::byte{0xA5}};
       std::ranges::fill(block.shared.bytes(), kPoisons[random_() % kPoisons.size()]);
+      start_.arrive();
     }
     Stop stop = run_warps(block);
     while (stop.kind == Stop::kBlock) stop = run_warps(block);
@@ -172,15 +206,22 @@ class Grid {
     const std::uint64_t next = (lanes_left_ * (lane_order_ | 1) + (lane_order_ >> 32)) % kLanes;
     const int thread = warp_ * kLanes + static_cast<int>(next);
     threadIdx.x = thread;
-    fibers().switch_to(rank_ * shape_.threads + thread);
+    fibers().switch_to(fiber_set_ * cluster_threads() + rank_ * shape_.threads + thread);
   }
 
   bool has_peers() const { return shape_.cluster_size > 1; }
+  std::int64_t clusters() const { return shape_.blocks / shape_.cluster_size; }
+  int cluster_threads() const { return shape_.threads * shape_.cluster_size; }
 
   detail::LaunchShape shape_;
   const Kernel& kernel_;
   std::mt19937_64 random_;  // seeded anew for each grid, so that a test fails the same way alone
   std::deque<Block> blocks_;
+  MeetingPoint start_;
+  MeetingPoint end_;
+  std::unique_ptr<Barrier> cluster_barrier_ = std::make_unique<Barrier>();
+  int fiber_sets_ = 1;
+  int fiber_set_ = 0;
   int rank_ = 0;
   int warp_ = 0;
   int lanes_left_ = 0;
@@ -194,14 +235,19 @@ void thread_main() {
   while (true) running->run_thread();
 }
 
+void require_whole_warp(unsigned mask) {
+  if (mask != detail::kFullWarp) fault("only collectives of a whole warp are emulated");
+}
+
 }  // namespace
 
 void run_grid(const detail::LaunchShape& shape, const Kernel& kernel) {
   gridDim = dim3(static_cast<unsigned>(shape.blocks));
   blockDim = dim3(static_cast<unsigned>(shape.threads));
-  Grid grid(shape, kernel);
-  running = &grid;
-  grid.run();
+  // On the heap, since ThreadSanitizer forgets a meeting point only when it is freed.
+  const auto grid = std::make_unique<Grid>(shape, kernel);
+  running = grid.get();
+  grid->run();
   running = nullptr;
 }
 
@@ -217,16 +263,21 @@ std::string whereabouts() {
 }
 
 const Offers& meet_warp(unsigned mask, std::uint64_t value, Site site) {
-  if (mask != detail::kFullWarp) fault("only collectives of a whole warp are emulated");
+  require_whole_warp(mask);
   return running->wait({Stop::kWarp, site}, value);
 }
 
+void sync_warp(unsigned mask, Site site) {
+  require_whole_warp(mask);
+  running->pass_barrier({Stop::kWarp, site});
+}
+
 int meet_block(bool vote, Site site) {
-  running->wait({Stop::kBlock, site}, vote ? 1 : 0);
+  running->pass_barrier({Stop::kBlock, site}, vote ? 1 : 0);
   return running->own_block().votes;
 }
 
-void meet_cluster(Site site) { running->wait({Stop::kCluster, site}, 0); }
+void meet_cluster(Site site) { running->pass_barrier({Stop::kCluster, site}); }
 
 void* map_shared(const void* local, unsigned rank) {
   const GuardedMemory& own = running->own_block().shared;

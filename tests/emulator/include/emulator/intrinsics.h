@@ -1,9 +1,10 @@
 #pragma once
 
-// The part of CUDA C++ that the kernels use. One thread runs at a time, so atomics are plain.
+// The part of CUDA C++ that the kernels use.
 
 #include <cuda_runtime_api.h>
 
+#include <atomic>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -57,7 +58,7 @@ inline int __syncthreads_count(int predicate, MOEGRAPH_CALLER) {
 }
 
 inline void __syncwarp(unsigned mask = ~0U, MOEGRAPH_CALLER) {
-  moegraph::emulator::meet_warp(mask, 0, site);
+  moegraph::emulator::sync_warp(mask, site);
 }
 
 template <class T>
@@ -140,10 +141,9 @@ inline unsigned __fns(unsigned bits, unsigned base, int offset) {
   return ~0U;
 }
 
+// One thread runs at a time. These are atomic for ThreadSanitizer, and as on a GPU order nothing.
 inline unsigned atomicAdd(unsigned* address, unsigned value) {
-  const unsigned old = *address;
-  *address = old + value;
-  return old;
+  return std::atomic_ref(*address).fetch_add(value, std::memory_order_relaxed);
 }
 
 inline int atomicAdd(int* address, int value) {
@@ -152,9 +152,7 @@ inline int atomicAdd(int* address, int value) {
 }
 
 inline unsigned atomicOr(unsigned* address, unsigned value) {
-  const unsigned old = *address;
-  *address = old | value;
-  return old;
+  return std::atomic_ref(*address).fetch_or(value, std::memory_order_relaxed);
 }
 
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)

@@ -24,6 +24,7 @@ struct Offers {
 const Offers& meet_warp(unsigned mask, std::uint64_t value, Site site);  // valid until the next
 int meet_block(bool vote, Site site);                                    // the count of votes
 void meet_cluster(Site site);
+void sync_warp(unsigned mask, Site site);  // unlike meet_warp, it orders accesses to memory
 
 void* map_shared(const void* local, unsigned rank);
 

@@ -1,0 +1,88 @@
+// The least that reaches every kernel on every launch plan: what ThreadSanitizer has time for.
+
+#include "ops/adjusted_calls.h"
+#include "ops/verify.h"
+#include "support/backend_test.h"
+#include "tuning.h"
+
+namespace moegraph::test {
+namespace {
+
+namespace tuning = detail::tuning;
+
+class Plans : public BackendTest {
+ protected:
+  // Plain, with groups, and with forced ids.
+  template <class Check>
+  void for_each_gating(std::int64_t rows, std::int64_t experts, const Check& check) {
+    GateProblem problem = GateProblem::random(random, rows, experts, 4);
+    check(problem);
+    problem.settings.groups = 4;
+    problem.settings.top_groups = 2;
+    check(problem);
+    for (int i = 0; i < rows * 4; ++i) problem.settings.forced_ids.push_back(i % experts);
+    check(problem);
+  }
+
+  // A row for each route: greedy, plain, the shortlist, top-k by radix select, top-p by rejection
+  // and by its exact fallback, and a flat row that overflows the shortlist.
+  AdjustedProblem on_every_route(std::int64_t columns) {
+    AdjustedProblem problem = AdjustedProblem::random(random, 7, columns);
+    problem.base.filters = {
+        {.temperature = 0}, {},           {1, 50, 0.8F, 0.01F}, {1, 300, 0.9F}, {.top_p = 0.9F},
+        {1, 0, 1e-3F},      {.top_k = 50}};
+    problem.base.logits = random.normals(6 * columns, 0.5F);
+    problem.base.logits.resize(7 * columns, 1);
+    return problem;
+  }
+
+  Random random{11};
+};
+MOEGRAPH_TEST_ON_GPUS(Plans);
+
+// 4, 8 and 16 keys a lane, and the row in shared memory.
+constexpr std::array kExpertCounts{64, 256, 512, 600};
+
+TEST_P(Plans, OfGate) {
+  const auto check = [&](const GateProblem& problem) { verify(*this, problem); };
+  for (const int experts : kExpertCounts) for_each_gating(9, experts, check);
+  for_each_gating(tuning::kGateWarpPerRowUpTo + 1, 16, check);
+}
+
+TEST_P(Plans, OfAlign) {
+  for (const int pairs :
+       {200, 2 * tuning::kAlignPairsPerBlock, tuning::kAlignOneLaunchUpToPairs + 8}) {
+    verify(*this, AlignProblem::random(random, pairs / 8, 40, 8));
+  }
+  verify(*this, AlignProblem::random(random, 20, 1100, 8));  // more experts than threads
+}
+
+TEST_P(Plans, OfRoute) {
+  const auto check = [&](const GateProblem& problem) {
+    verify_route(*this, problem, alignment_for(random, problem));
+  };
+  for (const int experts : kExpertCounts) for_each_gating(20, experts, check);
+  for (const int rows : {3, tuning::kRouteClusterUpToRows + 1}) {
+    check(GateProblem::random(random, rows, 16, 4));
+  }
+}
+
+TEST_P(Plans, OfSample) {
+  for (const int columns : {700, 2 * tuning::kSampleTokensPerBlock + 5}) {
+    AdjustedProblem problem = on_every_route(columns);
+    verify(*this, problem.base);
+    for (const LogprobsOf of : {LogprobsOf::kRaw, LogprobsOf::kProcessed}) {
+      problem.logprobs_of = of;
+      const auto logprobs = [&](Rig& rig) {
+        const ScoredCall call(rig, problem);
+        call.launch();
+        return bits_of(call.logprobs());
+      };
+      Rig cpu;
+      EXPECT_EQ(logprobs(*this), logprobs(cpu));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace moegraph::test
