@@ -16,7 +16,7 @@ python -m pip wheel . --no-build-isolation --no-deps --verbose --wheel-dir "$bun
   -C build-dir="$build" \
   -C build.targets=moegraph_native -C build.targets=moegraph_tests \
   -C cmake.define.MOEGRAPH_CUDA=ON -C cmake.define.MOEGRAPH_TESTS=ON \
-  -C cmake.define.CMAKE_CUDA_FLAGS=-lineinfo
+  -C cmake.define.CMAKE_CUDA_FLAGS=-lineinfo -C cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
 
 strip -o "$bundle/moegraph_tests" "$build/tests/moegraph_tests"
 cp tests/gpu/run.sh pyproject.toml "$bundle"
