@@ -44,7 +44,7 @@ DType dtype_from(const json& node, const char* key, const char* otherwise) {
   return *dtype;
 }
 
-const json& known_keys(const json& node, const std::set<std::string>& keys) {
+json known_keys(json node, const std::set<std::string>& keys) {
   for (const auto& item : node.items()) EXPECT_THAT(keys, testing::Contains(item.key()));
   return node;
 }
@@ -86,8 +86,8 @@ std::optional<std::string> Case::refusal() const {
 }
 
 GateProblem Case::gate_problem() const {
-  const json& args = known_keys(entry_->at("args"), {"k", "scoring", "bias", "scale", "pad",
-                                                     "index_dtype", "num_valid", "is_padding"});
+  const json args = known_keys(entry_->at("args"), {"k", "scoring", "bias", "scale", "pad",
+                                                    "index_dtype", "num_valid", "is_padding"});
   const std::map<std::string, Scoring> scorings{{"softmax", Scoring::kSoftmax},
                                                 {"sigmoid", Scoring::kSigmoid},
                                                 {"sqrtsoftplus", Scoring::kSqrtSoftplus}};
@@ -104,8 +104,8 @@ GateProblem Case::gate_problem() const {
 }
 
 AlignProblem Case::align_problem() const {
-  const json& args = known_keys(entry_->at("args"),
-                                {"num_experts", "block_size", "pad", "num_valid", "is_padding"});
+  const json args = known_keys(entry_->at("args"),
+                               {"num_experts", "block_size", "pad", "num_valid", "is_padding"});
   return {.settings = {.experts = args.at("num_experts"),
                        .k = columns(*entry_),
                        .block_size = args.at("block_size"),
@@ -115,7 +115,7 @@ AlignProblem Case::align_problem() const {
 }
 
 SampleProblem Case::sample_problem(int seeds) const {
-  const json& args = known_keys(entry_->at("args"), {"temperature", "top_k", "top_p", "min_p"});
+  const json args = known_keys(entry_->at("args"), {"temperature", "top_k", "top_p", "min_p"});
   SampleProblem problem{.columns = columns(*entry_),
                         .logits = tiled(values_of<float>(entry_->at("rows")), seeds),
                         .filters = {},
@@ -169,7 +169,7 @@ void Case::expect(const reference::Aligned& actual, std::int64_t padded_rows) co
 }
 
 void Case::expect(const Sampled& actual) const {
-  const json& expected = known_keys(entry_->at("expect"), {"drawn", "status"});
+  const json expected = known_keys(entry_->at("expect"), {"drawn", "status"});
   const std::int64_t rows = std::ssize(entry_->at("rows"));
   std::vector<std::set<std::int64_t>> drawn(rows);
   for (std::size_t t = 0; t < actual.tokens.size(); ++t) drawn[t % rows].insert(actual.tokens[t]);

@@ -10,6 +10,8 @@ namespace {
 
 constexpr int kSeeds = 400;
 
+TensorView view_of(const TensorView& tensor) { return tensor; }
+
 // An operation on a call's logits or ids, and on any further tensors that have rows.
 struct Operation {
   std::vector<TensorView> arguments;
@@ -24,7 +26,8 @@ Operation gate_operation(const GateCall& call) {
     const Tensor status = frame.allocate(DType::kUInt8, {frame.rows()});
     GateOptions options = call.options;
     options.padding = padding;
-    gate(frame.arguments()[0], call.k, options, {ids, weights, status}, frame.stream());
+    gate(frame.arguments()[0], call.k, options, {view_of(ids), view_of(weights), view_of(status)},
+         frame.stream());
     return {{ids}, {weights}, {status}};
   };
   return {{call.logits}, run, call.options.padding};
@@ -41,10 +44,10 @@ Operation align_operation(const AlignCall& call) {
     }
     AlignOptions options = call.options;
     options.padding = padding;
+    const auto field = [&](int i) { return view_of(out[i].tensor); };
     align(ids, call.experts, call.block_size, options,
-          {out[0].tensor, out[1].tensor, out[2].tensor, out[3].tensor, out[4].tensor, out[5].tensor,
-           out[6].tensor},
-          call.workspace, frame.stream());
+          {field(0), field(1), field(2), field(3), field(4), field(5), field(6)}, call.workspace,
+          frame.stream());
     return out;
   };
   return {{call.ids}, run, call.options.padding};
@@ -56,7 +59,7 @@ Operation sample_operation(const SampleCall& call) {
     const Tensor tokens = frame.allocate(DType::kInt64, {frame.rows()});
     const Tensor status = frame.allocate(DType::kUInt8, {frame.rows()});
     sample(in[0], {.seeds = in[1], .filters = {in[2], in[3], in[4], in[5]}, .padding = padding},
-           {tokens, status}, frame.stream());
+           {view_of(tokens), view_of(status)}, frame.stream());
     return {{tokens}, {status}};
   };
   const Filters& filters = call.options.filters;

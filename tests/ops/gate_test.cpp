@@ -136,7 +136,7 @@ TEST_P(Gate, ABiasDoesNotLiftAMaskedExpert) {
   EXPECT_EQ(gated.weights, (Floats{0.5F, 0, 0, 0.5F}));
 }
 
-TEST_P(Gate, WeighsForcedIdsAndRefusesWildOrRepeatedOnes) {
+TEST_P(Gate, WeighsForcedIdsAndEmptiesRowsWithWildOrRepeatedOnes) {
   for (const auto& [experts, k] : {std::pair{8, 2}, {256, 8}, {100, 64}, {1000, 40}}) {
     for (const DType dtype : kIndexTypes) {
       GateProblem problem = GateProblem::random(random, 27, experts, k);

@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include <bit>
+#include <tuple>
 
 #include "math/mass.h"
 #include "math/noise.h"
@@ -13,7 +14,7 @@ namespace {
 constexpr float kLargest = std::numeric_limits<float>::max();
 
 double ulps_off(float actual, double exact) {
-  if (std::isnan(actual)) return kInf;
+  if (std::isnan(actual)) return std::numeric_limits<double>::infinity();
   return std::abs(actual - exact) / std::ldexp(1.0, std::max(std::ilogb(exact), -126) - 23);
 }
 
@@ -76,8 +77,9 @@ TEST(Math, KeysHaveTheOrderOfTheirValues) {
 }
 
 TEST(Math, IntegerMassesAreWithinAMillionthInTotalVariation) {
-  for (const auto& [deviation, temperature] : {std::pair{0.1F, 1.0F}, {3, 0.7F}, {5, 1.3F}}) {
-    const Floats logits = Random(8).normals(kMaxVocabulary, deviation);
+  for (const auto& [size, deviation, temperature] :
+       {std::tuple{150000, 0.1F, 1.0F}, {150000, 3, 0.7F}, {1 << 20, 5, 1.3F}}) {
+    const Floats logits = Random(8).normals(size, deviation);
     const reference::Kept exact = reference::kept(logits, {temperature}, TopPOver::kAll);
     const detail::Softmax softmax{logits[exact.tokens[0]], 1 / temperature};
     detail::Mass total = 0;

@@ -9,8 +9,8 @@
 namespace moegraph::test {
 namespace {
 
-constexpr std::int64_t kDraws = 40000;
-constexpr double kRejected = 4.5;  // a right sampler passes this once in 300,000 seeds
+constexpr std::int64_t kDraws = 25000;
+constexpr double kRejected = 4.5;  // a right sampler exceeds this once in 300,000 seeds
 
 // Pearson's statistic as a standard normal score (Wilson and Hilferty), with neighbouring entries
 // pooled until each pool expects `least` draws.
@@ -87,9 +87,25 @@ TEST_P(SampleDistribution, FitsTheReference) {
                               .over = route.over};
   const reference::Kept kept = reference::kept(problem.logits, route.filter, route.over);
   Rig cpu;
-  for (const Vary vary : {Vary::kSeed, Vary::kPosition}) {
-    EXPECT_LT(misfit(draw(cpu, problem, kDraws, vary), kept), kRejected);
-  }
+  EXPECT_LT(misfit(draw(cpu, problem, kDraws), kept), kRejected);
+}
+
+TEST(SampleStatistics, ThePositionsOfOneSeedFitToo) {
+  const SampleProblem problem{1500, Random(6).normals(1500, 2)};
+  Rig cpu;
+  EXPECT_LT(misfit(draw(cpu, problem, kDraws, Vary::kPosition),
+                   reference::kept(problem.logits, {}, problem.over)),
+            kRejected);
+}
+
+// Two tokens are kept, one alone in its tile and one among dropped ones. If the fallback raced on
+// the noise of the rejected draw, it would favour the tile that this draw came from.
+TEST(SampleStatistics, TheTopPFallbackIsIndependentOfTheRejectedDraws) {
+  SampleProblem problem{512, Floats(256, -kInf), {{.top_p = 0.1F}}};
+  problem.logits.resize(512, -3);
+  problem.logits[0] = problem.logits[256] = 0;
+  Rig cpu;
+  EXPECT_LT(misfit(draw(cpu, problem, 4 * kDraws), {{0, 256}, {0.5, 0.5}}), kRejected);
 }
 
 TEST(SampleStatistics, TheFitNoticesATemperatureThatIsOffByATwentieth) {

@@ -22,6 +22,7 @@ ScalarOrTensor<float> staged(Stage& stage, const Floats& values) {
 Filters staged_filters(Stage& stage, const SampleProblem& problem) {
   const auto setting = [&]<class T>(T Filter::* member) {
     std::vector<T> values;
+    values.reserve(problem.filters.size());
     for (const Filter& filter : problem.filters) values.push_back(filter.*member);
     return staged(stage, values);
   };

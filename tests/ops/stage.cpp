@@ -143,8 +143,9 @@ std::vector<std::uint32_t> bits_of(const Floats& values) {
 Floats hostile_logits(Random& random, std::int64_t rows, std::int64_t columns) {
   constexpr float kLargest = std::numeric_limits<float>::max();
   constexpr float kSignalling = std::numeric_limits<float>::signaling_NaN();
-  constexpr std::array kOdd{kNaN,     kSignalling, -kNaN, kInf,   -kInf,
-                            kLargest, -kLargest,   -0.0F, 1e-40F, -200.0F};
+  constexpr float kSignaling = std::numeric_limits<float>::signaling_NaN();
+  constexpr std::array kOdd{kNaN,     kSignaling, kSignalling, -kNaN,  kInf,   -kInf,
+                            kLargest, -kLargest,  -0.0F,       1e-40F, -200.0F};
   const double few = 3.0 / static_cast<double>(columns + 3);
   const auto draw = [&](std::int64_t kind) {
     const float smooth = random.normal(2);
@@ -156,7 +157,7 @@ Floats hostile_logits(Random& random, std::int64_t rows, std::int64_t columns) {
       case 3:
         return random.chance(few) ? pick(random, kOdd) : smooth;
       case 4:
-        return random.chance(few) ? smooth : pick(random, std::array{kNaN, -kInf});
+        return random.chance(few) ? smooth : pick(random, std::array{kNaN, kSignaling, -kInf});
       case 5:
         return pick(random, kOdd);
       case 6:
