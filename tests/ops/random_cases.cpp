@@ -193,7 +193,7 @@ void check_sample(Rig& rig, std::uint64_t seed, int scale) {
   constexpr std::int64_t kBlock = tuning::kSampleTokensPerBlock;
   const std::int64_t columns =
       random_size(random, std::min(kMaxVocabulary, scale * kMostElements / 2),
-                  {256, 512, 2 * kBlock, 4 * kBlock, 8 * kBlock});
+                  {256, 384, 2 * kBlock, 4 * kBlock, 8 * kBlock});
   const std::int64_t rows = random_rows(random, scale * kMostElements / (columns + 4096));
   SampleProblem problem = SampleProblem::random(random, rows, columns);
   if (rows == 0) problem = {.columns = columns};
@@ -215,7 +215,7 @@ void check_sample(Rig& rig, std::uint64_t seed, int scale) {
 // The reference's part here is the draw from logits that filter_logits adjusted beforehand.
 void check_adjusted(Rig& rig, std::uint64_t seed, int scale) {
   Random random(seed);
-  const std::int64_t columns = random_size(random, scale * kMostElements / 4, {32, 512, 16384});
+  const std::int64_t columns = random_size(random, scale * kMostElements / 4, {32, 384, 16384});
   const std::int64_t rows = random_size(random, scale * kMostElements / 2 / (columns + 4096));
   const AdjustedProblem problem = AdjustedProblem::random(random, rows, columns);
   SCOPED_TRACE(problem.base);
