@@ -83,7 +83,7 @@ class Runner:
             logits = logits / self._model.config.logits_scaling
         if has_processors:
             logits = self._process_in_break(logits)
-        return moegraph.sample(logits, num_valid=moegraph.live_rows(), **settings)
+        return moegraph.sample(logits, logprobs=None, num_valid=moegraph.live_rows(), **settings)
 
     def _current_context(self) -> Context:
         assert self._context is not None
