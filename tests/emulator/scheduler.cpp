@@ -133,9 +133,9 @@ class Grid {
   }
 
   void run_cluster(int cluster) {
-    // To ThreadSanitizer, shared memory at an old address would be shared with the old block.
+    // To ThreadSanitizer, shared memory or a barrier that is used again belongs to both blocks.
     if (with_thread_sanitizer()) {
-      blocks_.clear();
+      blocks_ = std::deque<Block>();  // clear() would keep the memory
       cluster_barrier_ = std::make_unique<Barrier>();
     }
     while (std::ssize(blocks_) < shape_.cluster_size) blocks_.emplace_back(shape_.shared_bytes);

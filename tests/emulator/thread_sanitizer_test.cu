@@ -21,10 +21,10 @@ MOEGRAPH_DEVICE void wait_for_others() {
   if (What == Between::kCluster) detail::Cluster{2}.sync();
 }
 
-// The grid's thread 0 writes, and thread `Reader` reads.
-template <int Reader, Between What>
+// One thread of the grid writes, and another reads.
+template <int Reader, Between What, int Writer = 0>
 __global__ void hand_over(int* out) {
-  if (detail::grid_thread_id() == 0) out[0] = 1;
+  if (detail::grid_thread_id() == Writer) out[0] = 1;
   wait_for_others<What>();
   if (detail::grid_thread_id() == Reader) out[2] = out[0];
 }
@@ -45,7 +45,9 @@ TEST_F(EmulatorDeathTest, OnlyAClusterBarrierOrdersBlocks) {
   constexpr detail::LaunchShape kCluster{.blocks = 2, .cluster_size = 2};
   run(hand_over<32, Between::kCluster>, kCluster);
   EXPECT_DEATH(run(hand_over<32, Between::kBlock>, kCluster), kRace);
+  // Whichever block runs first.
   EXPECT_DEATH(run(hand_over<32, Between::kBlock>, {.blocks = 2}), kRace);
+  EXPECT_DEATH(run(hand_over<0, Between::kBlock, 32>, {.blocks = 2}), kRace);
 }
 
 // Writes what is there already, so no result could show the race.
