@@ -26,7 +26,10 @@ TEST_P(Large, GateAlignAndRouteTake655360Rows) {
   verify_route(*this, gating, aligning);
 }
 
-TEST_P(Large, SampleTakes655360Rows) { verify(*this, SampleProblem::random(random, kManyRows, 5)); }
+// The emulator needs minutes for 655,360 of the sampler's blocks.
+TEST_P(Large, SampleTakesManyRows) {
+  verify(*this, SampleProblem::random(random, emulated() ? 10240 : kManyRows, 5));
+}
 
 // Holds matrices side by side, in 4 GiB. The stride fits 32 bits, and the last row's offset does
 // not.
