@@ -4,7 +4,8 @@
 
 #include "broken_kernels.cuh"
 
-// NOLINTNEXTLINE(bugprone-reserved-identifier): LeakSanitizer needs ptrace, which containers deny
+// LeakSanitizer needs ptrace, which containers deny.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" const char* __asan_default_options() { return "detect_leaks=0"; }
 
 namespace moegraph::test {

@@ -2,7 +2,7 @@
 
 #include "broken_kernels.cuh"
 
-// NOLINTNEXTLINE(bugprone-reserved-identifier)
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" const char* __tsan_default_options() { return "halt_on_error=1"; }
 
 namespace moegraph::test {
