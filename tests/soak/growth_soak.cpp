@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <ctime>
 
 #include "moegraph/dispatch.h"
@@ -22,8 +23,8 @@ constexpr std::int64_t kHidden = 32;
 using Prepare = std::function<std::function<void()>(Rig&, std::int64_t rows)>;
 
 struct Cost {
-  double seconds = kInf;  // of the processor, so that other processes hardly count
-  double bytes = 0;       // the call's tensors and all that it allocates
+  double seconds = HUGE_VAL;  // of the processor, so that other processes hardly count
+  double bytes = 0;           // the call's tensors and all that it allocates
 };
 
 Cost cost_of(const Prepare& prepare, Device device, std::int64_t rows) {
@@ -103,6 +104,7 @@ TEST(Growth, OfRouteIsLinear) {
   });
 }
 
+// NOLINTBEGIN(cppcoreguidelines-slicing): each view's memory has an owner that outlives it
 TEST(Growth, OfDispatchAndCombineIsLinear) {
   expect_linear("dispatch and combine", kUsualRows, [](Rig& rig, std::int64_t rows) {
     const std::int64_t pairs = rows * kPicks;
@@ -127,6 +129,7 @@ TEST(Growth, OfSampleIsLinear) {
     };
   });
 }
+// NOLINTEND(cppcoreguidelines-slicing)
 
 }  // namespace
 }  // namespace moegraph::test

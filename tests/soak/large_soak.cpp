@@ -69,6 +69,7 @@ class FarRows {
   std::int64_t used_ = 0;
 };
 
+// NOLINTBEGIN(cppcoreguidelines-slicing): each view's memory has an owner that outlives it
 TEST_P(Large, RowOffsetsPast2To31ChangeNothing) {
   constexpr std::int64_t kRows = FarRows::kRows;
   FarRows far(*this);
@@ -117,6 +118,7 @@ TEST_P(Large, RowOffsetsPast2To31ChangeNothing) {
     filter_logits(logits, {.top_p = 0.5F}, out, stream());
   });
 }
+// NOLINTEND(cppcoreguidelines-slicing)
 
 }  // namespace
 }  // namespace moegraph::test
