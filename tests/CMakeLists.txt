@@ -66,6 +66,9 @@ foreach(objects moegraph_test_helpers moegraph_test_objects)
   target_compile_definitions(${objects} PRIVATE MOEGRAPH_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
 endforeach()
 
+# Optimising GoogleTest's templates any further takes longer than the tests do.
+target_compile_options(moegraph_test_objects PRIVATE $<$<CONFIG:Release>:-O1>)
+
 # FILTER lists GoogleTest patterns. Of an inline function, the first object's copy is linked, so
 # LINK comes first: its copy may be the one that a sanitizer watches.
 function(moegraph_add_test_program name)
