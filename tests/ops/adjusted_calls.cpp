@@ -54,7 +54,7 @@ std::vector<double> AdjustedProblem::adjusted_row(std::int64_t row) const {
     const bool banned =
         !allowed.empty() && (allowed[row * words_for(base.columns) + id / 32] >> id % 32 & 1) == 0;
     adjusted.push_back(
-        banned ? -kInf
+        banned ? -std::numeric_limits<double>::infinity()
                : reference::penalized(logits[id], penalties[row], prompt.contains(id), times[id]));
   }
   return adjusted;

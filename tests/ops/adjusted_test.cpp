@@ -75,7 +75,8 @@ TEST_P(Adjusted, DrawIsThatOfLogitsAdjustedBeforehand) {
 
 double log_softmax(const Floats& logits, std::int64_t token, double temperature) {
   const auto value = [](float logit) -> double {
-    return std::isnan(logit) ? -kInf : std::min(logit, std::numeric_limits<float>::max());
+    return std::isnan(logit) ? -std::numeric_limits<double>::infinity()
+                             : std::min<double>(logit, std::numeric_limits<float>::max());
   };
   const double peak = value(std::ranges::max(logits, {}, value));
   double total = 0;
