@@ -1,13 +1,12 @@
 #pragma once
 
-#include <fmt/format.h>
-
 #include <string>
 #include <string_view>
 #include <utility>
 
 #include "moegraph/backend.h"
 #include "moegraph/detail/checker.h"
+#include "moegraph/detail/format.h"
 
 namespace moegraph::detail {
 
@@ -21,8 +20,8 @@ inline Checker capture_checker(Device device = Device::cpu()) {
 // For a step's mistakes.
 template <class... Args>
 [[noreturn]] void refuse(fmt::format_string<Args...> message, Args&&... args) {
-  throw CaptureError(fmt::format("moegraph.{}: {}", kCaptureOperation,
-                                 fmt::format(message, std::forward<Args>(args)...)));
+  throw CaptureError(formatted("moegraph.{}: {}", kCaptureOperation,
+                               formatted(message, std::forward<Args>(args)...)));
 }
 
 // A name for a check that runs on every replay, formatted without the heap.
@@ -30,7 +29,7 @@ class Name {
  public:
   template <class... Args>
   explicit Name(fmt::format_string<Args...> text, Args&&... args) {
-    fmt::format_to(fmt::appender(text_), text, std::forward<Args>(args)...);
+    append(text_, text, std::forward<Args>(args)...);
   }
 
   std::string_view view() const { return {text_.data(), text_.size()}; }

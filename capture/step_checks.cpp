@@ -4,6 +4,7 @@
 
 #include "errors.h"
 #include "graph.h"
+#include "moegraph/detail/format.h"
 
 namespace moegraph::detail {
 namespace {
@@ -17,8 +18,8 @@ void check_result(const Name& name, const Value& result, Device device) {
 }
 
 std::string describe(const Value& value) {
-  return fmt::format("{}{} {}", value.whole ? "whole " : "", name_of(value.tensor.dtype),
-                     to_string(value.tensor.shape));
+  return formatted("{}{} {}", value.whole ? "whole " : "", name_of(value.tensor.dtype),
+                   to_string(value.tensor.shape));
 }
 
 }  // namespace

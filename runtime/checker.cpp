@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "moegraph/detail/format.h"
 #include "moegraph/detail/portable.h"
 
 namespace moegraph::detail {
@@ -27,10 +28,10 @@ std::string describe(std::initializer_list<Axis> axes) {
     if (axis.size == Axis::kAny || axis.name.empty()) {
       parts.push_back(axis.name.empty() ? std::to_string(axis.size) : std::string(axis.name));
     } else {
-      parts.push_back(fmt::format("{}{}{}", axis.name, axis.or_more ? ">=" : "=", axis.size));
+      parts.push_back(formatted("{}{}{}", axis.name, axis.or_more ? ">=" : "=", axis.size));
     }
   }
-  return fmt::format("[{}]", fmt::join(parts, ", "));
+  return formatted("[{}]", fmt::join(parts, ", "));
 }
 
 bool fits(const Dims& shape, std::initializer_list<Axis> axes) {

@@ -1,14 +1,13 @@
 #include "moegraph/device.h"
 
-#include <fmt/format.h>
-
+#include "moegraph/detail/format.h"
 #include "moegraph/detail/gpu.h"
 #include "moegraph/detail/portable.h"
 
 namespace moegraph {
 
 std::string to_string(Device device) {
-  return device.is_cuda() ? fmt::format("cuda:{}", device.index) : "cpu";
+  return device.is_cuda() ? detail::formatted("cuda:{}", device.index) : "cpu";
 }
 
 int cuda_device_count() {

@@ -1,11 +1,11 @@
 #include "moegraph/tensor.h"
 
-#include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <functional>
 #include <numeric>
 #include <stdexcept>
+#include "moegraph/detail/format.h"
 
 namespace moegraph {
 
@@ -16,7 +16,7 @@ Dims::Dims(std::span<const std::int64_t> values) {
 void Dims::push_back(std::int64_t value) {
   if (rank_ == kMaxRank) {
     throw std::invalid_argument(
-        fmt::format("moegraph: a tensor has more dimensions than the limit of {}", kMaxRank));
+        detail::formatted("moegraph: a tensor has more dimensions than the limit of {}", kMaxRank));
   }
   values_[rank_++] = value;
 }
@@ -25,7 +25,7 @@ std::int64_t Dims::product() const {
   return std::accumulate(begin(), end(), std::int64_t{1}, std::multiplies<>());
 }
 
-std::string to_string(const Dims& dims) { return fmt::format("[{}]", fmt::join(dims, ", ")); }
+std::string to_string(const Dims& dims) { return detail::formatted("[{}]", fmt::join(dims, ", ")); }
 
 TensorView TensorView::contiguous(void* data, DType dtype, const Dims& shape, Device device) {
   TensorView view{data, dtype, device, shape, shape};
@@ -47,8 +47,8 @@ bool TensorView::is_contiguous() const {
 
 TensorView TensorView::first_rows(std::int64_t rows) const {
   if (rank() == 0 || rows < 0 || rows > shape[0]) {
-    throw std::invalid_argument(fmt::format("moegraph: cannot take {} rows of a tensor of shape {}",
-                                            rows, to_string(shape)));
+    throw std::invalid_argument(detail::formatted(
+        "moegraph: cannot take {} rows of a tensor of shape {}", rows, to_string(shape)));
   }
   TensorView view = *this;
   view.shape[0] = rows;

@@ -99,7 +99,7 @@ Word encode_pad(std::string_view owner, const PadValue& value, DType dtype) {
   const Bits element = encode_element(value, dtype);
   if (!element) {
     capture_checker().fail("the pad value of {} is {}; expected one that {} can hold", owner,
-                           std::visit([](auto number) { return fmt::to_string(number); }, value),
+                           std::visit([](auto number) { return formatted("{}", number); }, value),
                            name_of(dtype));
   }
   const int width = 8 * size_of(dtype);

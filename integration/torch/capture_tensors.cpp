@@ -1,11 +1,11 @@
 #include "capture_tensors.h"
 
-#include <fmt/format.h>
 #include <nanobind/stl/string_view.h>
 
 #include <algorithm>
 #include <array>
 #include <string>
+#include "moegraph/detail/format.h"
 
 namespace moegraph::python {
 namespace {
@@ -20,8 +20,8 @@ struct Torch {
 nb::handle intern(const char* name) { return PyUnicode_InternFromString(name); }
 
 std::string message(std::string_view subject, nb::handle received, std::string_view expected) {
-  return fmt::format("moegraph.graphed: {} is {}; expected {}", subject, nb::repr(received).c_str(),
-                     expected);
+  return detail::formatted("moegraph.graphed: {} is {}; expected {}", subject,
+                           nb::repr(received).c_str(), expected);
 }
 
 DType to_dtype(nb::handle dtype) {

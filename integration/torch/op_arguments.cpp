@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "moegraph/detail/checker.h"
+#include "moegraph/detail/format.h"
 #include "torch_stream.h"
 
 namespace moegraph::python {
@@ -109,12 +110,13 @@ TensorView OpArguments::view(std::string_view name, TorchTensor tensor, const vo
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(held.get(), &code));
   const std::optional<DType> dtype = dtype_with_code(code);
   if (!dtype) {
-    refuse(fmt::format("{} has dtype {}; expected a standard integer or floating dtype", name,
-                       torch::headeronly::toString(static_cast<ScalarType>(code))));
+    refuse(detail::formatted("{} has dtype {}; expected a standard integer or floating dtype", name,
+                             torch::headeronly::toString(static_cast<ScalarType>(code))));
     return {};
   }
   if (held.dim() > Dims::kMaxRank) {
-    refuse(fmt::format("{} has shape {}; expected 2 dimensions or fewer", name, held.sizes()));
+    refuse(
+        detail::formatted("{} has shape {}; expected 2 dimensions or fewer", name, held.sizes()));
     return {};
   }
   return {const_cast<void*>(data), *dtype, device_of(held), to_dims(held.sizes()),
@@ -126,7 +128,8 @@ int OpArguments::index_of_word(std::string_view name,
   const auto word = next<std::string>();
   const auto* found = std::ranges::find(words, word);
   if (found != words.end()) return static_cast<int>(found - words.begin());
-  refuse(fmt::format("{} is '{}'; expected one of '{}'", name, word, fmt::join(words, "', '")));
+  refuse(
+      detail::formatted("{} is '{}'; expected one of '{}'", name, word, fmt::join(words, "', '")));
   return 0;
 }
 

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "moegraph/detail/format.h"
 #include "moegraph/dispatch.h"
 #include "moegraph/history.h"
 #include "moegraph/route.h"
@@ -196,7 +197,7 @@ void implement(torch::stable::detail::StableLibrary& library) {
 
 STABLE_TORCH_LIBRARY(moegraph, library) {
   const auto define = [&](std::string_view name, std::initializer_list<const char*> runs) {
-    library.def(fmt::format("{}({}) -> ()", name, fmt::join(runs, ", ")).c_str());
+    library.def(detail::formatted("{}({}) -> ()", name, fmt::join(runs, ", ")).c_str());
   };
   constexpr auto kMapping = "Tensor? expert_map=None, bool keep_dropped=False";
   define("gate", {"Tensor logits, int k", kGating, kGateOptions, kPadding, kPad});

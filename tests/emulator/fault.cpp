@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "emulator/thread.h"
+#include "moegraph/detail/format.h"
 #include "scheduler.h"
 
 namespace moegraph::emulator {
@@ -17,9 +18,9 @@ void on_signal(int signal, siginfo_t* info, void* /*context*/) {
   if (signal != SIGSEGV) fault("a trap: a misaligned access, or an index past an array's bounds");
   const void* address = info->si_addr;
   if (whereabouts().empty()) {
-    fault(fmt::format("illegal address {} on the host: is it device memory?", address));
+    fault(detail::formatted("illegal address {} on the host: is it device memory?", address));
   }
-  fault(fmt::format(
+  fault(detail::formatted(
       "illegal address {}: out of bounds, freed, on another device, or in the shared memory of a "
       "block that has exited or not yet started",
       address));

@@ -1,11 +1,10 @@
 #include "machine.h"
 
-#include <fmt/format.h>
-
 #include <utility>
 
 #include "emulator/thread.h"
 #include "fault.h"
+#include "moegraph/detail/format.h"
 
 namespace moegraph::emulator {
 
@@ -102,8 +101,8 @@ cudaError_t Machine::permit_unsafe_call() {
 void Machine::check_margins() const {
   for (const Allocation& allocation : allocations) {
     if (allocation.device == working_device_ && !allocation.memory.margins_intact()) {
-      fault(fmt::format("a write just outside an allocation of {} bytes",
-                        allocation.memory.bytes().size()));
+      fault(detail::formatted("a write just outside an allocation of {} bytes",
+                              allocation.memory.bytes().size()));
     }
   }
 }

@@ -3,8 +3,6 @@
 
 #include "scheduler.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <deque>
@@ -16,6 +14,7 @@
 
 #include "fibers.h"
 #include "guarded_memory.h"
+#include "moegraph/detail/format.h"
 #include "moegraph/detail/simt.cuh"
 #include "sanitizers.h"
 
@@ -42,13 +41,14 @@ struct Stop {
 
 std::string describe(const Stop& stop) {
   if (stop.kind == Stop::kExit) return "has exited";
-  return fmt::format("waits at {}:{}", stop.site.file_name(), stop.site.line());
+  return detail::formatted("waits at {}:{}", stop.site.file_name(), stop.site.line());
 }
 
 void agree(std::optional<Stop>& common, const Stop& stop, const char* member) {
   if (!common) common = stop;
   if (*common == stop) return;
-  fault(fmt::format("deadlock: one {} {}, another {}", member, describe(*common), describe(stop)));
+  fault(detail::formatted("deadlock: one {} {}, another {}", member, describe(*common),
+                          describe(stop)));
 }
 
 struct Block {
@@ -120,7 +120,8 @@ class Grid {
   const Block& own_block() const { return blocks_[rank_]; }
 
   const Block& block(unsigned rank) const {
-    if (rank >= blocks_.size()) fault(fmt::format("the cluster has no block of rank {}", rank));
+    if (rank >= blocks_.size())
+      fault(detail::formatted("the cluster has no block of rank {}", rank));
     return blocks_[rank];
   }
 
@@ -258,8 +259,8 @@ std::uint64_t schedule_seed() {
 
 std::string whereabouts() {
   if (running == nullptr) return {};
-  return fmt::format("block {} of {}, thread {} of {}", blockIdx.x, gridDim.x, threadIdx.x,
-                     blockDim.x);
+  return detail::formatted("block {} of {}, thread {} of {}", blockIdx.x, gridDim.x, threadIdx.x,
+                           blockDim.x);
 }
 
 const Offers& meet_warp(unsigned mask, std::uint64_t value, Site site) {

@@ -1,7 +1,7 @@
 #include "ops/routing_calls.h"
 
-#include <fmt/format.h>
 #include <gtest/gtest.h>
+#include "moegraph/detail/format.h"
 
 namespace moegraph::test {
 namespace {
@@ -40,7 +40,7 @@ GateProblem GateProblem::random(Random& random, std::int64_t rows, std::int64_t 
 
 std::ostream& operator<<(std::ostream& out, const GateProblem& problem) {
   const reference::GateSettings& s = problem.settings;
-  return out << fmt::format(
+  return out << detail::formatted(
              "{} [{}, {}], layout {}, k {}, scoring {}, bias {}, renormalize {}, {} of {} groups "
              "by {}, pad {}",
              name_of(problem.dtype), problem.rows(), s.experts, fmt::underlying(problem.layout),
@@ -105,7 +105,7 @@ AlignProblem AlignProblem::random(Random& random, std::int64_t rows, std::int64_
 
 std::ostream& operator<<(std::ostream& out, const AlignProblem& problem) {
   const reference::AlignSettings& s = problem.settings;
-  return out << fmt::format(
+  return out << detail::formatted(
              "{} [{}, {}], layout {}, {} experts, blocks of {}, map {}, keep_dropped {}, pad {}",
              name_of(problem.dtype), problem.rows(), s.k, fmt::underlying(problem.layout),
              s.experts, s.block_size, !s.expert_map.empty(), s.keep_dropped,

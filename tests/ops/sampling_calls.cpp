@@ -1,8 +1,7 @@
 #include "ops/sampling_calls.h"
 
-#include <fmt/format.h>
-
 #include <numeric>
+#include "moegraph/detail/format.h"
 
 namespace moegraph::test {
 namespace {
@@ -66,14 +65,14 @@ SampleProblem SampleProblem::only_row(std::int64_t row) const {
 }
 
 std::ostream& operator<<(std::ostream& out, const SampleProblem& problem) {
-  return out << fmt::format("{} [{}, {}], layout {}, top-p over {}", name_of(problem.dtype),
-                            problem.rows(), problem.columns, fmt::underlying(problem.layout),
-                            fmt::underlying(problem.over));
+  return out << detail::formatted("{} [{}, {}], layout {}, top-p over {}", name_of(problem.dtype),
+                                  problem.rows(), problem.columns, fmt::underlying(problem.layout),
+                                  fmt::underlying(problem.over));
 }
 
 std::string to_string(const Filter& filter) {
-  return fmt::format("temperature {}, top_k {}, top_p {}, min_p {}", filter.temperature,
-                     filter.top_k, filter.top_p, filter.min_p);
+  return detail::formatted("temperature {}, top_k {}, top_p {}, min_p {}", filter.temperature,
+                           filter.top_k, filter.top_p, filter.min_p);
 }
 
 SampleCall::SampleCall(Rig& rig, const SampleProblem& problem)

@@ -2,8 +2,6 @@
 
 // Uses fmt, which nvcc cannot always compile: keep it out of .cu files.
 
-#include <fmt/format.h>
-
 #include <cstdint>
 #include <initializer_list>
 #include <span>
@@ -11,6 +9,7 @@
 #include <string_view>
 #include <utility>
 
+#include "moegraph/detail/format.h"
 #include "moegraph/tensor.h"
 
 namespace moegraph::detail {
@@ -34,8 +33,8 @@ class Checker {
 
   template <class... Args>
   [[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) const {
-    throw std::invalid_argument(fmt::format("moegraph.{}: {}", operation_,
-                                            fmt::format(message, std::forward<Args>(args)...)));
+    throw std::invalid_argument(
+        formatted("moegraph.{}: {}", operation_, formatted(message, std::forward<Args>(args)...)));
   }
 
   void in_range(std::string_view name, std::int64_t value, std::int64_t low,
