@@ -11,7 +11,7 @@ endif()
 
 moegraph_add_layer(ops
   SOURCES
-    checks.cpp ${simd_sources}
+    checks.cpp describe_plan.cpp tuning.cpp ${simd_sources}
     gate/gate.cpp gate/cpu.cpp
     align/align.cpp align/cpu.cpp
     route/route.cpp

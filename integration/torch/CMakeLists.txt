@@ -24,6 +24,7 @@ nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moe
   module.cpp
   op_arguments.cpp
   op_library.cpp
+  sweep_binding.cpp
   torch_stream.cpp)
 
 # The stable ABI needs libtorch_cpu alone, and `import torch` has loaded that before this module.

@@ -5,6 +5,7 @@
 #include "capture_binding.h"
 #include "moegraph/detail/portable.h"
 #include "moegraph/rows.h"
+#include "sweep_binding.h"
 
 NB_MODULE(_native, module) {
   module.doc() = "The compiled part of moegraph.";
@@ -13,4 +14,5 @@ NB_MODULE(_native, module) {
   module.attr("MAX_PICKS") = moegraph::kMaxPicks;
   module.attr("MAX_BLOCK_SIZE") = moegraph::kMaxBlockSize;
   moegraph::python::bind_capture(module);
+  moegraph::python::bind_sweep(module);
 }

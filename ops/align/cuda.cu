@@ -28,7 +28,7 @@ void finish_align(const AlignParams& params, const AlignPlan& plan, Stream strea
 }
 
 void run_on_gpu(const AlignParams& params, Stream stream) {
-  const AlignPlan plan = plan_align(params, gpu_traits(stream.device().index));
+  const AlignPlan plan = plan_align(params, gpu_traits(stream.device().index), current_tuning());
   launch("moegraph.align", align_kernel, plan.shape, stream, AlignLaunch{params, plan});
   finish_align(params, plan, stream);
 }

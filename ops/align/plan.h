@@ -20,9 +20,9 @@ struct AlignPlan {
 };
 
 // The plan for about `chunks` blocks of `warps` warps.
-inline AlignPlan plan_chunks(const AlignParams& p, const GpuTraits& gpu, std::int64_t chunks,
-                             int warps, bool one_launch) {
-  chunks = std::max(chunks, p.sorted_size / tuning::kAlignOutputsPerBlock);
+inline AlignPlan plan_chunks(const AlignParams& p, const GpuTraits& gpu, const Tuning& tuning,
+                             std::int64_t chunks, int warps, bool one_launch) {
+  chunks = std::max(chunks, p.sorted_size / tuning.align_outputs_per_block);
   const int most = one_launch ? gpu.max_cluster_size : max_align_chunks(p.experts);
   chunks = std::clamp<std::int64_t>(chunks, 1, most);
   if (one_launch) chunks = static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(chunks));
@@ -39,10 +39,10 @@ inline AlignPlan plan_chunks(const AlignParams& p, const GpuTraits& gpu, std::in
           .one_launch = one_launch || chunks == 1};
 }
 
-inline AlignPlan plan_align(const AlignParams& p, const GpuTraits& gpu) {
-  const int limit = tuning::kAlignOneLaunchUpToPairs / kMaxClusterSize * gpu.max_cluster_size;
-  return plan_chunks(p, gpu, ceil_div(p.pairs(), tuning::kAlignPairsPerBlock), kAlignMaxWarps,
-                     p.pairs() <= limit);
+inline AlignPlan plan_align(const AlignParams& p, const GpuTraits& gpu, const Tuning& tuning) {
+  const int limit = tuning.align_one_launch_up_to_pairs / kMaxClusterSize * gpu.max_cluster_size;
+  return plan_chunks(p, gpu, tuning, ceil_div(p.pairs(), tuning.align_pairs_per_block),
+                     kAlignMaxWarps, p.pairs() <= limit);
 }
 
 }  // namespace moegraph::detail

@@ -26,8 +26,8 @@ MOEGRAPH_DEVICE void for_each_item(std::int64_t rows, std::int64_t items, const 
 
 LaunchShape shape_for(std::int64_t rows, std::int64_t items, Stream stream) {
   const std::int64_t threads = rows * round_up<std::int64_t>(items, kWarpSize);
-  const int most =
-      gpu_traits(stream.device().index).multiprocessors * tuning::kMoveBlocksPerMultiprocessor;
+  const int most = gpu_traits(stream.device().index).multiprocessors *
+                   current_tuning().move_blocks_per_multiprocessor;
   return {.blocks = std::min<std::int64_t>(ceil_div<std::int64_t>(threads, kThreads), most),
           .threads = kThreads};
 }

@@ -13,7 +13,7 @@ struct GateLaunch {
 };
 
 template <class Row>
-__global__ void __launch_bounds__(tuning::kGateWarps* kWarpSize, 4)
+__global__ void __launch_bounds__(kGateMaxWarps* kWarpSize, 4)
     gate_kernel(const __grid_constant__ GateLaunch call) {
   const std::int64_t begin = std::int64_t{block_id()} * call.rows_per_block;
   gate_rows<Row>(call.params, call.plan, begin,
@@ -23,12 +23,10 @@ __global__ void __launch_bounds__(tuning::kGateWarps* kWarpSize, 4)
 }  // namespace
 
 void run_on_gpu(const GateParams& params, Stream stream) {
-  const GatePlan plan = plan_gate(params);
-  const int warps = std::min(tuning::kGateWarps, kMaxSharedBytes / plan.bytes_per_warp());
-  const GateLaunch call{params, plan, warps * plan.rows_per_warp()};
-  const LaunchShape shape{.blocks = ceil_div<std::int64_t>(params.rows, call.rows_per_block),
-                          .threads = warps * kWarpSize,
-                          .shared_bytes = warps * plan.bytes_per_warp()};
+  const Tuning tuning = current_tuning();
+  const GatePlan plan = plan_gate(params, tuning);
+  const LaunchShape shape = gate_shape(plan, params.rows, tuning);
+  const GateLaunch call{params, plan, shape.threads / plan.lanes_per_row};
   with_row_type(plan, [&](auto row) {
     launch("moegraph.gate", gate_kernel<typename decltype(row)::type>, shape, stream, call);
   });

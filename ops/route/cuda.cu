@@ -1,29 +1,10 @@
-#include <algorithm>
-
 #include "align/chunk.cuh"
 #include "gate/rows.cuh"
 #include "moegraph/detail/launch.cuh"
-#include "route/params.h"
+#include "route/plan.h"
 
 namespace moegraph::detail {
 namespace {
-
-struct RoutePlan {
-  GatePlan gate;
-  AlignPlan align;
-};
-
-RoutePlan plan_route(const RouteParams& p, const GpuTraits& gpu) {
-  const GatePlan gate = plan_gate(p.gate);
-  const int warps = std::min(kAlignMaxWarps, kMaxSharedBytes / gate.bytes_per_warp());
-  const int limit =
-      gpu.max_cluster_size > 1 ? tuning::kRouteClusterUpToRows : tuning::kRouteBlockUpToRows;
-  AlignPlan align = plan_chunks(p.align, gpu, ceil_div(p.align.rows, warps * gate.rows_per_warp()),
-                                warps, p.align.rows <= limit);
-  // The two halves use the same shared memory in turn.
-  align.shape.shared_bytes = std::max(align.shape.shared_bytes, warps * gate.bytes_per_warp());
-  return {gate, align};
-}
 
 struct RouteLaunch {
   RouteParams params;
@@ -43,7 +24,7 @@ __global__ void __launch_bounds__(kAlignMaxWarps* kWarpSize, 1)
 }  // namespace
 
 void run_on_gpu(const RouteParams& params, Stream stream) {
-  const RoutePlan plan = plan_route(params, gpu_traits(stream.device().index));
+  const RoutePlan plan = plan_route(params, gpu_traits(stream.device().index), current_tuning());
   with_row_type(plan.gate, [&](auto row) {
     launch("moegraph.route", route_kernel<typename decltype(row)::type>, plan.align.shape, stream,
            RouteLaunch{params, plan});

@@ -4,13 +4,10 @@
 #include <cstdint>
 
 #include "moegraph/detail/simt.cuh"
+#include "sample/plan.h"
 #include "sample/race.h"
 
 namespace moegraph::detail {
-
-// With 512, a thread would have 128 registers, and the float32 kernel would spill on sm_100.
-inline constexpr int kSampleMaxThreads = 384;
-inline constexpr int kSampleMaxWarps = kSampleMaxThreads / kWarpSize;
 
 // All the threads that share a row: one block, or a cluster of them.
 class Crew {

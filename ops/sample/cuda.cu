@@ -1,27 +1,11 @@
-#include <algorithm>
-
 #include "moegraph/detail/launch.cuh"
 #include "sample/device_row.cuh"
-#include "tuning.h"
 
 namespace moegraph::detail {
 namespace {
 
-static_assert(sizeof(SampleShared) <= kMaxSharedBytes);
+static_assert(sizeof(SampleShared) <= kSampleSharedBytes);
 static_assert(kMaxShortlist <= kSampleMaxThreads, "a shortlist needs a thread for each token");
-
-// A row spreads over a cluster while multiprocessors would otherwise idle.
-LaunchShape plan_sample(const SampleParams& p, const GpuTraits& gpu) {
-  int blocks = 1;
-  while (2 * blocks <= gpu.max_cluster_size && p.rows * 2 * blocks <= gpu.multiprocessors &&
-         2 * blocks * tuning::kSampleTokensPerBlock <= p.vocabulary) {
-    blocks *= 2;
-  }
-  return {.blocks = p.rows * blocks,
-          .threads = std::min(round_up(p.vocabulary, kWarpSize), kSampleMaxThreads),
-          .shared_bytes = sizeof(SampleShared),
-          .cluster_size = blocks};
-}
 
 struct SampleLaunch {
   SampleParams params;
@@ -41,7 +25,8 @@ __global__ void __launch_bounds__(kSampleMaxThreads, 1)
 }  // namespace
 
 void run_on_gpu(const SampleParams& params, Stream stream) {
-  const LaunchShape shape = plan_sample(params, gpu_traits(stream.device().index));
+  const LaunchShape shape = plan_sample(params.rows, params.vocabulary,
+                                        gpu_traits(stream.device().index), current_tuning());
   with_float_type(params.logits.dtype, [&](auto element) {
     launch(params.filtered ? "moegraph.filter_logits" : "moegraph.sample",
            sample_kernel<decltype(element)>, shape, stream,

@@ -8,7 +8,7 @@
 namespace moegraph::test {
 namespace {
 
-namespace tuning = detail::tuning;
+constexpr detail::Tuning kTuning;
 
 class Plans : public BackendTest {
  protected:
@@ -46,12 +46,12 @@ constexpr std::array kExpertCounts{64, 256, 512, 600};
 TEST_P(Plans, OfGate) {
   const auto check = [&](const GateProblem& problem) { verify(*this, problem); };
   for (const int experts : kExpertCounts) for_each_gating(9, experts, check);
-  for_each_gating(tuning::kGateWarpPerRowUpTo + 1, 16, check);
+  for_each_gating(kTuning.gate_warp_per_row_up_to + 1, 16, check);
 }
 
 TEST_P(Plans, OfAlign) {
   for (const int pairs :
-       {200, 2 * tuning::kAlignPairsPerBlock, tuning::kAlignOneLaunchUpToPairs + 8}) {
+       {200, 2 * kTuning.align_pairs_per_block, kTuning.align_one_launch_up_to_pairs + 8}) {
     verify(*this, AlignProblem::random(random, pairs / 8, 40, 8));
   }
   verify(*this, AlignProblem::random(random, 20, 1100, 8));  // more experts than threads
@@ -62,13 +62,13 @@ TEST_P(Plans, OfRoute) {
     verify_route(*this, problem, alignment_for(random, problem));
   };
   for (const int experts : kExpertCounts) for_each_gating(20, experts, check);
-  for (const int rows : {3, tuning::kRouteClusterUpToRows + 1}) {
+  for (const int rows : {3, kTuning.route_cluster_up_to_rows + 1}) {
     check(GateProblem::random(random, rows, 16, 4));
   }
 }
 
 TEST_P(Plans, OfSample) {
-  for (const int columns : {700, 2 * tuning::kSampleTokensPerBlock + 5}) {
+  for (const int columns : {700, 2 * kTuning.sample_tokens_per_block + 5}) {
     AdjustedProblem problem = on_every_route(columns);
     verify(*this, problem.base);
     for (const LogprobsOf of : {LogprobsOf::kRaw, LogprobsOf::kProcessed}) {

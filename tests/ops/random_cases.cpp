@@ -16,7 +16,7 @@
 namespace moegraph::test {
 namespace {
 
-namespace tuning = detail::tuning;
+constexpr detail::Tuning kTuning;
 
 constexpr std::int64_t kMostElements = 1 << 18;  // of one tensor, at a scale of 1
 
@@ -70,9 +70,10 @@ GateProblem random_gating(Random& random, int scale) {
   const std::int64_t top_groups = random_size(random, groups);
   const std::int64_t experts = groups * group_size;
   const std::int64_t k = random_size(random, std::min(kMaxPicks, top_groups * group_size));
-  const std::int64_t rows = random_rows(
-      random, scale * kMostElements / (experts + 4 * k + 16),
-      {tuning::kRouteBlockUpToRows, tuning::kRouteClusterUpToRows, tuning::kGateWarpPerRowUpTo});
+  const std::int64_t rows =
+      random_rows(random, scale * kMostElements / (experts + 4 * k + 16),
+                  {kTuning.route_block_up_to_rows, kTuning.route_cluster_up_to_rows,
+                   kTuning.gate_warp_per_row_up_to});
 
   GateProblem problem = GateProblem::random(random, rows, experts, k);
   reference::GateSettings& settings = problem.settings;
@@ -93,9 +94,9 @@ AlignProblem random_aligning(Random& random, std::int64_t most_pairs) {
   const std::int64_t k = random_size(random, kMaxPicks);
   const std::int64_t rows =
       random_rows(random, most_pairs / k,
-                  {tuning::kAlignPairsPerBlock / k,
-                   tuning::kAlignOneLaunchUpToPairs / detail::kMaxClusterSize / k,
-                   tuning::kAlignOneLaunchUpToPairs / k});
+                  {kTuning.align_pairs_per_block / k,
+                   kTuning.align_one_launch_up_to_pairs / detail::kMaxClusterSize / k,
+                   kTuning.align_one_launch_up_to_pairs / k});
   return AlignProblem::random(random, rows, random_size(random, kMaxExperts), k);
 }
 
@@ -190,7 +191,7 @@ void check_dispatch_and_combine(Rig& rig, std::uint64_t seed, int scale) {
 
 void check_sample(Rig& rig, std::uint64_t seed, int scale) {
   Random random(seed);
-  constexpr std::int64_t kBlock = tuning::kSampleTokensPerBlock;
+  constexpr std::int64_t kBlock = kTuning.sample_tokens_per_block;
   const std::int64_t columns =
       random_size(random, std::min(kMaxVocabulary, scale * kMostElements / 2),
                   {256, 384, 2 * kBlock, 4 * kBlock, 8 * kBlock});

@@ -22,6 +22,36 @@ MAX_BLOCK_SIZE: int
 DEFAULT_BUCKETS: tuple[int, ...]
 DEFAULT_MAX_GRAPHS: int
 
+class Threshold:
+    """A size at which a CUDA launch plan changes. None changes a result."""
+
+    name: str
+    operations: list[str]  # those whose plans read it
+    value: int
+    default: int
+    candidates: list[int]  # ascending, with the default among them
+
+def thresholds() -> list[Threshold]: ...
+def set_thresholds(values: dict[str, int]) -> None:
+    """Sets these, each to one of its candidates, and all others to their defaults.
+
+    It holds for later launches of the whole process; a recorded graph keeps the plans that it has.
+    """
+
+def describe_plan(
+    operation: str,
+    rows: int,
+    columns: int,
+    k: int = 8,
+    block_size: int = 16,
+    groups: int = 1,
+    device: int | None = None,
+) -> str:
+    """The launches of gate, align, route or sample in one line: equal lines, equal launches.
+
+    ``columns`` is the number of experts or tokens. Without a CUDA ``device``, it plans for an H100.
+    """
+
 class CaptureError(RuntimeError):
     """A step did something that a replay could not repeat."""
 
