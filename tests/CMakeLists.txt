@@ -106,3 +106,5 @@ if(MOEGRAPH_CUDA)
   target_link_libraries(moegraph_soak PRIVATE
     moegraph_emulated_kernels moegraph_test_helpers ${host_objects})
 endif()
+
+add_subdirectory(package)

@@ -1,0 +1,17 @@
+# The C++ example is built here too, so that it is linted, and the emulator runs its GPU path.
+set(example ${PROJECT_SOURCE_DIR}/integration/examples)
+add_executable(moegraph_example ${example}/decode_loop.cpp)
+if(MOEGRAPH_CUDA)
+  target_link_libraries(moegraph_example PRIVATE moegraph_emulated_kernels ${host_objects})
+else()
+  target_link_libraries(moegraph_example PRIVATE ${libraries})
+endif()
+target_link_libraries(moegraph_example PRIVATE moegraph_flags)
+
+if(MOEGRAPH_INSTALL)
+  add_test(NAME moegraph_package COMMAND ${CMAKE_COMMAND}
+    -DBUILD=${PROJECT_BINARY_DIR} -DEXAMPLE=${example} -DWORK=${CMAKE_CURRENT_BINARY_DIR}/work
+    -DGENERATOR=${CMAKE_GENERATOR} -DCOMPILER=${CMAKE_CXX_COMPILER}
+    -DIN_TREE=$<TARGET_FILE:moegraph_example> -DEMULATED=${MOEGRAPH_CUDA}
+    -P ${CMAKE_CURRENT_SOURCE_DIR}/package_test.cmake)
+endif()
