@@ -20,7 +20,7 @@ python -m pip wheel . --no-build-isolation --no-deps --verbose --wheel-dir "$bun
 
 strip -o "$bundle/moegraph_tests" "$build/tests/moegraph_tests"
 cp tests/gpu/run.sh pyproject.toml "$bundle"
-tar --create --exclude=__pycache__ tests/integration tests/cases.json | tar --extract -C "$bundle"
+tar --create --exclude=__pycache__ tests/integration tests/cases.json integration/examples | tar --extract -C "$bundle"
 git describe --always --dirty >"$bundle/revision" || echo unknown >"$bundle/revision"
 
 size_mib=$(du --summarize --apparent-size --block-size=1M "$bundle" | cut -f1)
