@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import moegraph
-from moegraph.engines.transformers import experts
+from moegraph.engines.transformers import experts, layouts
 from tiny_models import FAMILIES, build, graph_calls, greedy, prompts
 
 SLIDING = {"sliding_window": 4}
@@ -82,7 +82,9 @@ def test_each_expert_product(device, monkeypatch, family, product, width, bytes_
         pytest.skip("a GPU captures grouped_mm in bfloat16 only, which has a test of its own")
     monkeypatch.setattr(experts, "BATCHED_BYTES_LIMIT", bytes_limit)
     model = build(family, device, moe_intermediate_size=width, experts_implementation="eager")
-    chosen = experts.choose_product(model.model.layers[-1].mlp.experts, picks=6)
+    chosen = experts.choose_product(
+        layouts._standard_matrices(model.model.layers[-1].mlp.experts), 6
+    )
     assert chosen is getattr(experts, product)
 
     batch = prompts(device, 5, 3, 4)

@@ -1,21 +1,30 @@
-"""A MoE block on moegraph's routing and torch's matrix products."""
+"""A MoE layer's work on moegraph's routing and torch's matrix products."""
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 import moegraph
-from moegraph.engines.transformers.families import Family
 
 # The batched product copies an expert's weights for each pick, so it pays only for a few rows.
 BATCHED_BYTES_LIMIT = 256 << 20
 
 # Multiplies each dispatched row [N, in] by its expert's matrix in the weights [E, out, in].
 Product = Callable[[Tensor, Tensor, moegraph.Alignment], Tensor]
+
+
+class Matrices(NamedTuple):
+    """A layer's experts, as views [E, out, in] of their parameters, with biases [E, out]."""
+
+    ups: tuple[Tensor, ...]
+    activate: Callable[..., Tensor]  # takes the result of each of `ups`
+    down: Tensor
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
 
 def grouped_product(x: Tensor, weights: Tensor, alignment: moegraph.Alignment) -> Tensor:
@@ -37,8 +46,9 @@ def looped_product(x: Tensor, weights: Tensor, alignment: moegraph.Alignment) ->
 
 
 def _grouped_mm_captures(weights: Tensor) -> bool:
-    row_bytes = weights.shape[2] * weights.element_size()
-    if not weights.is_contiguous() or row_bytes % 16 != 0:
+    if not (weights.is_contiguous() or weights.mT.is_contiguous()):
+        return False
+    if any(size * weights.element_size() % 16 != 0 for size in weights.shape[1:]):
         return False
     # A memory-mapped checkpoint can start anywhere, which only the CPU path of torch 2.11 accepts.
     if weights.data_ptr() % 16 != 0 and (weights.is_cuda or torch.__version__ < "2.11"):
@@ -50,46 +60,60 @@ def _grouped_mm_captures(weights: Tensor) -> bool:
     return weights.dtype == torch.bfloat16 and major in (9, 10)
 
 
-def choose_product(experts: Any, picks: int) -> Product:
-    matrices = (experts.gate_up_proj, experts.down_proj)
-    if all(map(_grouped_mm_captures, matrices)):
+def choose_product(matrices: Matrices, picks: int) -> Product:
+    weights = (*matrices.ups, matrices.down)
+    if all(map(_grouped_mm_captures, weights)):
         return grouped_product
-    expert_bytes = sum(weights.nbytes // len(weights) for weights in matrices)
+    expert_bytes = sum(each.nbytes // len(each) for each in weights)
     return batched_product if picks * expert_bytes <= BATCHED_BYTES_LIMIT else looped_product
 
 
-class RoutedBlock(nn.Module):
-    """Stands in for a model's MoE block, and reads that block's weights in place."""
+def pick(logits: Tensor, k: int, bias: Tensor | None = None, **options: Any) -> tuple[Tensor, ...]:
+    """The weights and ids of a step's rows. `options` are keywords of `moegraph.gate`."""
+    gating, alignment = moegraph.route(
+        logits,
+        k,
+        block_size=1,
+        bias=None if bias is None else bias.float(),
+        num_valid=moegraph.live_rows(),
+        index_dtype=torch.int64,
+        **options,
+    )
+    # A block hands only these two to its experts, so what the same launch aligned rides along.
+    vars(gating.ids)["alignment"] = alignment
+    return gating.weights, gating.ids
 
-    def __init__(self, block: Any, family: Family) -> None:
-        super().__init__()
-        self.family = family
-        self.router = getattr(block, family.router_name)
-        self.experts = block.experts
-        self.shared_experts = getattr(block, "shared_experts", None)
-        self._run_experts_in_break = moegraph.eager(self._run_experts)
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        x = hidden_states.flatten(0, 1)
-        logits_dtype = torch.float32 if self.family.float32_router else x.dtype
-        gating, alignment = moegraph.route(
-            functional.linear(x.to(logits_dtype), self.router.weight.to(logits_dtype)),
-            self.router.top_k,
-            block_size=1,
-            num_valid=moegraph.live_rows(),
-            **self.family.gate_options(self.router),
-        )
-        product = choose_product(self.experts, gating.ids.numel())
-        run = self._run_experts_in_break if product is looped_product else self._run_experts
-        y = run(x, alignment, gating.weights, product)
-        if self.shared_experts is not None:
-            y = y + self.shared_experts(x)
-        return y.view_as(hidden_states)
+def run_experts(
+    matrices_of: Callable[[Any], Matrices], owner: Any, x: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    """Each row's weighted sum over its picks. An id past `owner`'s experts adds nothing."""
+    matrices = matrices_of(owner)
+    count = len(matrices.down)
+    alignment = vars(ids).pop("alignment", None)
+    if alignment is None or len(alignment.counts) != count:
+        alignment = moegraph.align(ids, count, block_size=1, num_valid=moegraph.live_rows())
+    product = choose_product(matrices, ids.numel())
+    run = _multiply_in_break if product is looped_product else _multiply
+    return run(matrices_of, owner, product, x.flatten(0, -2), alignment, weights.float()).view_as(x)
 
-    def _run_experts(
-        self, x: Tensor, alignment: moegraph.Alignment, weights: Tensor, product: Product
-    ) -> Tensor:
-        x = moegraph.dispatch(x, alignment)
-        gate, up = product(x, self.experts.gate_up_proj, alignment).chunk(2, dim=1)
-        y = product(self.experts.act_fn(gate) * up, self.experts.down_proj, alignment)
-        return moegraph.combine(y, alignment, weights)
+
+def _multiply(
+    matrices_of: Callable[[Any], Matrices],
+    owner: Any,
+    product: Product,
+    x: Tensor,
+    alignment: moegraph.Alignment,
+    weights: Tensor,
+) -> Tensor:
+    def linear(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+        y = product(rows, matrix, alignment)
+        return y if bias is None else y + bias.index_select(0, alignment.block_experts)
+
+    matrices = matrices_of(owner)
+    x = moegraph.dispatch(x, alignment)
+    x = matrices.activate(*(linear(x, up, matrices.up_bias) for up in matrices.ups))
+    return moegraph.combine(linear(x, matrices.down, matrices.down_bias), alignment, weights)
+
+
+_multiply_in_break = moegraph.eager(_multiply)

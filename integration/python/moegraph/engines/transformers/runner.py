@@ -12,6 +12,7 @@ import moegraph
 from moegraph.engines.transformers.attention import Context, make_context
 from moegraph.engines.transformers.families import Family
 from moegraph.engines.transformers.shadow import shadow_layer
+from moegraph.engines.transformers.swap import Swap
 
 GRAPH_COUNTERS = ("captures", "replays", "eager_runs", "padded_rows")
 
@@ -26,6 +27,8 @@ class Runner:
             shadow_layer(layer, family, self._current_context)
             for layer in model.model.layers[: model.config.num_hidden_layers]
         ]
+        for layer in self._layers:
+            Swap(getattr(layer, family.moe_name))
         # A break's arguments are frozen at capture, so the state of the moment waits here.
         self._context: Context | None = None
         self._process: Callable[[Tensor], Tensor] | None = None

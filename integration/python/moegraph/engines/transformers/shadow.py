@@ -8,7 +8,6 @@ from typing import Any
 from torch import nn
 
 from moegraph.engines.transformers.attention import BREAK_IMPLEMENTATION, Context, make_break
-from moegraph.engines.transformers.experts import RoutedBlock
 from moegraph.engines.transformers.families import Family
 
 
@@ -16,6 +15,15 @@ def shallow_copy(module: nn.Module) -> Any:
     """Shares the module's parameters, buffers and children; a child can be replaced in the copy."""
     shadow = object.__new__(type(module))
     vars(shadow).update(vars(module), _modules=dict(module._modules))
+    return shadow
+
+
+def shadow_tree(module: nn.Module) -> Any:
+    """A `shallow_copy` of the module and of all within it, in evaluation mode."""
+    shadow = shallow_copy(module)
+    shadow.training = False
+    for name, child in module._modules.items():
+        shadow._modules[name] = None if child is None else shadow_tree(child)
     return shadow
 
 
@@ -33,9 +41,7 @@ def shadow_layer(layer: Any, family: Family, context: Callable[[], Context]) -> 
     shadow: nn.Module = shallow_copy(layer)
     shadow.training = False
     shadow.self_attn = attention
-    block = getattr(layer, family.moe_name)
-    if hasattr(block, "experts"):  # Some layers are dense.
-        setattr(shadow, family.moe_name, RoutedBlock(block, family))
+    setattr(shadow, family.moe_name, shadow_tree(getattr(layer, family.moe_name)))
     return shadow
 
 

@@ -1,0 +1,228 @@
+"""transformers' routers as calls of moegraph's gate: one formula, and the classes that use it.
+
+Each function stands in for a router's method, with that method's arguments and results.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from moegraph.engines.transformers.experts import pick
+
+Method = Callable[..., tuple[Tensor, ...]]
+
+
+class Formula(NamedTuple):
+    description: str
+    function: Method
+    method: str  # the one that it replaces
+
+
+FORMULAS: dict[str, Formula] = {}
+
+
+def _formula(description: str, classes: str, method: str = "forward") -> Callable[[Method], Method]:
+    def register(function: Method) -> Method:
+        FORMULAS.update(dict.fromkeys(classes.split(), Formula(description, function, method)))
+        return function
+
+    return register
+
+
+def _project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return functional.linear(x.flatten(0, -2).to(weight.dtype), weight, bias)
+
+
+def _groups(router: Any, score: str) -> dict[str, Any]:
+    if router.num_group in (None, 1):
+        return {}
+    return {"groups": router.num_group, "top_groups": router.topk_group, "group_score": score}
+
+
+def _scaling(router: Any) -> dict[str, Any]:
+    return {"renormalize": bool(router.norm_topk_prob), "scale": router.routed_scaling_factor}
+
+
+@_formula(
+    "softmax",
+    """FlexOlmoTopKRouter MellumTopKRouter OlmoeTopKRouter Qwen2MoeTopKRouter Qwen3MoeTopKRouter
+    Qwen3NextTopKRouter Qwen3OmniMoeThinkerTextTopKRouter Qwen3OmniMoeTalkerTextTopKRouter
+    Qwen4ExpTextTopKRouter""",
+)
+def _softmax(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits = _project(x, router.weight)
+    return logits, *pick(logits, router.top_k, renormalize=bool(router.norm_topk_prob))
+
+
+@_formula(
+    "renormalised softmax",
+    """GptOssTopKRouter GraniteMoeSWATopKRouter MiniMaxTopKRouter MixtralTopKRouter
+    Qwen3_5MoeTopKRouter Qwen3OmniMoeTextTopKRouter Qwen3VLMoeTextTopKRouter""",
+)
+def _renormalized(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits = _project(x, router.weight, getattr(router, "bias", None))
+    return logits, *pick(logits, router.top_k)
+
+
+@_formula(
+    "renormalised softmax",
+    "GraniteMoeTopKRouter GraniteMoeHybridTopKRouter GraniteMoeSharedTopKRouter",
+)
+def _granite(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    return _renormalized(router, x)[::-1]
+
+
+@_formula("renormalised softmax", "HunYuanMoEV1Gate")
+def _hunyuan(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits = _project(x, router.wg.weight)
+    return logits, *pick(logits, router.top_k)
+
+
+@_formula("renormalised softmax", "AriaExperts", "route_tokens_to_experts")
+def _aria(experts: Any, logits: Tensor) -> tuple[Tensor, ...]:
+    return pick(logits, experts.config.moe_topk)[::-1]
+
+
+@_formula("renormalised softmax", "JetMoeTopKGating", "picks")
+def _jetmoe(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    """A new method, for its block: `forward` also counts the picks on the host."""
+    return pick(_project(x, router.layer.weight), router.top_k)
+
+
+@_formula("softmax", "JambaSparseMoeBlock", "route_tokens_to_experts")
+def _jamba(block: Any, x: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
+    return pick(logits, block.top_k, renormalize=False)[::-1]
+
+
+@_formula("softmax, with a p-norm", "DbrxFFN", "route_tokens_to_experts")
+def _dbrx(block: Any, logits: Tensor) -> tuple[Tensor, ...]:
+    order = block.moe_normalize_expert_weights
+    weights, ids = pick(logits, block.top_k, renormalize=order == 1)
+    return weights if order in (None, 1) else functional.normalize(weights, order), ids
+
+
+@_formula("softmax, scaled by expert", "Gemma4TextRouter DiffusionGemmaTextRouter")
+def _gemma(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits = router.proj(router.norm(x) * router.scale * router.scalar_root_size)
+    weights, ids = pick(logits, router.config.top_k_experts)
+    return logits.float().softmax(-1), weights * router.per_expert_scale[ids], ids
+
+
+@_formula("softmax, groups by their best", "DeepseekV2TopkRouter DeepseekOcr2TextTopkRouter")
+def _deepseek_v2(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits = _project(x, router.weight.float())
+    groups = _groups(router, "max") if router.topk_method == "group_limited_greedy" else {}
+    scale = router.routed_scaling_factor
+    return logits, *pick(logits, router.top_k, renormalize=False, scale=scale, **groups)
+
+
+@_formula("softmax, groups by their two best", "Mistral4TopkRouter")
+def _mistral4(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits = _project(x, router.weight)
+    return logits, *pick(logits, router.top_k, **_scaling(router), **_groups(router, "top2"))
+
+
+@_formula("softmax with bias", "Ernie4_5_MoeTopKRouter Ernie4_5_VLMoeMoeTopKRouter")
+def _ernie(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits = _project(x, router.weight.float())
+    return logits, *pick(logits, router.top_k, router.moe_statics.e_score_correction_bias[0])
+
+
+@_formula("softmax with bias, identity experts", "LongcatFlashTopkRouter")
+def _longcat(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits = _project(x, router.classifier.weight.float())
+    bias, scale = router.e_score_correction_bias, router.routed_scaling_factor
+    return pick(logits, router.top_k, bias, renormalize=False, scale=scale)
+
+
+@_formula("softmax with bias, an expert that skips", "ZayaRouter")
+def _zaya(router: Any, x: Tensor, router_states: Tensor | None = None) -> tuple[Tensor, ...]:
+    states = router.down_proj(x)
+    if router.use_eda and router_states is not None:
+        states = states + router_states * router.router_states_scale
+    logits = router.router_mlp(states).flatten(0, -2)
+    weights, ids = pick(logits, router.top_k, router.balancing_biases, renormalize=False)
+    works = ids < router.num_experts
+    return logits, weights * works, ids * works, states
+
+
+@_formula("softmax or sigmoid", "Cohere2MoeTopKRouter")
+def _cohere(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits, scoring = _project(x, router.weight), router.expert_selection_fn
+    renormalize = scoring == "softmax" or bool(router.norm_topk_prob)
+    return logits, *pick(logits, router.top_k, scoring=scoring, renormalize=renormalize)
+
+
+@_formula(
+    "sigmoid with bias, groups by their two best",
+    """AXK1TopkRouter AXK2TopkRouter DeepseekV3TopkRouter DeepseekV32TopkRouter Dots1TopkRouter
+    ExaoneMoeTopkRouter Glm4MoeTopkRouter Glm4MoeLiteTopkRouter Glm4vMoeTextTopkRouter
+    Glm5NextTextTopkRouter GlmMoeDsaTopkRouter HYV4TopkRouter KimiLinearTopkRouter
+    MiMoV2FlashTopkRouter NemotronHTopkRouter SolarOpenTopkRouter""",
+)
+def _deepseek_v3(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits = _project(x, router.weight.float())
+    options = {"scoring": "sigmoid", **_scaling(router), **_groups(router, "top2")}
+    return logits, *pick(logits, router.top_k, router.e_score_correction_bias, **options)
+
+
+@_formula("sigmoid with bias", "MiniMaxM2TopKRouter MiniMaxM3VLTopKRouter Step3p7TopKRouter")
+def _minimax(router: Any, x: Tensor, bias: Tensor | None = None) -> tuple[Tensor, ...]:
+    logits = _project(x, router.weight)
+    bias = router.e_score_correction_bias if bias is None else bias
+    return logits, *pick(logits, router.top_k, bias, scoring="sigmoid")
+
+
+@_formula("sigmoid with bias", "AfmoeTokenChoiceRouter")
+def _afmoe(router: Any, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+    logits = _project(x, router.gate.weight)
+    return logits, *pick(logits, router.top_k, bias, scoring="sigmoid", scale=router.route_scale)
+
+
+@_formula("sigmoid with bias", "HYV3TopKRouter")
+def _hy_v3(router: Any, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+    logits, scale = _project(x, router.weight.float()), router.router_scaling_factor
+    return logits, *pick(logits, router.top_k, bias, scoring="sigmoid", scale=scale)
+
+
+@_formula("sigmoid with bias", "Lfm2MoeTopKRouter")
+def _lfm2(router: Any, x: Tensor, bias: Tensor | None = None) -> tuple[Tensor, ...]:
+    logits, bias = _project(x, router.weight), bias if router.use_expert_bias else None
+    return logits, *pick(logits, router.top_k, bias, scoring="sigmoid", **_scaling(router))
+
+
+@_formula("sigmoid with bias, capped logits", "LagunaTopKRouter")
+def _laguna(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits = _project(x, router.weight)
+    if (cap := router.router_logit_softcapping) > 0:
+        logits = (logits.float() / cap).tanh() * cap
+    return logits, *pick(logits, router.top_k, router.e_score_correction_bias, scoring="sigmoid")
+
+
+@_formula("sigmoid with bias, normalised with the shared experts", "InklingTopkRouter")
+def _inkling(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits, shared = _project(x, router.weight).tensor_split([router.num_experts], dim=1)
+    _, ids = pick(logits, router.top_k, router.e_score_correction_bias, scoring="sigmoid")
+    shares = functional.logsigmoid(torch.cat([logits.gather(1, ids), shared], dim=1)).softmax(1)
+    shares = shares * router.route_scale * router.global_scale
+    return logits, shares[:, : router.top_k], ids, shares[:, router.top_k :].contiguous()
+
+
+@_formula("sqrtsoftplus with bias", "DeepseekV4TopKRouter")
+def _deepseek_v4(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits = _project(x, router.weight)
+    return logits, *pick(logits, router.top_k, router.e_score_correction_bias, **_v4(router))
+
+
+@_formula("hash table", "DeepseekV4HashRouter")
+def _hashed(router: Any, x: Tensor, input_ids: Tensor) -> tuple[Tensor, ...]:
+    logits, forced = _project(x, router.weight), router.tid2eid[input_ids.flatten()]
+    return logits, *pick(logits, router.top_k, forced_ids=forced, **_v4(router))
+
+
+def _v4(router: Any) -> dict[str, Any]:
+    scoring = "sigmoid" if isinstance(router.score_fn, torch.nn.Sigmoid) else "sqrtsoftplus"
+    return {"scoring": scoring, "scale": router.routed_scaling_factor}

@@ -1,0 +1,93 @@
+"""Swaps a model's routers and experts for moegraph's, and back."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moegraph.engines.transformers.formulas import FORMULAS
+from moegraph.engines.transformers.layouts import experts_forward
+from moegraph.engines.transformers.probe import disagreement
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+_ROUTER_NAME = re.compile(r"(Router|Gating|CDMoE)$")
+_WHY_KEPT = {
+    "DogeCDMoE": "it retrieves experts by product keys",
+    "Llama4Router": "its weights scale the experts' input",
+    "NllbMoeTop2Router": "it drops tokens past an expert's capacity",
+    "PhimoeTopKRouter": "sparsemixer takes a masked softmax for each pick",
+    "SwitchTransformersTop1Router": "it drops tokens past an expert's capacity",
+}
+
+
+class Swap:
+    """Puts the routers and experts in `model` on moegraph's operations, until `restore`.
+
+    Modules keep their identity, weights and signatures: each becomes an instance of a subclass.
+    They compute no gradients. Within a graphed step, whose rows must be the model's tokens, they
+    can be captured, and padded rows wake no expert. To leave a model as it is, swap its
+    `shadow_tree`.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.formulas: list[str] = []  # the description of each swapped router
+        self.kept: dict[str, str] = {}  # why, by the class of each router that stays
+        self.experts = 0  # modules of experts that were swapped
+        self._classes: list[tuple[nn.Module, type]] = []
+        for module in model.modules():
+            if not type(module).__module__.startswith("transformers.models."):
+                continue
+            methods = self._router_methods(module) | self._experts_methods(module)
+            if methods:
+                self._classes.append((module, type(module)))
+                module.__class__ = subclass(type(module), **methods)
+
+    def restore(self) -> None:
+        while self._classes:
+            module, original = self._classes.pop()
+            module.__class__ = original
+
+    def gate_state(self) -> str:
+        """For the table that an adapter logs."""
+        kept = "; ".join(f"{name} stays, because {why}" for name, why in self.kept.items())
+        if not self.formulas:
+            return f"not active: {kept or 'the model has no router that moegraph knows'}"
+        formulas = "; ".join(dict.fromkeys(self.formulas))
+        return f"active in {len(self.formulas)} layers ({formulas})" + (kept and f"; {kept}")
+
+    def alignment_state(self) -> str:
+        if not self.experts:
+            return "not active: the experts are quantised, or in a layout of their own"
+        return f"active in {self.experts} layers"
+
+    def _router_methods(self, module: nn.Module) -> dict[str, Callable[..., Any]]:
+        name = type(module).__name__
+        if formula := FORMULAS.get(name):
+            if not (why := disagreement(module, formula)):
+                self.formulas.append(formula.description)
+                return {formula.method: formula.function}
+            self.kept.setdefault(name, why)
+        elif _ROUTER_NAME.search(name) and name != "DbrxRouter":  # which is only a projection
+            self.kept[name] = _WHY_KEPT.get(name, "moegraph does not know its formula")
+        return {}
+
+    def _experts_methods(self, module: nn.Module) -> dict[str, Callable[..., Any]]:
+        forward = experts_forward(module)
+        if forward is None or not all(map(_is_plain, module.parameters())):
+            return {}
+        self.experts += 1
+        return {"forward": forward}
+
+
+def _is_plain(weights: Tensor) -> bool:
+    return type(weights) in (nn.Parameter, Tensor) and weights.dtype in DTYPES
+
+
+@cache
+def subclass(base: type, **methods: Callable[..., Any]) -> type:
+    """`base` with other methods, under its own name."""
+    return type(base.__name__, (base,), {"__module__": base.__module__, **methods})
