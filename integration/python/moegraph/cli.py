@@ -4,6 +4,8 @@ import argparse
 import importlib.util
 from collections.abc import Sequence
 
+from moegraph.bench import options as bench_options
+
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
@@ -32,13 +34,26 @@ def _parser() -> argparse.ArgumentParser:
         help="differing tokens are a failure in float32 only (default: float32)",
     )
     demo.add_argument("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
+    summary = "time moegraph beside every installed peer"
+    bench_options.add_to(commands.add_parser("bench", help=summary, description=summary))
     return parser
 
 
+def _bench(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    from moegraph.bench import command
+
+    try:
+        return command.run(options)
+    except command.UsageError as error:
+        parser.exit(2, f"moegraph bench: {error}\n")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, or 1 if float32 tokens differ. Exits with 2 if the demo cannot start."""
+    """Returns 0, or 1 if moegraph gave a wrong result. Exits with 2 if a command cannot start."""
     parser = _parser()
     options = parser.parse_args(argv)
+    if options.command == "bench":
+        return _bench(parser, options)
     if options.prompt is not None and options.model is None:
         parser.error("--prompt needs --model: the built-in model has no tokenizer")
     if importlib.util.find_spec("transformers") is None:

@@ -1,0 +1,1 @@
+"""`moegraph bench`. docs/performance.md has the method, and how to add a suite or a peer."""

@@ -1,0 +1,65 @@
+"""Logits to sample from: peaked, flat, or a real model's."""
+
+from functools import cache
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moegraph.bench.cases import Missing, Setup
+
+KINDS = ("peaked", "flat", "real")
+
+
+def make(setup: Setup, kind: str, rows: int, vocabulary: int) -> Tensor:
+    if kind == "real":
+        source = model_logits(setup.model)
+        chosen = source[torch.randint(len(source), (rows,))].to(setup.device)
+        return resized(chosen.float(), vocabulary).to(setup.dtype)
+    logits = torch.randn(rows, vocabulary, device=setup.device)
+    if kind == "peaked":
+        # Over a bulk of little mass, 32 tokens that fall off as a power of their rank.
+        leaders = torch.randint(vocabulary, (rows, 32), device=setup.device)
+        heights = 20 - 2 * torch.arange(1, 33, device=setup.device).log()
+        logits.mul_(2).scatter_(1, leaders, heights.expand(rows, -1))
+    return logits.to(setup.dtype)
+
+
+def resized(logits: Tensor, vocabulary: int) -> Tensor:
+    """Cuts off the last tokens, or appends ones drawn from the less likely half of each row."""
+    rows, width = logits.shape
+    if vocabulary <= width:
+        return logits[:, :vocabulary].contiguous()
+    tail = logits.topk(width // 2, largest=False, sorted=False).values
+    picks = torch.randint(width // 2, (rows, vocabulary - width), device=logits.device)
+    return torch.cat([logits, tail.gather(1, picks)], dim=1)
+
+
+def model_logits(model: str) -> Tensor:
+    """[positions, the model's vocabulary]. `model` may also be a file of such a tensor."""
+    found = _load(model)
+    if isinstance(found, str):
+        raise Missing(f"no logits from {model}: {found}")
+    return found
+
+
+@cache
+def _load(model: str) -> Tensor | str:
+    """Or why not, which is remembered too: a hub that is out of reach takes long to say so."""
+    if Path(model).is_file():
+        saved: Tensor = torch.load(model, weights_only=True)
+        return saved
+    try:
+        import transformers
+
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model)
+        network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    except (ImportError, OSError, ValueError) as error:
+        return str(error)
+    # English prose that every Python has: the language reference on objects.
+    text = " ".join(topics["objects"].split())
+    with torch.no_grad():
+        logits: Tensor = network(torch.tensor([tokenizer.encode(text)[:256]])).logits[0]
+    return logits
