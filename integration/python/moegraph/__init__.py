@@ -4,6 +4,7 @@ import torch  # noqa: F401  (loads the libtorch that the native module links)
 
 from moegraph import _native  # noqa: F401
 from moegraph.capture import CaptureError, Pool, Step, eager, graphed, live_count, live_rows, whole
+from moegraph.checking import Finding, Report, check
 from moegraph.engines import enable
 from moegraph.results import Alignment, Gating, History, Samples, ScoredSamples, Status
 from moegraph.routing import align, combine, dispatch, gate, route
@@ -12,14 +13,17 @@ from moegraph.sampling import filter_logits, remember, sample
 __all__ = [
     "Alignment",
     "CaptureError",
+    "Finding",
     "Gating",
     "History",
     "Pool",
+    "Report",
     "Samples",
     "ScoredSamples",
     "Status",
     "Step",
     "align",
+    "check",
     "combine",
     "dispatch",
     "eager",

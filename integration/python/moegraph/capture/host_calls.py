@@ -10,7 +10,7 @@ from moegraph.capture.operators import Args, Kwargs, Operator, tensors_in
 
 Call: TypeAlias = Callable[[], object]
 
-_UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _COPIES = {"clone", "_to_copy", "lift_fresh"}
 _ARITHMETIC = {"add", "sub", "mul", "div"}
 # Beside the pointwise operators, those whose out= form is the kernel of their plain form.
@@ -23,7 +23,7 @@ _SAME_WITH_OUT = {
 def bind(op: Operator, args: Args, kwargs: Kwargs, results: list[torch.Tensor]) -> Call | None:
     """A call that leaves the tensors that `op` makes in `results`; None if there is no work."""
     name = op._opname if op.namespace == "aten" else ""
-    if name in _UNINITIALISED:
+    if name in UNINITIALISED:
         return None
     if name in _COPIES:
         return functools.partial(results[0].copy_, args[0])

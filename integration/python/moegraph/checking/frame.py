@@ -1,0 +1,80 @@
+"""Stands in for the manager in the eager runs of a check."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from moegraph.capture.errors import user_line
+from moegraph.capture.operators import Args, Kwargs
+from moegraph.capture.scope import scope
+from moegraph.capture.structure import Structure, Value, join, split, whole
+from moegraph.checking.snapshot import is_plain
+from moegraph.checking.subject import has_rows
+from moegraph.checking.watcher import Event, Watcher
+
+
+class Choice(NamedTuple):
+    """Integers `[T, k]` that were derived from scores `[T, width]` and left the segments."""
+
+    ids: torch.Tensor
+    width: int
+    line: str
+
+
+class EagerFrame:
+    """Gives one eager call what a step would: its live rows, and breaks with padded results."""
+
+    def __init__(self, live: int, rows: int, device: torch.device, watcher: Watcher) -> None:
+        self.live_count = live
+        self.live_rows = torch.full((1,), live, dtype=torch.int32, device=device)
+        self.choices: list[Choice] = []
+        self._rows = rows
+        self._watcher = watcher
+
+    def run_segments(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        returned = self._within(self, None, fn, args, kwargs)
+        self._note_choices(returned)
+        return returned
+
+    def run_break(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        name = f"the break {getattr(fn, '__name__', type(fn).__name__)}"
+        arguments = self._note_choices((args, kwargs))
+        event = Event(name, user_line(), is_break=True, constants=[repr(arguments)])
+        self._watcher.events.append(event)
+        self._watcher.in_break = True
+        try:
+            values: list[Value] = []
+            result = split(self._within(None, self, fn, args, kwargs), values)
+            return join(result, [self._padded(value) for value in values])
+        finally:
+            self._watcher.in_break = False
+
+    def _padded(self, value: Value) -> torch.Tensor:
+        tensor = value.tensor.clone(memory_format=torch.contiguous_format)
+        if has_rows(value) and len(tensor) == self.live_count < self._rows:
+            zeros = tensor.new_zeros((self._rows - len(tensor), *tensor.shape[1:]))
+            return torch.cat([tensor, zeros])
+        return whole(tensor) if value.whole else tensor
+
+    def _note_choices(self, node: Any) -> Structure:
+        values: list[Value] = []
+        structure = split(node, values, copy=False)
+        for ids in (value.tensor for value in values if has_rows(value) and is_plain(value.tensor)):
+            width, line = self._watcher.choices.get(ids.untyped_storage(), (0, ""))
+            if ids.dim() == 2 and ids.shape[1] < width and ids.dtype != torch.bool:
+                with _disable_current_modes():
+                    self.choices.append(Choice(ids.to(torch.int64, copy=True), width, line))
+        return structure
+
+    @staticmethod
+    def _within(
+        segment: Any, frame: Any, fn: Callable[..., Any], args: Args, kwargs: Kwargs
+    ) -> Any:
+        outer = scope.in_segment, scope.in_break
+        scope.in_segment, scope.in_break = segment, frame
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            scope.in_segment, scope.in_break = outer

@@ -1,0 +1,208 @@
+"""The state that a function starts from, to which every run returns."""
+
+import functools
+import pickle
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from operator import is_
+from typing import Any
+
+import torch
+
+from moegraph.capture.operators import storage_id
+from moegraph.capture.structure import alias
+from moegraph.checking.reach import (
+    Named,
+    Variables,
+    attributes_of,
+    contents_of,
+    has_own_state,
+    reachable,
+    slots_of,
+)
+
+Undo = Callable[[], object]
+
+
+def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def is_plain(node: Any) -> bool:
+    """Whether it is a tensor with memory of its own to save and compare."""
+    return (
+        isinstance(node, torch.Tensor)
+        and type(node).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and node.layout == torch.strided
+        and not (node.is_meta or node.is_nested or node.is_quantized)
+        and not torch.nn.parameter.is_lazy(node)
+    )
+
+
+class Snapshot:
+    """Python objects, tensors and generators, as they were when it was made.
+
+    Parameters are too large to copy on suspicion. They, and whatever the search from `roots`
+    misses, are saved when an operator is about to write to them.
+    """
+
+    def __init__(self, roots: list[Named], device: torch.device) -> None:
+        self._roots = list(roots)
+        self._names: dict[int, str] = {}  # of storages
+        self._undo: list[Undo] = []
+        self._storages: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+        self._tensors: dict[str, torch.Tensor] = {}
+        self._generators: dict[int, torch.Generator] = {}
+        self._host_generators: list[Callable[[], object]] = []
+
+        self.save_generator(torch.default_generator)
+        if device.type == "cuda":
+            self.save_generator(torch.cuda.default_generators[device.index])
+        self._save_host_generator(random.getstate, random.setstate)
+        if numpy := sys.modules.get("numpy"):
+            self._save_host_generator(numpy.random.get_state, numpy.random.set_state)
+        for name, node in reachable(roots):
+            self._save(name, node)
+
+    def save_storage(self, tensor: torch.Tensor) -> None:
+        if storage_id(tensor) not in self._storages:
+            storage = tensor.untyped_storage()
+            self._storages[storage_id(tensor)] = storage, storage.clone()  # type: ignore[no-untyped-call]
+
+    def save_generator(self, generator: torch.Generator) -> None:
+        if generator._cdata not in self._generators:
+            self._generators[generator._cdata] = generator
+            self._undo.append(functools.partial(generator.set_state, generator.get_state()))
+
+    def restore(self) -> None:
+        for key, (storage, saved) in self._storages.items():
+            if storage.nbytes() != saved.nbytes():
+                storage.resize_(saved.nbytes())
+            if self._was_written(key):  # else it may be mapped read-only
+                storage.copy_(saved)
+        for undo in self._undo:
+            undo()
+
+    def host_randomness(self) -> int:
+        """Changes with each draw from Python's or NumPy's generators."""
+        return hash(pickle.dumps([state() for state in self._host_generators]))
+
+    def torch_randomness(self) -> torch.Tensor:
+        return torch.cat([generator.get_state() for generator in self._generators.values()])
+
+    def changed_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The reachable tensors that are new or were written to."""
+        for name, node in reachable(self._roots):
+            if not is_plain(node):
+                continue
+            first = self._tensors.get(name)
+            is_new = first is None or not _same_place(first, node)
+            if is_new or self._was_written(storage_id(node)):
+                yield name, node
+
+    def name_of(self, storage: int) -> str | None:
+        return self._names.get(storage)
+
+    def adopt(self, name: str, tensor: torch.Tensor) -> None:
+        """Follows a tensor that the search has missed."""
+        if storage_id(tensor) not in self._names and name not in self._tensors:
+            self._roots.append((name, self._remember(name, tensor)))
+
+    def original(self, name: str) -> torch.Tensor | None:
+        tensor = self._tensors.get(name)
+        if tensor is None or storage_id(tensor) not in self._storages:
+            return tensor
+        _, saved = self._storages[storage_id(tensor)]
+        return tensor.new_empty(0).set_(saved, *_layout(tensor))
+
+    def _was_written(self, storage: int) -> bool:
+        pair = self._storages.get(storage)
+        return pair is not None and not torch.equal(*map(_bytes_of, pair))
+
+    def _remember(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        self._names.setdefault(storage_id(tensor), name)
+        self._tensors[name] = alias(tensor)
+        return self._tensors[name]
+
+    def _save(self, name: str, node: Any) -> None:
+        numpy = sys.modules.get("numpy")
+        if is_plain(node):
+            self._undo.append(functools.partial(_rebind, node, self._remember(name, node)))
+            if not isinstance(node, torch.nn.Parameter):
+                self.save_storage(node)
+        elif isinstance(node, torch.Generator):
+            self.save_generator(node)
+        elif isinstance(node, random.Random) and not isinstance(node, random.SystemRandom):
+            self._save_host_generator(node.getstate, node.setstate)
+        elif numpy and isinstance(node, numpy.random.RandomState):
+            self._save_host_generator(node.get_state, node.set_state)
+        elif numpy and isinstance(node, numpy.random.Generator):
+            bits = node.bit_generator
+            self._save_host_generator(lambda: bits.state, functools.partial(setattr, bits, "state"))
+        elif numpy and isinstance(node, numpy.ndarray) and node.flags.writeable:
+            self._undo.append(functools.partial(numpy.copyto, node, node.copy()))
+        else:
+            self._undo.extend(_undo_changes(node))
+
+    def _save_host_generator(self, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
+        self._host_generators.append(get)
+        self._undo.append(functools.partial(put, get()))
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+def _same_place(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return storage_id(one) == storage_id(other) and _layout(one) == _layout(other)
+
+
+def _rebind(tensor: torch.Tensor, first: torch.Tensor) -> None:
+    if not _same_place(tensor, first):
+        tensor.data = first
+
+
+def _undo_changes(node: Any) -> Iterator[Undo]:
+    if isinstance(node, dict):
+        yield functools.partial(_refill_dict, node, dict(dict.items(node)), list(node))
+    elif isinstance(node, list | deque | set | bytearray):
+        yield functools.partial(_refill, node, list(node))
+    elif isinstance(node, types.CellType):
+        for content in contents_of(node):
+            yield functools.partial(setattr, node, "cell_contents", content)
+    elif isinstance(node, Variables):
+        yield functools.partial(_reassign, node, node.read())
+    if has_own_state(node):
+        attributes = attributes_of(node)
+        yield functools.partial(_refill_dict, attributes, dict(attributes), list(attributes))
+        for name, value in slots_of(node).items():
+            yield functools.partial(object.__setattr__, node, name, value)
+
+
+def _same(now: Any, before: Any) -> bool:
+    return len(now) == len(before) and all(map(is_, now, before))
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    if not _same(container, items):
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _refill_dict(table: dict[Any, Any], items: dict[Any, Any], order: list[Any]) -> None:
+    if not (_same(table, order) and _same(dict.values(table), items.values())):
+        table.clear()
+        for key in order:
+            table[key] = items[key]
+
+
+def _reassign(variables: Variables, before: dict[str, Any]) -> None:
+    owner, now = variables.owner, variables.read()
+    for name in now.keys() - before.keys():
+        owner.pop(name) if isinstance(owner, dict) else delattr(owner, name)
+    for name, value in before.items():
+        if name not in now or now[name] is not value:
+            owner.update({name: value}) if isinstance(owner, dict) else setattr(owner, name, value)

@@ -1,0 +1,195 @@
+"""Sees every operator of an eager run, in segments and breaks alike, and keeps a trace."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from moegraph.capture.errors import user_line
+from moegraph.capture.host_calls import UNINITIALISED
+from moegraph.capture.operators import (
+    COMPOSITE,
+    Args,
+    Kwargs,
+    Operator,
+    storage_id,
+    tensors_in,
+    traits_of,
+    written_tensors,
+)
+from moegraph.capture.scope import scope
+from moegraph.checking.indices import OutOfRange, by_name, indices_of
+from moegraph.checking.snapshot import Snapshot, is_plain
+from moegraph.checking.subject import Batch
+
+
+@dataclass
+class Event:
+    """An operator or a break, as one call reached it."""
+
+    name: str
+    line: str
+    in_break: bool = False
+    is_break: bool = False
+    is_random: bool = False
+    constants: list[str] = field(default_factory=list)
+    layouts: list[Any] = field(default_factory=list)
+    outside: list[Any] = field(default_factory=list)  # storages and generators older than the call
+    reads: list[int] = field(default_factory=list)
+    digests: dict[int, int] = field(default_factory=dict)  # of the live rows, by storage written
+
+
+class Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """One run of several calls. Fresh buffers are zeroed, but poisoned at the lines `poisoned`."""
+
+    def __init__(
+        self, snapshot: Snapshot, device: torch.device, poisoned: frozenset[str], detailed: bool
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.in_break = False
+        self.events: list[Event] = []
+        self.allocations: dict[str, None] = {}  # the lines that made fresh buffers, in order
+        self.scattered: set[int] = set()  # storages whose rows were written through an index
+        self.precision = torch.finfo(torch.float64).eps  # of the coarsest type computed in
+        self._snapshot = snapshot
+        self._device = device
+        self._poisoned = poisoned
+        self._detailed = detailed
+        self._batch = Batch(0, 0, 0)
+        # These are keyed by storage objects, whose ids a later tensor may take over.
+        self.fresh: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.choices: weakref.WeakKeyDictionary[Any, tuple[int, str]] = weakref.WeakKeyDictionary()
+        self._of_run: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._of_call: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import the compiler, which takes seconds
+
+    def begin_call(self, batch: Batch, arguments: list[torch.Tensor]) -> None:
+        self._batch, self.events = batch, []
+        self._of_call = weakref.WeakSet(tensor.untyped_storage() for tensor in arguments)
+        self._of_run.update(self._of_call)
+
+    def __torch_dispatch__(
+        self, func: Operator, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        traits = traits_of(func, self._device.type)
+        if traits.composite:
+            with self:
+                return func._op_dk(COMPOSITE, *args, **kwargs)
+        inputs = list(tensors_in(args, *kwargs.values()))
+        written = written_tensors(traits, args, kwargs)
+        if not all(map(is_plain, inputs)):
+            return func(*args, **kwargs)
+        if func is torch.ops.aten.lift_fresh.default:
+            self._made(inputs[0])
+        event = self._describe(func, args, kwargs, inputs)
+        self._save(event, written)
+        if self.in_break and scope.in_segment:  # a step called from a break is capturing
+            return func(*args, **kwargs)
+        self._check(func, args, kwargs, event, written)
+
+        result = func(*args, **kwargs)
+        made = [t for t in tensors_in(result) if is_plain(t) and storage_id(t) not in event.reads]
+        for tensor in made:
+            self._made(tensor)
+        if func._opname in UNINITIALISED and made:
+            self._fill(made[0], event.line)
+        if traits.launches:
+            self._follow(func, event, inputs, made + written)
+        self.events.append(event)
+        return result
+
+    def _made(self, tensor: torch.Tensor) -> None:
+        self._of_run.add(tensor.untyped_storage())
+        self._of_call.add(tensor.untyped_storage())
+
+    def _describe(
+        self, op: Operator, args: Args, kwargs: Kwargs, inputs: list[torch.Tensor]
+    ) -> Event:
+        event = Event(op._schema.name.replace("::", ".").removeprefix("aten."), user_line())
+        event.in_break = self.in_break
+        event.is_random = torch.Tag.nondeterministic_seeded in op.tags
+        for name, value in by_name(op, args, kwargs).items():
+            if isinstance(value, torch.Generator):
+                self._snapshot.save_generator(value)
+                event.outside.append(value)
+            elif next(tensors_in(value), None) is None:
+                event.constants.append(f"{name}={value!r}")
+        for tensor in inputs:
+            event.reads.append(storage_id(tensor))
+            event.layouts.append((tuple(tensor.shape), tensor.stride(), tensor.storage_offset()))
+            if tensor.untyped_storage() not in self._of_call:
+                event.outside.append(tensor.untyped_storage())
+        if op is torch.ops.aten.lift_fresh.default and inputs[0].dim() == 0:
+            event.constants.append(repr(inputs[0].item()))
+        return event
+
+    def _save(self, event: Event, written: list[torch.Tensor]) -> None:
+        for tensor in written:
+            if tensor.untyped_storage() not in self._of_run:
+                self._snapshot.save_storage(tensor)
+                if not self.in_break:  # a break may be replaying the graphs of another step
+                    self._snapshot.adopt(f"the tensor written at {event.line}", tensor)
+
+    def _check(
+        self, op: Operator, args: Args, kwargs: Kwargs, event: Event, written: list[torch.Tensor]
+    ) -> None:
+        for index in indices_of(op, args, kwargs):
+            if (stray := index.stray()) is not None:
+                cause = f"{event.name} gets the id {stray}, outside [0, {index.size})"
+                raise OutOfRange(cause, event.line)
+            if written and index.picks_rows():
+                self.scattered.add(storage_id(written[0]))
+        if op._opname.strip("_") in ("multinomial", "bernoulli") and op._overloadname != "float":
+            chances = args[1] if op._overloadname == "Tensor" else args[0]
+            limit = 1 if "bernoulli" in op._opname else torch.finfo(chances.dtype).max
+            if not ((chances >= 0) & (chances <= limit)).all():  # a GPU would assert
+                raise ValueError(f"{event.name} gets values that are not probabilities")
+
+    def _fill(self, buffer: torch.Tensor, line: str) -> None:
+        self.allocations[line] = None
+        self.fresh.add(buffer.untyped_storage())
+        if line not in self._poisoned:
+            buffer.zero_()
+        elif buffer.is_floating_point() or buffer.is_complex():
+            buffer.fill_(torch.nan)
+        else:
+            buffer.fill_(buffer.dtype == torch.bool or min(torch.iinfo(buffer.dtype).max, 2**30))
+
+    def _follow(
+        self, op: Operator, event: Event, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
+    ) -> None:
+        for tensor in outputs:
+            if tensor.is_floating_point():
+                self.precision = max(self.precision, torch.finfo(tensor.dtype).eps)
+            elif op._opname != "sum" and (width := self._width(inputs)):
+                self.choices[tensor.untyped_storage()] = width, event.line
+            if self._detailed:
+                event.digests[storage_id(tensor)] = _digest(tensor, self._batch)
+
+    def _width(self, inputs: list[torch.Tensor]) -> int:
+        """Integers derived from scores `[T, E]` are a choice among E, whatever the way there."""
+        return max(
+            (
+                tensor.shape[1]
+                if tensor.is_floating_point()
+                and tensor.dim() == 2
+                and len(tensor) in (self._batch.bucket, self._batch.live)
+                else self.choices.get(tensor.untyped_storage(), (0, ""))[0]
+                for tensor in inputs
+            ),
+            default=0,
+        )
+
+
+def _digest(tensor: torch.Tensor, batch: Batch) -> int:
+    if tensor.dim() and batch.bucket and len(tensor) % batch.bucket == 0:
+        tensor = tensor[: len(tensor) // batch.bucket * batch.live]
+    data = tensor.resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format)
+    data = data.view(torch.uint8)
+    return int((data * torch.arange(1, len(data) + 1, device=data.device)).sum())
