@@ -8,12 +8,14 @@ BIN := $(CURDIR)/.venv/bin
 BUILD := build/$(PRESET)
 ENVIRONMENT := .venv/installed
 PACKAGES := .ci/install-packages
+# An isolated build would install torch a second time.
+EDITABLE := --no-build-isolation --editable . -C wheel.cmake=false -C editable.mode=inplace
 SOURCE_FOLDERS := runtime ops capture integration tests
 CXX_FILES = $(shell find $(SOURCE_FOLDERS) -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test soak lint lint-quick tidy format gpu-bundle gpu-rehearsal clean configure module
+.PHONY: demo test test-engines soak lint lint-quick tidy format gpu-bundle gpu-rehearsal clean configure module
 .DEFAULT_GOAL := module
 .NOTPARALLEL:
 
@@ -24,6 +26,22 @@ test: module
 	$(BIN)/cmake --build --preset $(PRESET) --parallel $(JOBS)
 	$(BIN)/ctest --preset $(PRESET) --parallel $(JOBS)
 	$(BIN)/pytest
+
+# Each engine pins a torch of its own, and the one module serves them all.
+ENGINES ?= vllm
+
+# The tests import an engine several times, which is slow without cached bytecode.
+test-engines: export PYTHONDONTWRITEBYTECODE :=
+test-engines: module $(ENGINES:%=build/engines/%/installed)
+	status=0; for engine in $(ENGINES); do \
+	  build/engines/$$engine/bin/pytest tests/engines/test_$$engine $(ARGS) || status=1; \
+	done; exit $$status
+
+build/engines/%/installed: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --python $(@D) --group engine-$*
+	$(BIN)/uv pip install --python $(@D) $(EDITABLE)
+	@touch $@
 
 soak: configure
 	$(BIN)/cmake --build --preset $(PRESET) --parallel $(JOBS) --target moegraph_soak
@@ -69,11 +87,9 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 
-# An isolated build would install torch a second time.
 $(ENVIRONMENT): pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --python $(BIN)/python --group dev
-	$(BIN)/uv pip install --python $(BIN)/python --no-build-isolation --editable . \
-	  -C wheel.cmake=false -C editable.mode=inplace
+	$(BIN)/uv pip install --python $(BIN)/python $(EDITABLE)
 	@touch $@
 
 # The GPU machine's Python: pyenv's 3.12, else any that uv finds or downloads.

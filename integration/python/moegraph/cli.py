@@ -5,6 +5,7 @@ import importlib.util
 from collections.abc import Sequence
 
 from moegraph.bench import options as bench_options
+from moegraph.engines.compare import options as compare_options
 
 
 def _positive(text: str) -> int:
@@ -36,6 +37,9 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
     summary = "time moegraph beside every installed peer"
     bench_options.add_to(commands.add_parser("bench", help=summary, description=summary))
+    summary = "run an engine's server with the flag off and on, and compare tokens and speed"
+    compare = commands.add_parser("compare", help=summary, description=summary)
+    compare_options.add_to(compare, _positive)
     return parser
 
 
@@ -54,6 +58,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
     if options.command == "bench":
         return _bench(parser, options)
+    if options.command == "compare":
+        from moegraph.engines.compare import command
+
+        return command.run(options)
     if options.prompt is not None and options.model is None:
         parser.error("--prompt needs --model: the built-in model has no tokenizer")
     if importlib.util.find_spec("transformers") is None:

@@ -1,0 +1,1 @@
+"""`moegraph compare`: an engine's own server with the flag off and on. It imports no engine."""
