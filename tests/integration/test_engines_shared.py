@@ -1,11 +1,22 @@
 """What the adapters share. The adapters themselves are tested in tests/engines."""
 
+import importlib.util
 import logging
+import subprocess
+import sys
+import tomllib
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 import moegraph
+from moegraph import cli
+from moegraph.engines.compare.command import report
+from moegraph.engines.compare.engines import ENGINES
+from moegraph.engines.compare.server import ServerError, serving
+from moegraph.engines.compare.workload import Measurement
 from moegraph.engines.status import Part, table, verify_hooks
 from moegraph.engines.tally import Tally
 
@@ -49,3 +60,61 @@ def test_the_tally_counts_every_row_and_limits_its_warnings(
             torch.cuda.synchronize()
     assert (tally.empty_rows, tally.nonfinite_rows) == (4, 2)
     assert [record.args for record in caplog.records] == [(2, 1), (4, 2)][:warnings]
+
+
+def test_the_plugins_import_neither_moegraph_nor_an_engine():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+    groups = project["project"]["entry-points"]
+    assert "vllm.general_plugins" in groups
+    program = (
+        "import pkgutil, sys\n"
+        "assert all(callable(pkgutil.resolve_name(name)) for name in sys.argv[1:])\n"
+        "print(*{'moegraph', 'torch', 'vllm', 'sglang'} & set(sys.modules))"
+    )
+    targets = [group["moegraph"] for group in groups.values()]
+    assert subprocess.check_output([sys.executable, "-c", program, *targets]).split() == []
+
+
+def test_compare_adds_the_flag_to_the_users_additional_config():
+    switch_on = ENGINES["vllm"].switch_on
+    assert switch_on([]) == ["--additional-config", '{"moegraph": true}']
+    assert switch_on(['--additional-config={"a": 1}', "-tp", "2"]) == [
+        *("-tp", "2", "--additional-config"),
+        '{"a": 1, "moegraph": true}',
+    ]
+    for config in ('{"moegraph": true}', "[1]", "{"):
+        with pytest.raises(ValueError, match="--additional-config"):
+            switch_on(["--additional-config", config])
+
+
+def test_compare_says_where_tokens_part(capsys):
+    off = Measurement([[1, 2, 3], [4, 5, 6], [7, 8]], {"greedy": 100.0})
+    assert report(off, off) == 0
+    assert report(off, Measurement([[1, 2, 3], [4, 0, 6], [7]], {"greedy": 150.0})) == 1
+    output = capsys.readouterr().out
+    assert "agree for 3 of 3" in output
+    assert "agree for 1 of 3" in output
+    assert "prompt 2 differs from token 2 on\n  prompt 3 differs from token 2 on" in output
+    assert ["greedy", "100.0", "150.0", "1.50"] in map(str.split, output.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("program", "timeout", "message"),
+    [
+        ("raise SystemExit('no such model')", 60, r"ended with status 1(?s:.*)no such model"),
+        ("import time; time.sleep(60)", 0.1, "not ready after 0.1 s"),
+    ],
+)
+def test_compare_reports_a_server_that_does_not_start(tmp_path, program, timeout, message):
+    engine = replace(ENGINES["vllm"], command=lambda model: [sys.executable, "-c", program])
+    with (
+        pytest.raises(ServerError, match=message),
+        serving(engine, "model", [], tmp_path / "log", timeout),
+    ):
+        pass
+
+
+@pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="vLLM is installed")
+def test_compare_needs_its_engine(capsys):
+    assert cli.main(["compare", "vllm", "model", "--server-args", "--dtype", "float32"]) == 2
+    assert "vllm is not installed" in capsys.readouterr().err

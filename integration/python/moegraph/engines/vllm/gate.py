@@ -1,0 +1,103 @@
+"""`moegraph.gate` in the place of a vLLM router's choice of experts."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
+from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
+from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
+
+import moegraph
+
+
+class Gate:
+    """Stands in for `router._compute_routing`. Load balancing and recording follow it as before.
+
+    Raises ValueError, with the reason, for a router whose formula is not one of moegraph's.
+    """
+
+    def __init__(self, router: Any, pad: Literal["mirror", "skip"] = "mirror") -> None:
+        self.pad = pad
+        self.was_called = False
+        self._router = router
+        self._biased, self._formula = _formula_of(router)
+        # With no rows, this only checks the arguments against moegraph's limits.
+        moegraph.gate(torch.empty(0, router.global_num_experts, device="cpu"), **self._formula)
+
+    def __call__(
+        self,
+        hidden_states: Tensor,
+        router_logits: Tensor,
+        indices_type: torch.dtype | None,
+        *,
+        input_ids: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        self.was_called = True
+        # -1 needs a signed type. The router converts the ids if they are not of its type.
+        if indices_type is None or (self.pad == "skip" and not indices_type.is_signed):
+            indices_type = torch.int32
+        ids, weights, _ = moegraph.gate(
+            router_logits,
+            bias=self._router.e_score_correction_bias.data if self._biased else None,
+            is_padding=get_moe_padding_mask(router_logits.shape[0]),
+            pad=self.pad,
+            index_dtype=indices_type,
+            **self._formula,
+        )
+        return weights, ids
+
+
+def gate_for(layer: Any) -> Gate:
+    """The gate of a `MoERunner`. Raises ValueError, with the reason, if it cannot have one."""
+    if layer.is_monolithic:
+        raise ValueError("the expert backend routes inside its own kernel")
+    return Gate(layer.router, "skip" if _relies_on_minus_one(layer) else "mirror")
+
+
+def _relies_on_minus_one(layer: Any) -> bool:
+    """Whether vLLM marks this layer's padded rows with -1 for a consumer that acts on the mark.
+
+    All-to-all dispatch would otherwise send those rows to other ranks, and a scale taken over a
+    whole tensor would let them change the live rows.
+    """
+    quantization = layer.routed_experts.quant_method.moe_quant_config
+    shares_a_scale = quantization is not None and any(
+        quantization.act_scale_is_tensor_wide(scale)
+        for scale in (quantization.a1_scale, quantization.a2_scale)
+    )
+    dispatches = layer.moe_config.moe_parallel_config.use_all2all_kernels
+    return bool(layer.router.masks_padding and (dispatches or shares_a_scale))
+
+
+def _formula_of(router: Any) -> tuple[bool, dict[str, Any]]:
+    """Whether the router applies a bias, and the other arguments of `moegraph.gate`."""
+    routing = getattr(type(router), "_compute_routing", None)
+    on_cpu = routing is CPURouter._compute_routing
+    known = FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter
+    if not on_cpu and all(routing is not kind._compute_routing for kind in known):
+        raise ValueError(f"{type(router).__name__} has a formula of its own")
+    if getattr(router, "custom_routing_function", None) is not None:
+        raise ValueError("the model has a routing function of its own")
+    if getattr(router, "_hash_indices_table", None) is not None or router.bias_vl is not None:
+        raise ValueError("the routing depends on the token ids")
+    if getattr(router, "num_fused_shared_experts", 0):
+        raise ValueError("shared experts are fused into the router")
+
+    formula = {"k": router.top_k, "scoring": router.scoring_func, "renormalize": router.renormalize}
+    grouped = routing is GroupedTopKRouter._compute_routing or (on_cpu and router.use_grouped_topk)
+    # These two ignore any bias and scale.
+    plain_on_cpu = on_cpu and not grouped and router.scoring_func == "softmax"
+    if routing is FusedTopKRouter._compute_routing or plain_on_cpu:
+        return False, formula
+
+    biased = router.e_score_correction_bias is not None
+    formula["scale"] = router.routed_scaling_factor
+    if grouped:
+        if router.num_expert_group >= router.global_num_experts:
+            raise ValueError("its groups have no more than one expert")
+        formula["groups"], formula["top_groups"] = router.num_expert_group, router.topk_group
+        formula["group_score"] = "top2" if biased else "max"
+    return biased, formula

@@ -1,0 +1,136 @@
+"""Puts moegraph into a vLLM worker, and logs what its warm-up then ran."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from vllm import _custom_ops
+from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+from moegraph import _native
+from moegraph.engines.status import Part, table
+from moegraph.engines.tally import Tally
+from moegraph.engines.vllm import ENGINE
+from moegraph.engines.vllm.alignment import Aligner
+from moegraph.engines.vllm.gate import Gate, gate_for
+from moegraph.engines.vllm.sampler import Draw
+
+# vLLM shows only what is logged under its own name.
+_logger = init_logger("vllm.moegraph")
+
+
+def attach(worker: Any) -> None:
+    """Called when a worker has been made, before it has a device or a model."""
+    platform = worker.current_platform
+    if not (platform.is_cpu() or (platform.is_cuda() and _native.WITH_CUDA)):
+        built_for = "the CPU and NVIDIA GPUs" if _native.WITH_CUDA else "the CPU alone"
+        raise RuntimeError(
+            f"moegraph was built for {built_for}, but vLLM runs on {platform.device_name}"
+        )
+    adapter = _Adapter(worker)
+    worker.load_model = _followed_by(worker.load_model, adapter.install)
+    worker.compile_or_warm_up_model = _followed_by(worker.compile_or_warm_up_model, adapter.report)
+
+
+def _followed_by(method: Callable[..., Any], sequel: Callable[[], None]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def both(*args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        sequel()
+        return result
+
+    return both
+
+
+class _Adapter:
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._aligner = Aligner()
+        # Each is what was installed, or else the reason why not.
+        self._gates: list[Gate | str] = []
+        self._draw: Draw | str = "the model has not been loaded"
+
+    def install(self) -> None:
+        """Runs when the backends have been chosen, and nothing is compiled or captured yet."""
+        _custom_ops.moe_align_block_size = self._aligner
+        layers = self._worker.compilation_config.static_forward_context.values()
+        self._gates = [_install_gate(layer) for layer in layers if isinstance(layer, MoERunner)]
+        self._draw = _install_draw(self._worker.model_runner.sampler)
+
+    def report(self) -> None:
+        if isinstance(self._draw, Draw):
+            # Only now: the warm-up samples from logits that mean nothing.
+            self._draw.tally = Tally(_logger)
+        gate, alignment = self._gate_part(), self._alignment_part()
+        graphs = self._graphs_part(gate.active or alignment.active)
+        sampler = self._sampler_part()
+        _logger.info(
+            "%s", table(ENGINE, gate=gate, alignment=alignment, sampler=sampler, graphs=graphs)
+        )
+
+    def _is_used(self, hook: Gate | Aligner) -> bool:
+        """A model or backend can go round a hook. Only vLLM's CPU worker may skip the warm-up."""
+        warmed_up = getattr(self._worker, "_should_warm_up_model", lambda: True)()
+        return hook.was_called or not warmed_up
+
+    def _outcome(self, gate: Gate | str) -> str:
+        if isinstance(gate, str):
+            return f"stay vLLM's: {gate}"
+        if not self._is_used(gate):
+            return "did not call their router during the warm-up"
+        return "(padded rows get -1)" if gate.pad == "skip" else "(padded rows follow row 0)"
+
+    def _gate_part(self) -> Part:
+        if not self._gates:
+            return Part(False, "this worker has none of vLLM's MoE layers")
+        outcomes = Counter(map(self._outcome, self._gates))
+        total = len(self._gates)
+        return Part(
+            any(isinstance(gate, Gate) and self._is_used(gate) for gate in self._gates),
+            "; ".join(f"{count} of {total} layers {what}" for what, count in outcomes.items()),
+        )
+
+    def _alignment_part(self) -> Part:
+        if self._is_used(self._aligner):
+            return Part(True, "stable, wherever the expert backend calls moe_align_block_size")
+        return Part(False, "no expert backend called moe_align_block_size during the warm-up")
+
+    def _sampler_part(self) -> Part:
+        if isinstance(self._draw, str):
+            return Part(False, self._draw)
+        detail = "launched directly, since the logits have no fixed address"
+        if self._worker.speculative_config is not None:
+            detail += "; steps with draft tokens use vLLM's rejection sampler"
+        return Part(True, detail)
+
+    def _graphs_part(self, holds_moegraph: bool) -> Part:
+        mode = self._worker.compilation_config.cudagraph_mode
+        if self._worker.current_platform.is_cpu():
+            return Part(False, "vLLM captures none on a CPU")
+        if mode is None or mode.name == "NONE":
+            return Part(False, "vLLM's CUDA graphs are switched off")
+        if not holds_moegraph:
+            return Part(False, "vLLM's graphs hold neither the gate nor the alignment")
+        return Part(True, f"vLLM's own ({mode.name})")
+
+
+def _install_gate(layer: Any) -> Gate | str:
+    try:
+        gate = gate_for(layer)
+    except ValueError as reason:
+        return str(reason)
+    layer.router._compute_routing = gate
+    return gate
+
+
+def _install_draw(sampler: Any) -> Draw | str:
+    if sampler is None:
+        return "this worker samples no tokens"
+    try:
+        draw = Draw(sampler)
+    except ValueError as reason:
+        return str(reason)
+    sampler.sample = draw
+    return draw
