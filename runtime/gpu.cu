@@ -1,6 +1,5 @@
 #include <map>
 #include <mutex>
-#include <string>
 
 #include "moegraph/detail/gpu.h"
 #include "moegraph/detail/launch.cuh"
@@ -25,14 +24,6 @@ GpuTraits query_traits(int device) {
 }
 
 }  // namespace
-
-void check_cuda(cudaError_t status, const char* what) {
-  if (status == cudaSuccess) return;
-  const std::string message =
-      std::string("moegraph: ") + what + " failed: " + cudaGetErrorString(status);
-  cudaGetLastError();
-  throw CudaError(message);
-}
 
 DeviceGuard::DeviceGuard(int device) : device_(device) {
   check_cuda(cudaGetDevice(&previous_), "cudaGetDevice");

@@ -24,6 +24,7 @@ nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moe
   module.cpp
   op_arguments.cpp
   op_library.cpp
+  support_binding.cpp
   sweep_binding.cpp
   torch_stream.cpp)
 

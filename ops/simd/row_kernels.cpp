@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "moegraph/detail/simd_target.h"
+
 namespace moegraph::detail {
 namespace {
 
@@ -24,6 +26,8 @@ std::vector<const RowKernels*> supported_row_kernels() {
 }
 
 const RowKernels& row_kernels() { return *chosen().load(std::memory_order_relaxed); }
+
+std::string_view simd_target() { return row_kernels().name; }
 
 void use_row_kernels(const RowKernels& kernels) { chosen() = &kernels; }
 

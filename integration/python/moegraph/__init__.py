@@ -1,8 +1,6 @@
 """MoE routing and sampling kernels, and piecewise graph capture around them."""
 
-import torch  # noqa: F401  (loads the libtorch that the native module links)
-
-from moegraph import _native  # noqa: F401
+from moegraph import _requirements  # noqa: F401  (first: all else needs the native module)
 from moegraph.capture import CaptureError, Pool, Step, eager, graphed, live_count, live_rows, whole
 from moegraph.checking import Finding, Report, check
 from moegraph.engines import enable

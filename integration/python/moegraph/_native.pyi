@@ -158,3 +158,12 @@ class Manager:
 
     def reset(self) -> None:
         """Frees the graphs; the counts of calls stay."""
+
+class GpuSupport:
+    driver_version: int
+    toolkit_version: int
+    architectures: list[int]
+
+def simd_target() -> str: ...
+def gpu_support() -> GpuSupport: ...
+def require_gpu(device: int, /) -> None: ...

@@ -40,6 +40,8 @@ def _parser() -> argparse.ArgumentParser:
     summary = "run an engine's server with the flag off and on, and compare tokens and speed"
     compare = commands.add_parser("compare", help=summary, description=summary)
     compare_options.add_to(compare, _positive)
+    summary = "show what is installed, and test the kernels on this machine"
+    commands.add_parser("doctor", help=summary, description=summary)
     return parser
 
 
@@ -56,6 +58,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, or 1 if moegraph gave a wrong result. Exits with 2 if a command cannot start."""
     parser = _parser()
     options = parser.parse_args(argv)
+    if options.command == "doctor":
+        from moegraph import doctor
+
+        return doctor.run()
     if options.command == "bench":
         return _bench(parser, options)
     if options.command == "compare":

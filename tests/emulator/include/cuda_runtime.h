@@ -11,6 +11,8 @@
 
 // NOLINTBEGIN(readability-identifier-naming): CUDA's own names
 
+#define __CUDA_ARCH_LIST__ 800, 900
+
 template <class Params>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params),
                                const std::type_identity_t<Params>& params) {
