@@ -18,7 +18,9 @@ moegraph_add_layer(ops
     dispatch/dispatch.cpp dispatch/cpu.cpp
     sample/sample.cpp sample/cpu.cpp
     history/history.cpp
+    tally/tally.cpp
   CUDA_SOURCES
     gate/cuda.cu align/cuda.cu route/cuda.cu dispatch/cuda.cu sample/cuda.cu history/cuda.cu
+    tally/cuda.cu
   DEPENDS runtime)
 target_include_directories(moegraph_ops_host SYSTEM PRIVATE ${MOEGRAPH_HIGHWAY_INCLUDE_DIR})

@@ -21,6 +21,7 @@ set(test_sources
   ops/sample_distribution_test.cpp
   ops/sample_test.cpp
   ops/sampling_refusals_test.cpp
+  ops/tally_test.cpp
   ops/wide_offsets_test.cpp
   runtime/checker_test.cpp
   runtime/float16_test.cpp
@@ -92,10 +93,11 @@ if(MOEGRAPH_CUDA)
 
   moegraph_add_test_program(moegraph_tests_asan
     LINK moegraph_asan_kernels ${host_objects}
-    FILTER EmulatorDeathTest.* Plans.* RandomCases.* Dispatch.* Staging.*)
+    FILTER EmulatorDeathTest.* Plans.* RandomCases.* Dispatch.* Staging.* Tallies.*)
   moegraph_add_test_program(moegraph_tests_tsan
     LINK moegraph_tsan_kernels ${host_objects}
-    FILTER EmulatorDeathTest.* Plans.* Dispatch.GathersElements* Dispatch.Wild* Staging.*_sm90)
+    FILTER EmulatorDeathTest.* Plans.* Dispatch.GathersElements* Dispatch.Wild* Staging.*_sm90
+      Tallies.*_sm90)
   # Each takes another schedule. ThreadSanitizer cannot see the barriers of OpenMP.
   set_tests_properties(moegraph_tests_asan PROPERTIES ENVIRONMENT MOEGRAPH_EMULATOR_SEED=1)
   set_tests_properties(moegraph_tests_tsan PROPERTIES

@@ -146,6 +146,10 @@ inline unsigned atomicAdd(unsigned* address, unsigned value) {
   return std::atomic_ref(*address).fetch_add(value, std::memory_order_relaxed);
 }
 
+inline unsigned long long atomicAdd(unsigned long long* address, unsigned long long value) {
+  return std::atomic_ref(*address).fetch_add(value, std::memory_order_relaxed);
+}
+
 inline int atomicAdd(int* address, int value) {
   return static_cast<int>(
       atomicAdd(reinterpret_cast<unsigned*>(address), static_cast<unsigned>(value)));
