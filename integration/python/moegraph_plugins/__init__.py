@@ -1,4 +1,4 @@
-"""The entry points that inference engines call in every process, whether switched on or not.
+"""Entry points: the command, and the plugins that engines call whether switched on or not.
 
 They live outside `moegraph` because importing that package loads the native library.
 """
