@@ -11,6 +11,21 @@
 namespace moegraph::detail {
 namespace {
 
+thread_local bool capturing = false;
+
+// Sets a flag for the length of a scope.
+class Setting {
+ public:
+  Setting(bool& flag, bool value) : flag_(flag), before_(std::exchange(flag, value)) {}
+  ~Setting() { flag_ = before_; }
+  Setting(const Setting&) = delete;
+  Setting& operator=(const Setting&) = delete;
+
+ private:
+  bool& flag_;
+  bool before_;
+};
+
 // Runs `body`, and `undo` if it throws. The first failure is the cause, so it is the one reported.
 template <class Body, class Undo>
 auto with_undo(const Body& body, const Undo& undo) {
@@ -36,7 +51,10 @@ std::vector<Tensor> tensors_of(std::span<const Value> values) {
 
 }  // namespace
 
+bool Call::is_capturing_on_this_thread() { return capturing; }
+
 Outputs Call::capture(const Step& step) {
+  const Setting within(capturing, true);
   const auto both_passes = [&] {
     Outputs produced = run_pass(Pass::kWarmUp, step);
     record(step);
@@ -107,24 +125,36 @@ std::vector<Tensor> Call::eager(Break work) {
   if (pass_ == Pass::kEager) return tensors_of(run_first_break(work, index));
   if (pass_ == Pass::kWarmUp) {
     graph_.gaps.push_back({.buffers = run_first_break(work, index)});
-    return tensors_of(graph_.gaps.back().buffers);
+    std::vector<Tensor> results = tensors_of(graph_.gaps.back().buffers);
+    // The recording needs only their layouts.
+    for (Value& buffer : graph_.gaps.back().buffers) buffer.tensor.owner.reset();
+    return results;
   }
   if (index >= graph_.gaps.size()) {
     refuse("the step reached more breaks while recording than the {} of its warm-up",
            graph_.gaps.size());
   }
+  return record_break(graph_.gaps[index], std::move(work));
+}
+
+// A break's results are intermediates like any other, so layers and buckets share their memory.
+std::vector<Tensor> Call::record_break(Gap& gap, Break work) {
   end_segment();
-  graph_.gaps[index].work = std::move(work);
+  gap.work = std::move(work);
   begin_segment();
-  return tensors_of(graph_.gaps[index].buffers);
+  std::vector<Tensor> results;
+  for (Value& buffer : gap.buffers) {
+    results.push_back(backend_.allocate_intermediate(buffer.tensor.dtype, buffer.tensor.shape));
+    buffer.tensor = backend_.pin(results.back());
+  }
+  return results;
 }
 
 std::vector<Value> Call::run_break(const Break& work) {
   const NvtxRange range("moegraph::break");
-  in_break_ = true;
-  std::vector<Value> results = with_undo([&] { return work(*this); }, [&] { in_break_ = false; });
-  in_break_ = false;
-  return results;
+  const Setting within(in_break_, true);
+  const Setting outside(capturing, false);
+  return work(*this);
 }
 
 // Only now are the shapes of its buffers known.
@@ -136,8 +166,7 @@ std::vector<Value> Call::run_first_break(const Break& work, std::size_t index) {
   std::vector<Value> buffers;
   buffers.reserve(results.size());
   for (const Value& result : results) {
-    buffers.push_back(
-        {backend_.allocate(result.tensor.dtype, padded_shape(result, rows())), result.whole});
+    buffers.push_back({allocate(result.tensor.dtype, padded_shape(result, rows())), result.whole});
   }
   store_break_results(results, buffers, index);
   return buffers;
@@ -162,7 +191,8 @@ std::int64_t Call::live_count() const {
 }
 
 Tensor Call::allocate(DType dtype, const Dims& shape) {
-  if (in_break_ || pass_ == Pass::kEager) return backend_.allocate(dtype, shape);
+  if (pass_ == Pass::kEager) return backend_.allocate(dtype, shape);
+  if (in_break_) return backend_.allocate_transient(dtype, shape);
   return backend_.allocate_intermediate(dtype, shape);
 }
 

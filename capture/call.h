@@ -13,6 +13,9 @@ class Call final : public Frame {
   Call(Backend& backend, Graph& graph, std::int64_t live)
       : backend_(backend), graph_(graph), live_(live) {}
 
+  // Within a warm-up or a recording, and not in one of its breaks.
+  static bool is_capturing_on_this_thread();
+
   Outputs run_eagerly(const Step& step) { return run_pass(Pass::kEager, step); }
 
   // Fills the graph, and returns what the warm-up produced.
@@ -36,6 +39,7 @@ class Call final : public Frame {
   void begin_segment();
   void end_segment();
 
+  std::vector<Tensor> record_break(Gap& gap, Break work);
   std::vector<Value> run_break(const Break& work);
   std::vector<Value> run_first_break(const Break& work, std::size_t index);
   void store_break_results(std::span<const Value> results, std::span<const Value> buffers,

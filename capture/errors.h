@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -22,6 +24,14 @@ template <class... Args>
 [[noreturn]] void refuse(fmt::format_string<Args...> message, Args&&... args) {
   throw CaptureError(formatted("moegraph.{}: {}", kCaptureOperation,
                                formatted(message, std::forward<Args>(args)...)));
+}
+
+inline std::int64_t checked_bytes(DType dtype, const Dims& shape) {
+  if (std::ranges::any_of(shape, [](std::int64_t size) { return size < 0; })) {
+    capture_checker().fail("a step allocated shape {}; expected no negative size",
+                           to_string(shape));
+  }
+  return shape.product() * size_of(dtype);
 }
 
 // A name for a check that runs on every replay, formatted without the heap.

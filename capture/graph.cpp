@@ -36,15 +36,24 @@ Dims padded_shape(const Value& value, std::int64_t rows) {
   return shape;
 }
 
-Graph::Graph(Backend& backend, std::span<const Value> given, std::int64_t bucket, bool is_static)
+Graph::Graph(Backend& backend, std::span<const Value> given, std::int64_t bucket, bool is_static,
+             const Graph* donor)
     : rows(bucket),
       has_static_arguments(is_static),
       written(given.size()),
       live_rows(backend.allocate(DType::kInt32, {1})) {
   arguments.reserve(given.size());
   for (const Value& value : given) {
-    arguments.push_back(is_static ? backend.allocate(value.tensor.dtype, padded_shape(value, rows))
-                                  : value.tensor);
+    const Dims shape = padded_shape(value, rows);
+    if (!is_static) {
+      arguments.push_back(value.tensor);
+    } else if (donor != nullptr) {
+      arguments.push_back(donor->arguments[arguments.size()]);
+      arguments.back().shape = shape;
+    } else {
+      arguments.push_back(backend.allocate(value.tensor.dtype, shape));
+      bytes += shape.product() * size_of(value.tensor.dtype);
+    }
   }
 }
 
@@ -78,7 +87,7 @@ void Graph::deliver(Backend& backend, const Outputs& produced, std::span<const V
     if (borrow && can_lend(result, given)) {
       results.tensors.push_back(std::move(result));
     } else {
-      results.tensors.push_back(backend.allocate(result.dtype, result.shape));
+      results.tensors.push_back(backend.allocate_transient(result.dtype, result.shape));
       stager.copy_in(result, results.tensors.back());
     }
   }

@@ -13,13 +13,15 @@ namespace moegraph::detail {
 
 struct Gap {
   Break work;
-  std::vector<Value> buffers;  // where its results go, for the next segment to read
+  std::vector<Value> buffers;  // in the pool: where its results go, for the next segment to read
 };
 
 // All that a replay needs. An eager run makes one for itself, without segments.
 struct Graph {
-  // Without `is_static`, the step works on the caller's arguments themselves.
-  Graph(Backend& backend, std::span<const Value> given, std::int64_t bucket, bool is_static);
+  // Without `is_static`, the step works on the caller's arguments themselves. With a `donor`, a
+  // graph for the same arguments and no fewer rows, it takes the first rows of that one's buffers.
+  Graph(Backend& backend, std::span<const Value> given, std::int64_t bucket, bool is_static,
+        const Graph* donor = nullptr);
 
   // Copies the arguments, resets their padding and sets the live count.
   void stage(Backend& backend, std::span<const Value> given, std::int64_t live) const;
@@ -36,6 +38,7 @@ struct Graph {
   std::vector<std::unique_ptr<Segment>> segments;  // around and between the gaps; null if empty
   std::vector<Gap> gaps;
   Outputs outputs;
+  std::int64_t bytes = 0;  // what it added to the memory that was held before
 
  private:
   bool can_lend(const TensorView& result, std::span<const Value> given) const;

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "backends/release.h"
 #include "errors.h"
 #include "moegraph/detail/portable.h"
-#include "moegraph/memory.h"
 
 namespace moegraph::detail {
 namespace {
@@ -19,12 +19,13 @@ void Arena::rewind() {
   used_ = 0;
 }
 
+void Arena::shrink_to(std::int64_t capacity) {
+  for (; capacity_ > capacity; chunks_.pop_back()) capacity_ -= chunks_.back().numel();
+  rewind();
+}
+
 std::optional<Tensor> Arena::take(DType dtype, const Dims& shape, bool may_grow) {
-  if (std::ranges::any_of(shape, [](std::int64_t size) { return size < 0; })) {
-    capture_checker().fail("a step allocated shape {}; expected no negative size",
-                           to_string(shape));
-  }
-  const std::int64_t bytes = round_up(shape.product() * size_of(dtype), kAlignment);
+  const std::int64_t bytes = round_up(checked_bytes(dtype, shape), kAlignment);
   for (; current_ < chunks_.size() && used_ + bytes > chunks_[current_].numel(); ++current_) {
     used_ = 0;
   }
@@ -32,7 +33,7 @@ std::optional<Tensor> Arena::take(DType dtype, const Dims& shape, bool may_grow)
     if (!may_grow) return std::nullopt;
     // Doubling keeps the chunks few, and what is skipped at their ends in proportion.
     const std::int64_t size = std::max({bytes, capacity_, kSmallestChunk});
-    chunks_.push_back(allocate(device_, DType::kUInt8, {size}));
+    chunks_.push_back(allocate_releasable(device_, DType::kUInt8, {size}));
     capacity_ += size;
   }
   const Tensor& chunk = chunks_[current_];

@@ -15,7 +15,11 @@ class Arena {
  public:
   explicit Arena(Device device) : device_(device) {}
 
+  std::int64_t capacity() const { return capacity_; }
   void rewind();
+
+  // Back to a capacity that it had before. No graph may use what came since.
+  void shrink_to(std::int64_t capacity);
 
   // Nothing if the arena would have to grow and may not.
   std::optional<Tensor> take(DType dtype, const Dims& shape, bool may_grow);

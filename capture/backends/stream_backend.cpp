@@ -1,8 +1,9 @@
 #include <utility>
 
 #include "backends/arena.h"
+#include "backends/recycler.h"
+#include "backends/release.h"
 #include "errors.h"
-#include "moegraph/memory.h"
 #include "moegraph/stream_backends.h"
 
 namespace moegraph {
@@ -14,17 +15,37 @@ class PooledSegment final : public Segment {
   PooledSegment(std::shared_ptr<detail::Arena> arena, std::unique_ptr<Segment> work)
       : arena_(std::move(arena)), work_(std::move(work)) {}
 
+  ~PooledSegment() override { detail::release(std::move(work_)); }
+  PooledSegment(const PooledSegment&) = delete;
+  PooledSegment& operator=(const PooledSegment&) = delete;
+
   void launch() override { work_->launch(); }
 
  private:
   std::shared_ptr<detail::Arena> arena_;
-  std::unique_ptr<Segment> work_;
+  std::shared_ptr<Segment> work_;
 };
 
 }  // namespace
 
 Tensor StreamBackend::allocate(DType dtype, const Dims& shape) {
-  return moegraph::allocate(stream().device(), dtype, shape);
+  return detail::allocate_releasable(stream().device(), dtype, shape);
+}
+
+Tensor StreamBackend::allocate_transient(DType dtype, const Dims& shape) {
+  if (!recycler_) recycler_ = std::make_shared<detail::Recycler>(stream().device());
+  return recycler_->take(dtype, shape);
+}
+
+void StreamBackend::release_transients() { recycler_.reset(); }
+
+std::int64_t StreamBackend::pool_bytes() {
+  const auto arena = shared_arena_.lock();
+  return arena ? arena->capacity() : 0;
+}
+
+void StreamBackend::undo_pool_growth() {
+  if (const auto arena = shared_arena_.lock()) arena->shrink_to(capacity_before_);
 }
 
 Tensor StreamBackend::allocate_intermediate(DType dtype, const Dims& shape) {
@@ -39,13 +60,18 @@ Tensor StreamBackend::allocate_intermediate(DType dtype, const Dims& shape) {
 void StreamBackend::begin_capture() {
   arena_ = shared_arena_.lock();
   if (!arena_) shared_arena_ = arena_ = std::make_shared<detail::Arena>(stream().device());
+  capacity_before_ = arena_->capacity();
 }
 
-void StreamBackend::end_capture() { arena_.reset(); }
+void StreamBackend::end_capture() {
+  detail::resume_releases();
+  arena_.reset();
+}
 
 void StreamBackend::begin_pass() { arena_->rewind(); }
 
 void StreamBackend::begin_segment() {
+  detail::hold_releases();
   start_recording();
   recording_ = true;
 }

@@ -20,6 +20,8 @@ nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moe
   capture_backend.cpp
   capture_binding.cpp
   capture_frame.cpp
+  capture_places.cpp
+  capture_stats.cpp
   capture_tensors.cpp
   module.cpp
   op_arguments.cpp

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "capture_references.h"
 #include "moegraph/backend.h"
@@ -14,8 +15,8 @@ class PythonBackend final : public Backend {
   // The backend's lock, for one manager: what the backend creates meanwhile goes on its list.
   class Use {
    public:
-    Use(PythonBackend& backend, References& references);
-    ~Use() { backend_.references_ = previous_; }
+    Use(PythonBackend& backend, References& references, nb::handle key = {});
+    ~Use();
     Use(const Use&) = delete;
     Use& operator=(const Use&) = delete;
 
@@ -23,12 +24,16 @@ class PythonBackend final : public Backend {
     PythonBackend& backend_;
     std::unique_lock<std::recursive_mutex> lock_;
     References* previous_;
+    nb::handle previous_key_;
   };
 
   PythonBackend(nb::handle device, nb::object recorder);
 
   // Under the lock, before a manager submits anything.
-  void begin_call() { recorder_.attr("begin_call")(); }
+  void begin_call();
+
+  // The key of the call in progress.
+  nb::handle key() const { return key_; }
 
   Stream stream() override;
   Tensor allocate(DType dtype, const Dims& shape) override;
@@ -38,14 +43,22 @@ class PythonBackend final : public Backend {
   void begin_segment() override { recorder_.attr("begin_segment")(); }
   std::unique_ptr<Segment> end_segment() override;
   void abort_segment() override { recorder_.attr("abort_segment")(); }
+  Tensor allocate_transient(DType dtype, const Dims& shape) override;
+  Tensor pin(const Tensor& intermediate) override;
+  std::int64_t pool_bytes() override;
+  void undo_pool_growth() override { recorder_.attr("undo_pool_growth")(); }
 
   int traverse(visitproc visit, void* arg) const;
   void clear() { recorder_ = nb::none(); }
 
  private:
+  Tensor allocate_by(nb::handle method, DType dtype, const Dims& shape);
+
   Device device_;
   nb::object recorder_;
   References* references_ = nullptr;
+  nb::handle key_;
+  std::optional<CUstream_st*> last_stream_;
 };
 
 }  // namespace moegraph::python

@@ -8,6 +8,8 @@
 
 #include "capture_backend.h"
 #include "capture_frame.h"
+#include "capture_places.h"
+#include "capture_stats.h"
 #include "capture_tensors.h"
 #include "moegraph/manager.h"
 
@@ -18,49 +20,60 @@ using nb::literals::operator""_a;
 
 class PythonManager {
  public:
-  PythonManager(PythonBackend& backend, std::vector<std::int64_t> buckets, std::int64_t max_graphs)
-      : backend_(backend),
-        manager_(std::make_unique<Manager>(
-            std::shared_ptr<Backend>(references_.hold(nb::find(backend)), &backend),
-            ManagerOptions{Buckets(std::move(buckets)), max_graphs})) {}
+  PythonManager(PythonBackend& backend, std::vector<std::int64_t> buckets, std::int64_t max_graphs,
+                std::optional<std::int64_t> memory_budget, bool debug, nb::handle warn)
+      : backend_(backend) {
+    ManagerOptions options{Buckets(std::move(buckets)), max_graphs, memory_budget, debug};
+    if (!warn.is_none()) {
+      options.warn = [this, held = references_.hold(warn)](const Warning& warning) {
+        nb::handle(held.get())(warning.cause, warning.message.c_str(), warning.argument,
+                               backend_.key(), keys_.keys());
+      };
+    }
+    manager_ = std::make_unique<Manager>(
+        std::shared_ptr<Backend>(references_.hold(nb::find(backend)), &backend),
+        std::move(options));
+  }
 
   nb::tuple run(const nb::callable& step, nb::handle arguments, nb::handle key,
                 std::optional<std::int64_t> bucket, bool borrow) {
     Manager& manager = this->manager();
-    const PythonBackend::Use use(backend_, references_);
-    backend_.begin_call();
-    const nb::object known = keys_.get(key, nb::none());
-    const std::uint64_t number = known.is_none() ? next_key_++ : nb::cast<std::uint64_t>(known);
+    const PythonBackend::Use use(backend_, references_, key);
+    const std::uint64_t number = begin_call(key);
     const Results results =
         manager.run([&](Frame& frame) { return run_step(step, frame, references_); },
                     to_values(arguments, references_), {number, bucket, borrow});
-    if (results.pass == Pass::kWarmUp) {
-      if (manager.stats().graphs == 1) keys_.clear();  // the others, if any, were stale
-      keys_[key] = number;
-    }
+    if (results.pass == Pass::kWarmUp) keep_key(key, number);
 
     nb::list tensors;
     for (const Tensor& result : results.tensors) {
-      const nb::object tensor = to_python(result);
-      tensors.append(borrow && result.rank() > 0 ? tensor.attr("narrow")(0, 0, result.shape[0])
-                                                 : tensor);
+      tensors.append(borrow ? view_in_python(result) : to_python(result));
     }
     return nb::make_tuple(tensors, to_python(results.companion.get()));
+  }
+
+  void capture(const nb::callable& step, nb::handle examples, nb::handle key,
+               const nb::callable& progress) {
+    Manager& manager = this->manager();
+    const PythonBackend::Use use(backend_, references_, key);
+    const std::uint64_t number = begin_call(key);
+    bool has_run = false;
+    const auto run_pass = [&](Frame& frame) {
+      has_run = true;
+      return run_step(step, frame, references_);
+    };
+    manager.capture(run_pass, to_values(examples, references_), number,
+                    [&](std::int64_t done, std::int64_t total) {
+                      // After each bucket, since the next may fail.
+                      if (std::exchange(has_run, false)) keep_key(key, number);
+                      progress(done, total);
+                    });
   }
 
   nb::dict stats() {
     const Manager& manager = this->manager();
     const PythonBackend::Use use(backend_, references_);
-    const Stats stats = manager.stats();
-    nb::dict counts;
-    counts["captures"] = stats.captures;
-    counts["replays"] = stats.replays;
-    counts["eager_runs"] = stats.eager_runs;
-    counts["padded_rows"] = stats.padded_rows;
-    counts["invalidations"] = stats.invalidations;
-    counts["graphs"] = stats.graphs;
-    counts["segments"] = stats.segments;
-    return counts;
+    return to_python(manager.stats());
   }
 
   void reset() {
@@ -84,11 +97,25 @@ class PythonManager {
     return *manager_;
   }
 
+  // Returns the number that stands for `key`.
+  std::uint64_t begin_call(nb::handle key) {
+    backend_.begin_call();
+    const nb::object known = keys_.get(key, nb::none());
+    return known.is_none() ? next_key_++ : nb::cast<std::uint64_t>(known);
+  }
+
+  void keep_key(nb::handle key, std::uint64_t number) {
+    const std::int64_t invalidations = manager_->stats().invalidations;
+    if (std::exchange(invalidations_, invalidations) != invalidations) keys_.clear();
+    keys_[key] = number;
+  }
+
   References references_;
   PythonBackend& backend_;
   std::unique_ptr<Manager> manager_;
-  nb::dict keys_;  // only those that have a graph, so that max_graphs bounds them too
+  nb::dict keys_;  // only those that were captured, so that max_graphs bounds them too
   std::uint64_t next_key_ = 0;
+  std::int64_t invalidations_ = 0;  // when a key was last kept
 };
 
 }  // namespace
@@ -98,6 +125,13 @@ void bind_capture(nb::module_& module) {
   const nb::exception<CaptureError> error(module, "CaptureError", PyExc_RuntimeError);
   error.attr("__doc__") = "A step did something that a replay could not repeat.";
   bind_frame(module);
+  bind_places(module);
+
+  nb::enum_<Warning::Cause>(module, "WarningCause")
+      .value("MEMORY_BUDGET", Warning::Cause::kMemoryBudget)
+      .value("TOO_MANY_BUCKETS", Warning::Cause::kTooManyBuckets)
+      .value("CHANGING_KEY", Warning::Cause::kChangingKey)
+      .value("CHANGING_ARGUMENT", Warning::Cause::kChangingArgument);
 
   const ManagerOptions defaults;
   const nb::tuple default_buckets = to_python(defaults.buckets.sizes());
@@ -108,10 +142,13 @@ void bind_capture(nb::module_& module) {
       .def(nb::init<nb::handle, nb::object>(), "device"_a, "recorder"_a);
 
   nb::class_<PythonManager>(module, "Manager", collectable<PythonManager>())
-      .def(nb::init<PythonBackend&, std::vector<std::int64_t>, std::int64_t>(), "backend"_a,
-           "buckets"_a = default_buckets, "max_graphs"_a = defaults.max_graphs)
+      .def(nb::init<PythonBackend&, std::vector<std::int64_t>, std::int64_t,
+                    std::optional<std::int64_t>, bool, nb::handle>(),
+           "backend"_a, "buckets"_a = default_buckets, "max_graphs"_a = defaults.max_graphs,
+           "memory_budget"_a = nb::none(), "debug"_a = false, "warn"_a = nb::none())
       .def("run", &PythonManager::run, "step"_a, "arguments"_a, "key"_a = nb::none(),
            "bucket"_a = nb::none(), "borrow"_a = false)
+      .def("capture", &PythonManager::capture, "step"_a, "examples"_a, "key"_a.none(), "progress"_a)
       .def("stats", &PythonManager::stats)
       .def("reset", &PythonManager::reset);
 }

@@ -15,7 +15,8 @@ class PythonCompanion final : public Companion {
 
   nb::handle object() const { return object_.get(); }
   bool is_stale() const override {
-    return static_cast<bool>(nb::bool_(object().attr("is_stale")()));
+    static const nb::handle name = intern("is_stale");
+    return static_cast<bool>(nb::bool_(object().attr(name)()));
   }
 
  private:

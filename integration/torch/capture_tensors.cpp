@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 #include <string>
+
+#include "capture_places.h"
 #include "moegraph/detail/format.h"
 
 namespace moegraph::python {
@@ -14,10 +16,9 @@ namespace {
 struct Torch {
   nb::handle tensor_type;
   std::array<nb::handle, static_cast<std::size_t>(DType::kComplex128) + 1> dtypes;
-  nb::handle data_ptr, shape, stride, dtype, device, type, index, is_conj, is_neg;
+  nb::handle data_ptr, shape, stride, dtype, device, type, index, is_conj, is_neg, detach,
+      as_strided;
 } torch;
-
-nb::handle intern(const char* name) { return PyUnicode_InternFromString(name); }
 
 std::string message(std::string_view subject, nb::handle received, std::string_view expected) {
   return detail::formatted("moegraph.graphed: {} is {}; expected {}", subject,
@@ -74,6 +75,8 @@ void import_torch_types() {
   torch.index = intern("index");
   torch.is_conj = intern("is_conj");
   torch.is_neg = intern("is_neg");
+  torch.detach = intern("detach");
+  torch.as_strided = intern("as_strided");
 }
 
 Device to_device(nb::handle device) {
@@ -97,10 +100,17 @@ Tensor to_tensor(nb::handle tensor, References& references) {
   }
   Tensor result;
   result.dtype = to_dtype(tensor.attr(torch.dtype));
-  result.device = to_device(tensor.attr(torch.device));
-  result.shape = to_dims(tensor.attr(torch.shape));
-  result.strides = to_dims(tensor.attr(torch.stride)());
-  result.data = PyLong_AsVoidPtr(tensor.attr(torch.data_ptr)().ptr());
+  if (const std::optional<Place> place = find_place(tensor)) {
+    result.device = place->device;
+    result.shape = Dims(place->shape);
+    result.strides = Dims(place->strides);
+    result.data = place->data;
+  } else {
+    result.device = to_device(tensor.attr(torch.device));
+    result.shape = to_dims(tensor.attr(torch.shape));
+    result.strides = to_dims(tensor.attr(torch.stride)());
+    result.data = PyLong_AsVoidPtr(tensor.attr(torch.data_ptr)().ptr());
+  }
   result.owner = references.hold(tensor);
   return result;
 }
@@ -130,6 +140,15 @@ nb::tuple to_python(std::span<const std::int64_t> sizes) {
 
 nb::object to_python(const Tensor& tensor) {
   return nb::borrow(static_cast<PyObject*>(tensor.owner.get()));
+}
+
+nb::object view_in_python(const Tensor& tensor) {
+  const nb::object object = to_python(tensor);
+  const std::optional<Place> place = find_place(object);
+  if (place && std::ranges::equal(place->shape, tensor.shape)) return object.attr(torch.detach)();
+  // It parses faster than narrow().
+  return object.attr(torch.as_strided)(to_python({tensor.shape.begin(), tensor.shape.end()}),
+                                       to_python({tensor.strides.begin(), tensor.strides.end()}));
 }
 
 nb::list to_python(std::span<const Tensor> tensors) {

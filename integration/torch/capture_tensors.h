@@ -27,4 +27,7 @@ nb::tuple to_python(std::span<const std::int64_t> sizes);
 nb::object to_python(const Tensor& tensor);
 nb::list to_python(std::span<const Tensor> tensors);
 
+// A new object for just the rows that `tensor` has.
+nb::object view_in_python(const Tensor& tensor);
+
 }  // namespace moegraph::python

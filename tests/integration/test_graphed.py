@@ -121,6 +121,7 @@ def test_other_arguments_dtypes_and_trailing_shapes_select_the_graph(device):
     assert counts(step) == (6, 6, 0)
 
 
+@pytest.mark.filterwarnings("ignore:.*max_graphs is 2")
 def test_an_argument_that_always_changes_costs_bounded_memory(device):
     class Token:
         pass

@@ -26,6 +26,10 @@ class StandIn:
         self.caller, self.side = Stream(self, "caller"), Stream(self, "side")
         self.current = self.caller
 
+    def memory_snapshot(self, pool):
+        """Every segment takes another 1,000 bytes."""
+        return [{"total_size": 1000}] * self.pools.count(pool)
+
     @contextlib.contextmanager
     def stream(self, stream):
         previous, self.current = self.current, stream
@@ -84,6 +88,12 @@ def cuda(monkeypatch):
     )
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: Graph(cuda))
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", itertools.count().__next__)
+    monkeypatch.setattr(torch.cuda, "memory_snapshot", cuda.memory_snapshot)
+    # A real pool keeps the memory that a graph's tensors address.
+    unclaimed, mapped = CudaBackend._unclaimed, []
+    monkeypatch.setattr(
+        CudaBackend, "_unclaimed", lambda self, s: (mapped.append(s), unclaimed(self, s))[1]
+    )
     return cuda
 
 
@@ -160,12 +170,40 @@ def test_an_invalidated_capture_leaves_its_pool_and_ends_another(cuda):
     assert cuda.pools[-1] != 0
 
 
+def test_graphs_released_during_a_recording_outlast_it(cuda, monkeypatch):
+    other, alive = moegraph.graphed(torch.neg), []
+    other(torch.ones(1))
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: Stream(cuda, "another"))
+
+    def fn(x):
+        if cuda.capturing:
+            other.reset()
+            alive.append(len(cuda.graphs))
+
+    step = moegraph.graphed(fn)
+    step(torch.ones(1))
+    assert (alive, len(cuda.graphs)) == ([2], 1)
+
+
+def test_a_pool_past_the_budget_goes_with_all_its_graphs(cuda):
+    step = moegraph.graphed(torch.neg, (1, 2), memory_budget=1500)
+    step(torch.ones(1))
+    assert step.stats()["bytes"] == 1004
+    with pytest.warns(RuntimeWarning, match="would hold 2012 bytes"):
+        assert step(torch.ones(2)).tolist() == [-1, -1]
+    assert len(cuda.graphs) == 0
+    for rows in (1, 2):
+        step(torch.ones(rows))
+    assert (cuda.pools, step.stats()["bytes"]) == ([0, 0, 1], 1004)
+
+
 SYNCHRONISES_THEN_GOES_ON = """
 import pytest, torch, moegraph
 
 x, pool = torch.ones(2, device="cuda"), moegraph.Pool()
+wait = torch._C._CudaStreamBase.synchronize  # beneath what the rules can see
 with pytest.raises(moegraph.CaptureError):
-    moegraph.graphed(lambda x: (x + 1, torch.cuda.current_stream().synchronize()), pool=pool)(x)
+    moegraph.graphed(lambda x: (x + 1, wait(torch.cuda.current_stream())), pool=pool)(x)
 torch.rand(1, device="cuda")
 step = moegraph.graphed(torch.neg, pool=pool)
 assert step(x).tolist() == step(x).tolist() == [-1, -1]

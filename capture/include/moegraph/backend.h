@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <stdexcept>
@@ -57,6 +58,22 @@ class Backend {
   virtual void begin_segment() = 0;
   virtual std::unique_ptr<Segment> end_segment() = 0;
   virtual void abort_segment() = 0;
+
+  // As `allocate`, for what every call makes anew: results, and what a break allocates. A backend
+  // may keep such memory for reuse until `release_transients`.
+  virtual Tensor allocate_transient(DType dtype, const Dims& shape) {
+    return allocate(dtype, shape);
+  }
+  virtual void release_transients() {}
+
+  // What a graph keeps of an intermediate: its address, without stopping the pool from reusing it.
+  virtual Tensor pin(const Tensor& intermediate) { return intermediate; }
+
+  // The size of the pool of intermediates. Never called within a capture.
+  virtual std::int64_t pool_bytes() { return 0; }
+
+  // The last capture's graph is gone: gives back what it added to the pool, if that can be done.
+  virtual void undo_pool_growth() {}
 
   // Held throughout every call of a manager. Hold it longer to keep borrowed results from another
   // thread's call.

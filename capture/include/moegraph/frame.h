@@ -39,7 +39,8 @@ class Frame;
 
 // Runs for real, once in every call. It is kept with the graph, so it holds by value the tensors
 // that it reads. Each result has frame.rows() rows, or frame.live_count() rows and is padded, or is
-// whole. Their number, dtypes and other dimensions never change. Else it is a CaptureError.
+// whole. Their number, dtypes and other dimensions never change. Else it is a CaptureError. A break
+// that returns nothing, and writes to a tensor of the step instead, spares a vector and a copy.
 using Break = std::function<std::vector<Value>(Frame&)>;
 
 // Valid until the step or break that received it returns.
@@ -62,8 +63,7 @@ class Frame {
   virtual std::int64_t live_count() const = 0;
 
   // Contiguous and uninitialised. Within a graph it comes from the pool and holds its values for
-  // one call. A break gets fresh memory each time: to replay without allocating, let it write to a
-  // tensor that the step allocated.
+  // one call. A break gets memory of its own each time, which it may keep.
   virtual Tensor allocate(DType dtype, const Dims& shape) = 0;
 
   // Ends one segment and begins the next, with `work` between them. Returns its results at fixed

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -9,12 +10,26 @@
 #include "moegraph/backend.h"
 #include "moegraph/buckets.h"
 #include "moegraph/frame.h"
+#include "moegraph/stats.h"
 
 namespace moegraph {
+
+namespace detail {
+class Policy;
+}
 
 struct ManagerOptions {
   Buckets buckets;
   std::int64_t max_graphs = 64;  // calls that would need one more run eagerly
+
+  // The most that Stats::bytes may reach. A bucket whose graph would pass it runs eagerly.
+  std::optional<std::int64_t> memory_budget;
+
+  // Captures nothing: every call runs the step for real, padded, on static buffers.
+  bool debug = false;
+
+  // Called within the call that meets a limit. By default the message goes to stderr.
+  std::function<void(const Warning&)> warn;
 };
 
 struct CallOptions {
@@ -36,16 +51,8 @@ struct Results {
   Pass pass = Pass::kEager;              // kEager, kWarmUp or kReplay
 };
 
-// Calls that throw are not counted.
-struct Stats {
-  std::int64_t captures = 0;
-  std::int64_t replays = 0;
-  std::int64_t eager_runs = 0;
-  std::int64_t padded_rows = 0;    // summed over calls
-  std::int64_t invalidations = 0;  // times that a stale companion dropped the graphs
-  std::int64_t graphs = 0;         // held now
-  std::int64_t segments = 0;       // in those graphs, without the empty ones
-};
+// Told before each bucket of Manager::capture, and once more when `done` reaches `total`.
+using Progress = std::function<void(std::int64_t done, std::int64_t total)>;
 
 // Runs a step on graphs: pads each call to a bucket, captures on first use, then replays.
 //
@@ -60,12 +67,19 @@ class Manager {
 
   // Has the step's effects exactly once. Arguments are on the backend's device and agree in their
   // rows, else std::invalid_argument. Zero rows take the smallest bucket; if no argument has rows,
-  // the bucket is 0. A call from within a step of the same backend is a CaptureError.
+  // the bucket is 0. A call from within a step is a CaptureError, except from a break of a step
+  // on another backend.
   Results run(const Step& step, std::span<const Value> arguments, const CallOptions& options = {});
 
-  // Reuses `results`, so that a borrowed replay allocates nothing, on the host or the device.
+  // Reuses `results`, so that a steady replay allocates nothing, on the host or the device.
   void run(const Step& step, std::span<const Value> arguments, const CallOptions& options,
            Results& results);
+
+  // Captures the buckets that calls like `examples` still lack, largest first, so that the others
+  // fit into its memory. The step and its breaks run for real once a bucket, with no live rows.
+  // `examples` are not written to, and their rows are not read.
+  void capture(const Step& step, std::span<const Value> examples, std::uint64_t key = 0,
+               const Progress& progress = {});
 
   Stats stats() const;
 
@@ -73,10 +87,8 @@ class Manager {
   void reset();
 
  private:
-  class State;
-
   std::shared_ptr<Backend> backend_;
-  std::unique_ptr<State> state_;
+  std::unique_ptr<detail::Policy> policy_;
 };
 
 }  // namespace moegraph

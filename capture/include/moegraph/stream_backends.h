@@ -2,6 +2,7 @@
 
 // The backends that need no framework: they record whatever is submitted to their stream.
 
+#include <cstdint>
 #include <memory>
 
 #include "moegraph/backend.h"
@@ -10,10 +11,14 @@ namespace moegraph {
 
 namespace detail {
 class Arena;
-}
+class Recycler;
+}  // namespace detail
 
 // Takes intermediates from one arena, which warm-ups grow, every graph reuses and the last graph
 // frees. A recording that needs more than the arena holds is a CaptureError.
+//
+// Results, and what breaks allocate, are recycled in stream order once they are released. Before
+// releasing one that another stream still reads, make this backend's stream wait for that one.
 class StreamBackend : public Backend {
  public:
   Tensor allocate(DType dtype, const Dims& shape) final;
@@ -24,6 +29,10 @@ class StreamBackend : public Backend {
   void begin_segment() final;
   std::unique_ptr<Segment> end_segment() final;
   void abort_segment() final;
+  Tensor allocate_transient(DType dtype, const Dims& shape) final;
+  void release_transients() final;
+  std::int64_t pool_bytes() final;
+  void undo_pool_growth() final;
 
  private:
   virtual void start_recording() = 0;
@@ -32,6 +41,8 @@ class StreamBackend : public Backend {
 
   std::weak_ptr<detail::Arena> shared_arena_;
   std::shared_ptr<detail::Arena> arena_;  // during a capture
+  std::int64_t capacity_before_ = 0;      // the arena's, when the last capture began
+  std::shared_ptr<detail::Recycler> recycler_;
   bool recording_ = false;
 };
 

@@ -8,7 +8,7 @@ passes through unchanged.
 
 import enum
 from collections.abc import Callable, Hashable, Sequence
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import torch
 
@@ -61,6 +61,21 @@ class Pass(enum.Enum):
     RECORD = 2  # right after the warm-up; work is recorded and breaks are skipped
     REPLAY = 3  # only breaks run
 
+class WarningCause(enum.Enum):
+    MEMORY_BUDGET = 0
+    TOO_MANY_BUCKETS = 1  # this and the next two: max_graphs was reached
+    CHANGING_KEY = 2
+    CHANGING_ARGUMENT = 3
+
+def places(items: list[Any], /) -> bytes:
+    """The addresses, dtypes, shapes and strides of tensors, or of the targets of weak references.
+
+    Of any other target, it tells only whether it is alive.
+    """
+
+def same_entries(triples: list[tuple[dict[str, Any], str, Any]], /) -> bool:
+    """Whether ``table.get(name) is entry`` for every (table, name, entry)."""
+
 class _Recorder(Protocol):
     """What a ``Backend`` forwards to.
 
@@ -70,10 +85,23 @@ class _Recorder(Protocol):
     """
 
     def allocate(self, dtype: torch.dtype, shape: tuple[int, ...], /) -> torch.Tensor:
-        """Contiguous and uninitialised: static buffers and results. Never within a segment."""
+        """Contiguous and uninitialised: a result. Never within a segment."""
+
+    def allocate_static(self, dtype: torch.dtype, shape: tuple[int, ...], /) -> torch.Tensor:
+        """The same for a static buffer, whose memory must never move."""
+
+    def allocate_intermediate(self, dtype: torch.dtype, shape: tuple[int, ...], /) -> torch.Tensor:
+        """The same for a break's result. Within a segment, it comes from the pool."""
+
+    def pin(self, tensor: torch.Tensor, /) -> torch.Tensor:
+        """An alias of a tensor in the pool, which does not stop the pool from reusing it."""
+
+    def pool_bytes(self) -> int: ...
+    def undo_pool_growth(self) -> None:
+        """The last capture's graph is gone: gives back what it added, if that can be done."""
 
     def begin_call(self) -> None:
-        """Comes first in every call of a manager, under the backend's lock."""
+        """Comes first in a call, under the lock. On a GPU, only if the stream has changed."""
 
     def begin_capture(self) -> None: ...
     def end_capture(self) -> None: ...
@@ -103,7 +131,10 @@ class Frame:
     def kind(self) -> Pass: ...
     @property
     def arguments(self) -> list[torch.Tensor]:
-        """The padded static buffers; the caller's own in an eager run without a forced bucket."""
+        """The padded static buffers; the caller's own in an eager run without a forced bucket.
+
+        A buffer that is shared with a larger bucket has more than ``rows`` rows.
+        """
 
     @property
     def rows(self) -> int:
@@ -121,7 +152,7 @@ class Frame:
         """Runs a break and returns its results in static buffers of ``rows`` rows.
 
         The recording pass ends its segment, keeps ``work`` for replays without calling it, returns
-        the warm-up's buffers and begins a segment. Results have ``rows`` or ``live_count`` rows or
+        buffers from the pool and begins a segment. Results have ``rows`` or ``live_count`` rows or
         are whole, and never change in number, dtype or other dimensions; else ``CaptureError``.
         Within a break, it just calls ``work``.
         """
@@ -137,7 +168,12 @@ class Manager:
         backend: Backend,
         buckets: Sequence[int] = ...,
         max_graphs: int = ...,
-    ) -> None: ...
+        memory_budget: int | None = None,
+        debug: bool = False,
+        warn: Callable[[WarningCause, str, int, Any, list[Any]], None] | None = None,
+    ) -> None:
+        """``warn`` gets the cause, a message, the argument to blame, this key and the others."""
+
     def run(
         self,
         step: Callable[[Frame], tuple[Sequence[_Value], _C]],
@@ -153,8 +189,17 @@ class Manager:
         equality), the bucket, and the arguments' dtypes and other dimensions.
         """
 
-    def stats(self) -> dict[str, int]:
-        """captures, replays, eager_runs, padded_rows, invalidations, graphs and segments."""
+    def capture(
+        self,
+        step: Callable[[Frame], tuple[Sequence[_Value], _Companion | None]],
+        examples: Sequence[_Value],
+        key: Hashable,
+        progress: Callable[[int, int], None],
+    ) -> None:
+        """Captures the missing buckets, largest first. ``progress`` gets (done, total)."""
+
+    def stats(self) -> dict[str, Any]:
+        """The fields of the C++ ``Stats``."""
 
     def reset(self) -> None:
         """Frees the graphs; the counts of calls stay."""

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from moegraph.capture.operators import Args, Kwargs, Operator
+from moegraph.capture.operators import Args, Kwargs, Operator, fixed
+from moegraph.capture.structure import alias
 
 
 class Backend(ABC):
@@ -14,6 +15,7 @@ class Backend(ABC):
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.device_type = device.type  # torch makes that string anew for every reader
         self._final_check: Callable[[], None] | None = None
 
     def allocate(self, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
@@ -21,6 +23,20 @@ class Backend(ABC):
             return torch.empty(shape, dtype=dtype, device=self.device)
         with torch.inference_mode(False):  # or later calls could not write to it outside that mode
             return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def allocate_static(self, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+        tensor = self.allocate(dtype, shape)
+        return alias(tensor, storage=fixed(tensor.untyped_storage()))
+
+    def allocate_intermediate(self, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+        return self.allocate(dtype, shape)
+
+    def pin(self, tensor: torch.Tensor, whole: bool = False) -> torch.Tensor:
+        """An alias of a tensor that the recording made, which leaves the pool free to reuse it.
+
+        The graph touches that memory only between the operators that made and last used it.
+        """
+        return alias(tensor, whole, self._unclaimed(tensor.untyped_storage()))
 
     def warm_up(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         """Runs an operator of the warm-up."""
@@ -44,6 +60,15 @@ class Backend(ABC):
     def abort_segment(self) -> None:
         self._final_check = None
         self._discard_segment()
+
+    @abstractmethod
+    def pool_bytes(self) -> int: ...
+
+    @abstractmethod
+    def undo_pool_growth(self) -> None: ...
+
+    @abstractmethod
+    def _unclaimed(self, storage: torch.UntypedStorage) -> torch.UntypedStorage: ...
 
     @abstractmethod
     def begin_call(self) -> None: ...

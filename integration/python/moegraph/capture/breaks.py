@@ -1,15 +1,24 @@
 """Functions that run for real between two graph segments."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import torch
 
-from moegraph._native import Frame
+from moegraph._native import Frame, places
 from moegraph.capture.errors import refusal
+from moegraph.capture.guard import Guard
+from moegraph.capture.rules import RESHAPES
 from moegraph.capture.scope import scope
-from moegraph.capture.structure import Structure, Value, join, split
+from moegraph.capture.structure import (
+    Structure,
+    Value,
+    are_plain_tensors,
+    has_mutable_container,
+    join,
+    split,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -51,6 +60,7 @@ class Break:
         arguments: Structure,
         tensors: list[torch.Tensor],
         staged: list[tuple[int, torch.Tensor]],
+        guard: Guard | None = None,
     ) -> None:
         """`staged` are the aliases of the step's arguments that the break may write to."""
         self.line = line
@@ -58,26 +68,39 @@ class Break:
         self._fn = fn
         self._arguments = arguments
         self._tensors = tensors
-        self._staged = staged
+        self._guard = guard
+        # A replay runs every break, so whatever can be is worked out once.
+        self._call = None if has_mutable_container(arguments) else join(arguments, tensors)
+        self._places = places(tensors)
+        self._unwritten = [(at, tensor, tensor._version) for at, tensor in staged]
         self._leaves_containers = False  # known after its first run
+        self._returns_one_tensor = False
 
-    def __call__(self, frame: Frame) -> list[Value]:
-        args, kwargs = join(self._arguments, self._tensors)
-        versions = [tensor._version for _, tensor in self._staged]
-        outer = scope.in_segment, scope.in_break
-        scope.in_segment, scope.in_break = None, frame
+    def __call__(self, frame: Frame) -> Sequence[Value | torch.Tensor]:
+        args, kwargs = self._call or join(self._arguments, self._tensors)
+        state = scope.__dict__
+        outer = state["in_segment"], state["in_break"]
+        state["in_segment"], state["in_break"] = None, frame
         try:
             returned = self._fn(*args, **kwargs)
         finally:
-            scope.in_segment, scope.in_break = outer
-        scope.last_line = self.line
-        for (argument, tensor), version in zip(self._staged, versions, strict=True):
+            state["in_segment"], state["in_break"] = outer
+            if self._places and places(self._tensors) != self._places:
+                if self._guard:
+                    self._guard.spoil()
+                raise refusal(RESHAPES.format("the break", "that it receives"), self.line)
+        state["last_line"] = self.line
+        for at, tensor, version in self._unwritten:
             if tensor._version != version:
-                frame.mark_written(argument)
+                frame.mark_written(at)
 
         if not self._leaves_containers:
             self._check_containers(args, kwargs)
+        if self._returns_one_tensor and are_plain_tensors((returned,)):
+            return (returned,)
+        return self._split_result(returned)
 
+    def _split_result(self, returned: Any) -> list[Value]:
         values: list[Value] = []
         result = split(returned, values)
         if self.returns is None:
@@ -88,6 +111,7 @@ class Break:
                 "captured; all but the values in its tensors must stay the same",
                 self.line,
             )
+        self._returns_one_tensor = isinstance(returned, torch.Tensor)
         return values
 
     def _check_containers(self, args: Any, kwargs: Any) -> None:

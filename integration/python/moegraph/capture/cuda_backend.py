@@ -1,15 +1,39 @@
 """Segments as `torch.cuda.CUDAGraph`s, so that torch's allocator and generator know of them."""
 
 import gc
+import threading
 import warnings
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, cast
 
 import torch
 
 from moegraph.capture.backend import Backend
+
+# torch's generators and allocator bear one recording at a time in a process, and no graph may be
+# destroyed during it.
+_recording = threading.Lock()
+_retired: list[torch.cuda.CUDAGraph] = []
+
+
+@contextmanager
+def _recording_alone() -> Iterator[None]:
+    with _recording, ExitStack() as cleanup:
+        cleanup.callback(_retired.clear)
+        if gc.isenabled():  # the collector may come upon a graph that is not ours
+            gc.disable()
+            cleanup.callback(gc.enable)
+        yield
+
+
+def _retire(graphs: list[torch.cuda.CUDAGraph]) -> None:
+    _retired.extend(graphs)
+    graphs.clear()
+    if _recording.acquire(blocking=False):
+        _retired.clear()
+        _recording.release()
 
 
 class _Generation:
@@ -22,6 +46,7 @@ class _Generation:
     def __init__(self) -> None:
         self.graphs: list[torch.cuda.CUDAGraph] = []
         self.pools: weakref.WeakKeyDictionary[Backend, Any] = weakref.WeakKeyDictionary()
+        weakref.finalize(self, _retire, self.graphs).atexit = False
 
     def replayer(self, index: int) -> Callable[[], None]:
         return lambda: self.graphs[index].replay()
@@ -43,7 +68,24 @@ class CudaBackend(Backend):
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._cleanup = ExitStack()
         self._last_caller: torch.cuda.Stream | None = None
-        self._cache_emptied = False
+        self._has_recorded = False  # in this capture
+
+    def pool_bytes(self) -> int:
+        generation = _generations.get(self._stream)
+        if generation is None or self not in generation.pools:
+            return 0
+        segments = torch.cuda.memory_snapshot(generation.pools[self])  # type: ignore[no-untyped-call]
+        return sum(segment["total_size"] for segment in segments)
+
+    def undo_pool_growth(self) -> None:
+        """torch gives a pool back only as a whole."""
+
+    def _unclaimed(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        kept: Any = torch._C._construct_storage_from_data_pointer(
+            storage.data_ptr(), self.device, storage.nbytes()
+        )
+        kept.generation = self._generation  # its graphs keep the pool mapped
+        return cast(torch.UntypedStorage, kept)
 
     def begin_call(self) -> None:
         # The lock orders the host alone: the last call may still be using the static buffers.
@@ -53,16 +95,13 @@ class CudaBackend(Backend):
         self._last_caller = caller
 
     def begin_capture(self) -> None:
-        self._cache_emptied = False
+        self._has_recorded = False
         caller = torch.cuda.current_stream(self.device)
         with ExitStack() as cleanup:
             self._generation = _generations.setdefault(self._stream, _Generation())
             cleanup.callback(delattr, self, "_generation")
             if self not in self._generation.pools:
                 self._generation.pools[self] = torch.cuda.graph_pool_handle()
-            if gc.isenabled():  # collecting some other graph would invalidate the capture
-                gc.disable()
-                cleanup.callback(gc.enable)
             self._stream.wait_stream(caller)
             cleanup.callback(caller.wait_stream, self._stream)
             cleanup.enter_context(torch.cuda.stream(self._stream))
@@ -72,9 +111,10 @@ class CudaBackend(Backend):
         self._cleanup.close()
 
     def begin_segment(self) -> None:
-        if not self._cache_emptied:  # while capturing, torch cannot free its cache to make room
-            torch.cuda.empty_cache()
-            self._cache_emptied = True
+        if not self._has_recorded:
+            self._cleanup.enter_context(_recording_alone())
+            torch.cuda.empty_cache()  # while capturing, torch cannot do so to make room
+            self._has_recorded = True
         self._start_graph(self._generation.pools[self])
 
     def _start_graph(self, pool: Any) -> torch.cuda.CUDAGraph:

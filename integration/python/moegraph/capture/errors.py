@@ -8,6 +8,7 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -23,11 +24,15 @@ _LIBRARIES = (
 _PREFIX = "cannot capture "
 
 
+def is_library(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
 def user_line(error: BaseException | None = None) -> str:
     """The innermost line outside torch and moegraph: of the caller, or of where `error` arose."""
     below = list(traceback.walk_tb(error.__traceback__)) if error else []
     for frame, line in itertools.chain(reversed(below), traceback.walk_stack(sys._getframe())):
-        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+        if not is_library(frame):
             return f"{frame.f_code.co_filename}:{line}"
     return "an unknown line"
 
@@ -42,6 +47,10 @@ def refusal(cause: str, line: str | None = None) -> CaptureError:
     path, _, number = line.rpartition(":")
     source = linecache.getline(path, int(number)).strip() if number.isdigit() else ""
     return CaptureError(f"{_PREFIX}{line}: {cause}" + (f"\n    {source}" if source else ""))
+
+
+def with_line(error: CaptureError, line: str | None) -> CaptureError:
+    return error if names_a_line(error) else refusal(str(error), line)
 
 
 def names_a_line(error: CaptureError) -> bool:

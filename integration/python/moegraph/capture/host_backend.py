@@ -10,7 +10,7 @@ import torch
 from moegraph.capture.backend import Backend
 from moegraph.capture.host_calls import Call, bind
 from moegraph.capture.host_memory import HostMemory, Layout
-from moegraph.capture.operators import Args, Kwargs, Operator, traits_of, written_tensors
+from moegraph.capture.operators import Args, Kwargs, Operator, fixed, traits_of, written_tensors
 
 
 class _Written(NamedTuple):
@@ -34,6 +34,29 @@ class HostBackend(Backend):
         self._shared_memory: Callable[[], HostMemory | None] = lambda: None
         self._outcomes: dict[Hashable, _Outcome] = {}
         self._calls: list[Call] = []
+        self._recording = False
+        self._bytes_before = 0  # of the memory, when the last capture began
+
+    def allocate_intermediate(self, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+        if not self._recording:
+            return self.allocate(dtype, shape)
+        return self._memory.allocate(Layout.of(torch.empty(shape, dtype=dtype, device="meta")))
+
+    def pool_bytes(self) -> int:
+        memory = self._shared_memory()
+        return memory.nbytes if memory else 0
+
+    def undo_pool_growth(self) -> None:
+        if memory := self._shared_memory():
+            memory.shrink_to(self._bytes_before)
+
+    def _unclaimed(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        block = self._memory.block_of(storage)
+        if block is storage:  # it has no elements, so it took no block
+            return storage
+        kept = fixed(block)
+        vars(kept)["pool"] = self._memory  # which then counts it, even if no segment is left
+        return kept
 
     def begin_call(self) -> None:
         """The last call's work is done: the CPU has no queue."""
@@ -41,20 +64,21 @@ class HostBackend(Backend):
     def begin_capture(self) -> None:
         self._memory = self._shared_memory() or HostMemory()
         self._shared_memory = weakref.ref(self._memory)
+        self._bytes_before = self._memory.nbytes
 
     def end_capture(self) -> None:
         del self._memory
         self._outcomes.clear()
 
     def begin_segment(self) -> None:
-        self._calls = []
+        self._calls, self._recording = [], True
 
     def _finish_segment(self) -> Callable[[], object] | None:
-        calls, self._calls = self._calls, []
+        calls, self._calls, self._recording = self._calls, [], False
         return functools.partial(_replay, calls, self._memory) if calls else None
 
     def _discard_segment(self) -> None:
-        self._calls = []
+        self._calls, self._recording = [], False
 
     def warm_up(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         key = _signature(op, args, kwargs)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from moegraph.capture.operators import storage_id
+from moegraph.capture.operators import fixed, storage_id
 
 _SMALLEST_BLOCK = 64
 _SIZES_TRIED = 4  # a tensor takes a free block of up to 8 times its size
@@ -39,6 +39,24 @@ class HostMemory:
     def __init__(self) -> None:
         self._free: defaultdict[int, list[torch.UntypedStorage]] = defaultdict(list)
         self._leased: dict[int, torch.UntypedStorage] = {}  # the block of each lease
+        self._blocks: list[torch.UntypedStorage] = []  # all of them, oldest first
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.nbytes() for block in self._blocks)
+
+    def shrink_to(self, nbytes: int) -> None:
+        """Back to a size that it had before. No graph may use what came since."""
+        excess = self.nbytes - nbytes
+        while excess > 0:
+            size = self._blocks[-1].nbytes()
+            if self._blocks[-1] not in self._free[size]:
+                return
+            self._free[size].remove(self._blocks.pop())
+            excess -= size
+
+    def block_of(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        return self._leased.get(storage._cdata, storage)
 
     def allocate(self, layout: Layout) -> torch.Tensor:
         if layout.nbytes == 0:  # a lease could not grow, as the `out=` of an operator may
@@ -63,7 +81,9 @@ class HostMemory:
         for doublings in range(_SIZES_TRIED):
             if blocks := self._free[size << doublings]:
                 return blocks.pop()
-        return torch.zeros(size, dtype=torch.uint8, device="cpu").untyped_storage()
+        block = fixed(torch.zeros(size, dtype=torch.uint8, device="cpu").untyped_storage())
+        self._blocks.append(block)
+        return block
 
     def _release(self, lease: int) -> None:
         block = self._leased.pop(lease)

@@ -62,5 +62,11 @@ def written_tensors(traits: Traits, args: Args, kwargs: Kwargs) -> list[torch.Te
     return list(tensors_in(*values))
 
 
+def fixed(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """The same memory, which no `resize_` can move: torch never resizes a slice of a storage."""
+    part: torch.UntypedStorage = storage[0 : storage.nbytes()]
+    return part if storage.nbytes() else storage
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)

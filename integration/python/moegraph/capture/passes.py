@@ -1,7 +1,8 @@
 """Runs a step's function for the manager: eagerly, as the warm-up, or to record it."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,10 @@ from moegraph.capture.backend import Backend
 from moegraph.capture.breaks import Break, Returns
 from moegraph.capture.errors import definition_line, refusal, user_line
 from moegraph.capture.guard import Guard
-from moegraph.capture.operators import Args, Kwargs, storage_id
+from moegraph.capture.operators import Args, Kwargs, Operator, storage_id
+from moegraph.capture.rules import RESHAPES
 from moegraph.capture.scope import scope
+from moegraph.capture.streams import StreamRules
 from moegraph.capture.structure import Structure, Value, alias, join, split
 from moegraph.capture.tracer import Tracer
 
@@ -27,6 +30,14 @@ class Companion(NamedTuple):
         return self.guard is not None and not self.guard.holds()
 
 
+class WarmBreak(NamedTuple):
+    """What the warm-up learnt of a break, which the recording does not run."""
+
+    line: str
+    returns: Returns
+    keeps_arguments: bool  # for a later break, say: then the pool must not reuse their memory
+
+
 class Call(NamedTuple):
     """One call of a step. Unless it replays, the manager asks it for each pass."""
 
@@ -34,7 +45,7 @@ class Call(NamedTuple):
     backend: Backend
     arguments: Structure
     values: list[Value]
-    warm_breaks: list[tuple[str, Returns]]
+    warm_breaks: list[WarmBreak]
 
     def run_pass(self, frame: _native.Frame) -> tuple[list[Value], Companion]:
         try:
@@ -52,10 +63,13 @@ class Pass:
         self._frame = frame
         self._recording = frame.kind == _native.Pass.RECORD
         self._guard = Guard() if self._recording else None
+        self._streams = StreamRules(call.backend.device) if self._recording else None
         self._breaks_passed = 0
         self._tracer: Tracer | None = None
         if frame.kind != _native.Pass.EAGER:
-            launch = call.backend.record if self._recording else call.backend.warm_up
+            launch = call.backend.warm_up
+            if self._streams:
+                launch = functools.partial(_record, call.backend, self._streams)
             self._tracer = Tracer(call.backend.device, launch, self._guard)
 
         self.live_rows = self._hand_over(frame.live_rows, True)
@@ -63,7 +77,8 @@ class Pass:
         self._staged: list[tuple[int, torch.Tensor]] = []
         for at, (given, tensor) in enumerate(zip(call.values, frame.arguments, strict=True)):
             if tensor is not given.tensor:
-                tensor = self._hand_over(tensor, given.whole)
+                has_rows = not given.whole and tensor.dim() > 0
+                tensor = self._hand_over(tensor[: frame.rows] if has_rows else tensor, given.whole)
                 self._staged.append((at, tensor))
             self._arguments.append(tensor)
 
@@ -74,6 +89,9 @@ class Pass:
         with ExitStack() as stack:
             stack.callback(setattr, scope, "in_segment", scope.in_segment)
             scope.in_segment = self
+            stack.enter_context(_fixed_in_place(fn, [tensor for _, tensor in self._staged]))
+            if self._streams:
+                stack.enter_context(self._streams.applied())
             if guard:
                 stack.enter_context(guard.watching_modules(fn))
             if tracer:
@@ -93,32 +111,48 @@ class Pass:
 
     def run_break(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         with self._tracer.suspended() if self._tracer else nullcontext():
+            if self._streams:
+                self._streams.end_segment()
             values: list[Value] = []
             arguments = split((args, kwargs), values, copy=False)
-            tensors = [self._hold(value.tensor, value.whole) for value in values]
-            staged = self._staged + [
-                (at, tensor)
-                for tensor in tensors
-                for at, argument in self._staged
-                if storage_id(tensor) == storage_id(argument)
-            ]
-            work = Break(fn, user_line(), arguments, tensors, staged)
             if self._recording:
-                self._copy_result_from_warm_up(work)
-            buffers = self._frame.eager(work)
-            assert work.returns is not None
-            if not self._recording:
-                self._call.warm_breaks.append((work.line, work.returns))
-            results = zip(buffers, work.returns.whole, strict=True)
-            return join(work.returns.structure, [self._hand_over(*r, made=True) for r in results])
+                first = self._next_warm_break()
+                work = self._make_break(fn, arguments, values, first.keeps_arguments)
+                work.returns = first.returns
+                buffers = self._frame.eager(work)
+            else:
+                storages = [value.tensor.untyped_storage() for value in values]
+                users = _count_users(storages)
+                work = self._make_break(fn, arguments, values, True)
+                buffers = self._frame.eager(work)
+                line, returns = work.line, work.returns
+                assert returns is not None
+                del work
+                first = WarmBreak(line, returns, _count_users(storages) > users)
+                self._call.warm_breaks.append(first)
+            results = zip(buffers, first.returns.whole, strict=True)
+            return join(first.returns.structure, [self._hand_over(*r, made=True) for r in results])
 
-    def _copy_result_from_warm_up(self, work: Break) -> None:
+    def _make_break(
+        self, fn: Callable[..., Any], arguments: Structure, values: list[Value], claim: bool
+    ) -> Break:
+        tensors = [self._hold(value.tensor, value.whole, claim) for value in values]
+        staged = self._staged + [
+            (at, tensor)
+            for tensor in tensors
+            for at, argument in self._staged
+            if storage_id(tensor) == storage_id(argument)
+        ]
+        return Break(fn, user_line(), arguments, tensors, staged, self._guard)
+
+    def _next_warm_break(self) -> WarmBreak:
         if self._breaks_passed == len(self._call.warm_breaks):
             raise refusal("the step reaches this break on its second run, but not on its first")
-        line, work.returns = self._call.warm_breaks[self._breaks_passed]
-        if line != work.line:
-            raise refusal(f"the step's first run reached the break at {line} instead")
+        first = self._call.warm_breaks[self._breaks_passed]
+        if first.line != user_line():
+            raise refusal(f"the step's first run reached the break at {first.line} instead")
         self._breaks_passed += 1
+        return first
 
     def _hand_over(self, buffer: torch.Tensor, whole: bool, made: bool = False) -> torch.Tensor:
         """Gives the function an object of its own for a static buffer, to follow in this pass."""
@@ -127,12 +161,38 @@ class Pass:
             self._tracer.adopt(tensor, made=made)
         return tensor
 
-    def _hold(self, tensor: torch.Tensor, whole: bool = False) -> torch.Tensor:
-        """What a graph keeps of a result or a break's argument: the memory, not the object."""
+    def _hold(self, tensor: torch.Tensor, whole: bool = False, claim: bool = False) -> torch.Tensor:
+        """What a graph keeps of a result or a break's argument: the memory, not the object.
+
+        Without a `claim`, later operators and other graphs of the pool may reuse that memory.
+        """
         if self._tracer is None:
             return tensor
         self._tracer.read(tensor)
+        if not claim and self._tracer.has_made(tensor):
+            return self._call.backend.pin(tensor, whole)
         return alias(tensor, whole)
+
+
+def _count_users(storages: list[torch.UntypedStorage]) -> int:
+    return sum(torch._C._storage_Use_Count(storage._cdata) for storage in storages)
+
+
+def _record(
+    backend: Backend, streams: StreamRules, op: Operator, args: Args, kwargs: Kwargs
+) -> Any:
+    streams.note_operator()
+    return backend.record(op, args, kwargs)
+
+
+@contextmanager
+def _fixed_in_place(fn: Callable[..., Any], arguments: list[torch.Tensor]) -> Iterator[None]:
+    before = _native.places(arguments)
+    try:
+        yield
+    finally:
+        if _native.places(arguments) != before:
+            raise refusal(RESHAPES.format("the step", "argument"), definition_line(fn))
 
 
 def _check_recording(tracer: Tracer, guard: Guard) -> None:

@@ -16,6 +16,10 @@ from moegraph.capture.operators import Args, Kwargs, Operator
 _USE_A_BREAK = "; move it into a @moegraph.eager function"
 READS_ON_HOST = "reads a tensor's values on the host" + _USE_A_BREAK
 UPLOADS = "copies host data to the device; make the tensor outside the step, or use torch.full"
+RESHAPES = (
+    "{} changes the shape or storage of a tensor {}, whose place is fixed; "
+    "take a view or a clone of it instead"
+)
 _SHAPE_FROM_VALUES = "gives a result whose shape depends on a tensor's values" + _USE_A_BREAK
 
 # Their CUDA kernels wait for the device, which no tag tells.

@@ -13,10 +13,11 @@ if TYPE_CHECKING:
 
 
 class _Scope(threading.local):
-    in_segment: "Pass | None" = None
-    in_break: Frame | None = None
-    # The break or function that returned last, and so the subject of an error of the manager.
-    last_line: str | None = None
+    def __init__(self) -> None:
+        self.in_segment: Pass | None = None
+        self.in_break: Frame | None = None
+        # The break or function that returned last, and so the subject of an error of the manager.
+        self.last_line: str | None = None
 
 
 scope = _Scope()

@@ -116,6 +116,55 @@ def split_call(
     return _Branch(tuple, None, (_Branch(tuple, None, positional), _Branch(dict, names, named)))
 
 
+def are_plain_tensors(nodes: tuple[Any, ...]) -> bool:
+    """Whether `split` would find nothing in them but the tensors that they are."""
+    for node in nodes:  # noqa: SIM110  (a generator costs more than the tests)
+        if type(node) is not torch.Tensor or hasattr(node, _WHOLE):
+            return False
+    return True
+
+
+def positional_tensors(count: int) -> Structure:
+    """What `split_call` gives for so many tensors and nothing else."""
+    return _Branch(tuple, None, (_Branch(tuple, None, (_TENSOR,) * count), _Branch(dict, [], ())))
+
+
+def parts_of(call: Structure, names: Iterable[str]) -> Iterator[tuple[str, object]]:
+    """The parts of a call by their paths: None for a tensor, else something hashable to compare."""
+
+    def walk(path: str, node: Structure) -> Iterator[tuple[str, object]]:
+        if not isinstance(node, _Branch):
+            yield path, node if isinstance(node, _Constant) else None
+            return
+        keys = node.context if node.kind is dict else range(len(node.children))
+        yield path, f"a {node.kind.__name__} of {list(keys) if node.kind is dict else len(keys)}"
+        for key, child in zip(keys, node.children, strict=True):
+            yield from walk(f"{path}[{key!r}]", child)
+
+    args, kwargs = _halves(call)
+    for name, child in zip(names, args.children, strict=False):
+        yield from walk(name, child)
+    for name, child in zip(kwargs.context, kwargs.children, strict=True):
+        yield from walk(name, child)
+
+
+def has_mutable_container(call: Structure) -> bool:
+    """Whether the arguments of a call hold tensors in something other than tuples."""
+
+    def is_mutable(node: Structure) -> bool:
+        return isinstance(node, _Branch) and (
+            not issubclass(node.kind, tuple) or any(map(is_mutable, node.children))
+        )
+
+    return any(is_mutable(child) for half in _halves(call) for child in half.children)
+
+
+def _halves(call: Structure) -> list[_Branch]:
+    """Its positional and its named arguments, except where `split` kept them as they are."""
+    halves = call.children if isinstance(call, _Branch) else ()
+    return [half for half in halves if isinstance(half, _Branch)]
+
+
 def join(structure: Structure, tensors: Iterable[torch.Tensor]) -> Any:
     """The inverse of `split`."""
     return _join(structure, iter(tensors))
@@ -135,16 +184,19 @@ def _join(structure: Structure, tensors: Iterator[torch.Tensor]) -> Any:
     return kind(*items)
 
 
-def alias(tensor: torch.Tensor, is_whole: bool = False) -> torch.Tensor:
+def alias(
+    tensor: torch.Tensor, is_whole: bool = False, storage: torch.UntypedStorage | None = None
+) -> torch.Tensor:
     """The same memory under a new object, writable in and out of inference mode.
 
     It holds no reference to `tensor`, whose lifetime thus shows whether its owner kept it.
+    `storage`, if given, is another claim on that memory.
     """
+    if storage is None:
+        storage = tensor.untyped_storage()
     with torch.inference_mode(False):
         result = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        result.set_(
-            tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
-        )
+        result.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
     torch._C._set_conj(result, tensor.is_conj())
     torch._C._set_neg(result, tensor.is_neg())
     if is_whole:

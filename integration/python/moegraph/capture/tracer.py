@@ -81,6 +81,10 @@ class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if self._guard and self._is_by_closure(tensor):
             self._guard.watch(tensor, self._after_break)
 
+    def has_made(self, tensor: torch.Tensor) -> bool:
+        """Whether this pass took the tensor's memory from the device."""
+        return tensor.device == self._device and storage_id(tensor) in self._made
+
     def check_nothing_kept(self) -> None:
         if self._kept_line():
             gc.collect()  # garbage in a cycle is not kept

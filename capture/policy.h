@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <span>
+
+#include "graph_table.h"
+#include "moegraph/manager.h"
+
+namespace moegraph::detail {
+
+// One call, with its arguments checked.
+struct Request {
+  const Step& step;
+  std::span<const Value> arguments;
+  const CallOptions& options;
+  std::optional<std::int64_t> rows;    // nothing if no argument has rows
+  std::optional<std::int64_t> bucket;  // nothing if the call fits none
+  Results* results;                    // null ahead of time: then it only captures, if it must
+};
+
+// Decides whether a call replays, captures or runs eagerly, and keeps the counts.
+class Policy {
+ public:
+  Policy(Backend& backend, ManagerOptions options);
+
+  const Buckets& buckets() const { return options_.buckets; }
+  void serve(const Request& request);
+  Stats stats() const;
+  void reset();
+
+ private:
+  using Reason = std::int64_t EagerReasons::*;
+
+  Graph* find_fresh_graph(const Request& request);
+  bool has_room(const Request& request);
+  void replay(const Request& request, Graph& graph);
+  void capture(const Request& request, const Graph* donor);
+  void give_up(const Request& request, std::int64_t bytes, std::int64_t pool_before);
+  void run_for_debugging(const Request& request);
+  void run_eagerly(const Request& request, Reason reason);
+  void run_on(const Request& request, Graph& graph, Pass pass);
+  void count_eager_run(Reason reason);
+
+  Backend& backend_;
+  ManagerOptions options_;
+  GraphTable table_;
+  Stats counts_;
+  bool warned_of_max_graphs_ = false;
+  std::set<std::int64_t> warned_of_budget_;  // buckets
+};
+
+}  // namespace moegraph::detail

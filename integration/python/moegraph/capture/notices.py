@@ -1,0 +1,81 @@
+"""What a step tells its operator: a warning when a limit is met, and the progress of a capture."""
+
+import inspect
+import itertools
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from moegraph._native import WarningCause
+from moegraph.capture.errors import is_library
+from moegraph.capture.structure import Structure, parts_of, positional_tensors
+
+# What selects a graph beside the tensors' layouts: the form of the arguments, and autocast's dtype.
+# A number stands for so many plain tensors, given by position.
+Key: TypeAlias = tuple[Structure | int, object]
+
+
+def warn(
+    fn: Callable[..., Any], cause: WarningCause, message: str, at: int, key: Key, others: list[Key]
+) -> None:
+    """Puts the names of `fn` into a warning of the manager, which knows only numbers."""
+    if cause == WarningCause.CHANGING_ARGUMENT:
+        tensors = [name for name, part in _named_parts(fn, key).items() if part is None]
+        message = message.replace(f"argument {at}", f"`{tensors[at]}`")
+        message += "; pad it to a few fixed sizes, or make that dimension the rows"
+    elif cause == WarningCause.CHANGING_KEY:
+        message = f"{message.partition('; ')[0]}; {_blame(fn, key, others)}"
+    level, frame = 1, sys._getframe()
+    while is_library(frame) and frame.f_back:
+        level, frame = level + 1, frame.f_back
+    warnings.warn(f"{message} (in {_name(fn)})", RuntimeWarning, stacklevel=level)
+
+
+def _blame(fn: Callable[..., Any], key: Key, others: list[Key]) -> str:
+    now = _named_parts(fn, key)
+    seen = defaultdict(set, {name: {part} for name, part in now.items()})
+    for other in others:
+        for name, part in _named_parts(fn, other).items():
+            seen[name].add(part)
+    name = max(now, key=lambda name: len(seen[name]), default=None)
+    if name is None or len(seen[name]) == 1:
+        return "the autocast state, or which arguments are given and how, keeps changing"
+    return (
+        f"`{name}` keeps changing (now {now[name]!r:.80}); pass a number as a 0-d tensor, and "
+        "let a break reach other state by closure"
+    )
+
+
+def _named_parts(fn: Callable[..., Any], key: Key) -> dict[str, object]:
+    try:
+        parameters = inspect.signature(getattr(fn, "forward", fn)).parameters.values()
+        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    except ValueError:  # built in
+        names = []
+    unnamed = (f"args[{at}]" for at in itertools.count(len(names)))
+    call = positional_tensors(key[0]) if isinstance(key[0], int) else key[0]
+    return dict(parts_of(call, itertools.chain(names, unnamed)))
+
+
+@contextmanager
+def progress_bar(fn: Callable[..., Any], shown: bool) -> Iterator[Callable[[int, int], None]]:
+    """Gives the function that the manager tells how many buckets are done, of how many."""
+    if not shown:
+        yield lambda done, total: None
+        return
+    from tqdm import tqdm  # type: ignore[import-untyped]
+
+    with tqdm(desc=f"Capturing {_name(fn)}", unit="bucket") as bar:
+
+        def show(done: int, total: int) -> None:
+            bar.total, bar.n = total, done
+            bar.refresh()
+
+        yield show
+
+
+def _name(fn: Callable[..., Any]) -> str:
+    return getattr(fn, "__name__", type(fn).__name__)

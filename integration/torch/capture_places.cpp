@@ -1,0 +1,97 @@
+#include "capture_places.h"
+
+// DLPack is a stable ABI of its own, but torch hides its copy of the header from stable builds.
+#undef TORCH_TARGET_VERSION
+#include <ATen/dlpack.h>
+
+#include <cstddef>
+#include <vector>
+
+namespace moegraph::python {
+namespace {
+
+// DLTensorFromPyObjectNoSync: 0, or -1 with a Python error.
+int (*describe)(void* tensor, DLTensor* out) = nullptr;
+nb::handle tensor_type;
+
+void find_exchange_interface() {
+#if DLPACK_MAJOR_VERSION == 1 && DLPACK_MINOR_VERSION >= 3
+  const nb::object capsule = nb::getattr(tensor_type, "__dlpack_c_exchange_api__", nb::none());
+  const char* name = "dlpack_exchange_api";
+  if (PyCapsule_IsValid(capsule.ptr(), name) == 0) return;
+  const auto* api = static_cast<DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule.ptr(), name));
+  if (api->header.version.major == 1) describe = api->dltensor_from_py_object_no_sync;
+#endif
+}
+
+void append_place(nb::handle tensor, std::vector<std::int64_t>& words) {
+  if (const std::optional<Place> place = find_place(tensor)) {
+    words.insert(words.end(), {reinterpret_cast<std::intptr_t>(place->data), place->dtype,
+                               std::ssize(place->shape)});
+    words.insert(words.end(), place->shape.begin(), place->shape.end());
+    words.insert(words.end(), place->strides.begin(), place->strides.end());
+    return;
+  }
+  words.push_back(nb::cast<std::int64_t>(tensor.attr("data_ptr")()));
+  words.push_back(reinterpret_cast<std::intptr_t>(nb::getattr(tensor, "dtype").ptr()));
+  for (const nb::object& sizes : {nb::getattr(tensor, "shape"), tensor.attr("stride")()}) {
+    words.push_back(static_cast<std::int64_t>(nb::len(sizes)));
+    for (const nb::handle size : sizes) words.push_back(nb::cast<std::int64_t>(size));
+  }
+}
+
+nb::bytes places(const nb::list& items) {
+  constexpr std::size_t kUsualWords = 8;
+  std::vector<std::int64_t> words;
+  words.reserve(items.size() * kUsualWords);
+  for (const nb::handle item : items) {
+    const nb::object tensor = PyWeakref_CheckRefExact(item.ptr()) ? item() : nb::borrow(item);
+    if (PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr())) != 0) {
+      append_place(tensor, words);
+    } else {
+      words.push_back(tensor.is_none() ? -1 : -2);
+    }
+  }
+  return nb::bytes(words.data(), words.size() * sizeof(std::int64_t));
+}
+
+bool same_entries(const nb::list& triples) {
+  for (const nb::handle item : triples) {
+    PyObject* triple = item.ptr();
+    if (!PyTuple_Check(triple) || PyTuple_GET_SIZE(triple) != 3) {
+      throw nb::type_error("moegraph: same_entries expects (dict, key, entry) tuples");
+    }
+    const PyObject* entry =
+        PyDict_GetItem(PyTuple_GET_ITEM(triple, 0), PyTuple_GET_ITEM(triple, 1));
+    if ((entry != nullptr ? entry : Py_None) != PyTuple_GET_ITEM(triple, 2)) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+std::optional<Place> find_place(nb::handle tensor) {
+  if (describe == nullptr) return std::nullopt;
+  DLTensor view{};
+  if (describe(tensor.ptr(), &view) != 0) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  const bool is_cuda = view.device.device_type == kDLCUDA;
+  if (!is_cuda && view.device.device_type != kDLCPU) return std::nullopt;
+  const auto rank = static_cast<std::size_t>(view.ndim);
+  return Place{static_cast<std::byte*>(view.data) + view.byte_offset,
+               is_cuda ? Device::cuda(view.device.device_id) : Device::cpu(),
+               std::int64_t{view.dtype.lanes} << 16 | view.dtype.code << 8 | view.dtype.bits,
+               {view.shape, rank},
+               {view.strides, rank}};
+}
+
+void bind_places(nb::module_& module) {
+  tensor_type = nb::module_::import_("torch").attr("Tensor");
+  find_exchange_interface();
+  module.def("places", &places);
+  module.def("same_entries", &same_entries);
+}
+
+}  // namespace moegraph::python
