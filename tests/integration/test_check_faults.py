@@ -205,6 +205,23 @@ def double_buffer(x):
 
 
 @faulty("stale address")
+def buffers_from_an_iterator(x):
+    buffers = itertools.cycle([torch.randn_like(x[0]) for _ in range(7)])
+    return lambda x: x + next(buffers), x  # fault
+
+
+@faulty("stale address")
+def parameter_given_new_storage(x):
+    weight = torch.nn.Parameter(torch.ones_like(x[0]))
+
+    def fn(x):
+        weight.data = weight.data * 2  # fault
+        return x * weight
+
+    return fn, x
+
+
+@faulty("stale address")
 def metadata_replaced_by_a_break(x):
     context = types.SimpleNamespace(scale=torch.ones_like(x[0]))
 
@@ -297,6 +314,40 @@ def within_a_break(x):
 
 
 @faulty("padding leak")
+def cache_written_row_by_row_in_a_break(x):
+    cache = x.new_zeros(16, EXPERTS)
+
+    @moegraph.eager
+    def attend(x, slots):
+        for row, slot in zip(x, slots.tolist(), strict=True):
+            cache[slot] = row  # fault
+        return cache[slots[: moegraph.live_count()]]
+
+    return lambda x, slots: attend(x, slots), x, torch.tensor([4, 9, 1], device=x.device)
+
+
+@faulty("padding leak")
+def divided_by_the_row_count(x):
+    return lambda x: x / len(x), x  # fault
+
+
+@faulty("padding leak")
+def rows_left_in_a_workspace(x):
+    workspace = x.new_zeros(8, EXPERTS)
+
+    def fn(x):
+        workspace[: len(x)] = x
+        return x + workspace.sum(0)  # fault
+
+    return fn, x
+
+
+@faulty("padding leak")
+def alignment_without_live_rows(x):
+    return lambda x: moegraph.route(x, 2, 4), x  # fault
+
+
+@faulty("padding leak")
 def made_for_the_examples_rows(x):
     bias = torch.ones_like(x)
     return lambda x: x + bias, x  # fault
@@ -307,6 +358,16 @@ def columns_left_out(x):
     def fn(x):
         out = torch.empty_like(x)  # fault
         out[:, :4] = x[:, :4]
+        return out
+
+    return fn, x
+
+
+@faulty("unwritten output")
+def last_row_left_out(x):
+    def fn(x):
+        out = torch.empty_like(x)  # fault
+        out[:-1] = x[:-1]
         return out
 
     return fn, x
@@ -387,6 +448,8 @@ def test_the_fault_is_found_at_its_line(device, kind, make):
     assert not report
     found = [finding for finding in report.findings if finding.kind == kind]
     assert found, report
+    if kind != "expert id out of range":  # a wild id has causes and effects of other kinds
+        assert found == report.findings, report
     path, _, number = found[0].line.rpartition(":")
     assert path == __file__
     assert linecache.getline(path, int(number)).endswith("# fault\n"), report

@@ -125,6 +125,25 @@ def paged_cache_that_redirects_padding(x, state):
 
 
 @sound
+def cache_that_holds_the_rows_already_and_is_returned(x, state):
+    state["cache"], table = x.new_zeros(8, WIDTH), torch.randn(8, WIDTH, device=x.device)
+    state["cache"][:7] = table[:7]
+
+    @moegraph.graphed(pad_values={"slots": 7})
+    def step(ids, slots):
+        state["cache"][slots] = table[ids]
+        return moegraph.whole(state["cache"])
+
+    return step, slots_for(x), slots_for(x)
+
+
+@sound
+def flat_workspace(x, state):
+    state["workspace"] = x.new_zeros(100)
+    return lambda x: state["workspace"][: x.numel()].view_as(x).copy_(x) * 2, x
+
+
+@sound
 def cache_that_fills_up(x, state):
     state["cache"], state["at"] = x.new_zeros(8, 5, WIDTH), slots_for(x)[1:2]
 
@@ -162,6 +181,11 @@ def own_generator(x, state):
 @sound
 def multinomial(x, state):
     return lambda x: torch.multinomial(x.softmax(-1), 1), x
+
+
+@sound
+def draws_whose_number_depends_on_values(x, state):
+    return lambda x: torch.poisson(x.abs()) + torch.rand_like(x), x
 
 
 @sound

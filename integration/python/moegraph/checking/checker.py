@@ -1,5 +1,6 @@
 """`check`: which series of calls are run, and what each is probed for."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -37,7 +38,7 @@ def check(
 
     Args:
         fn: a function, a module or a `graphed` step, whose own graphs are not used.
-        buckets: by default the step's; else 1, 2, 4, 8 and the power of two that holds the examples.
+        buckets: by default the step's; else 1, 2, 4, 8 and a power of two that holds the rows.
         pad_values: as for `graphed`, and added to the step's. These arguments get no poison.
     """
     if scope.in_segment or scope.in_break:
@@ -77,8 +78,9 @@ class _Checker:
 
         buckets = sorted(set(self._subject.buckets)) if rows else [0]
         own = next((bucket for bucket in buckets if bucket >= rows), buckets[-1])
-        order = sorted(buckets, key=lambda bucket: bucket != own)
-        found = [finding for bucket in order for finding in self._check_bucket(bucket, bucket == own)]
+        found: list[Finding] = []
+        for bucket in sorted(buckets, key=lambda bucket: bucket != own):
+            found += self._check_bucket(bucket, bucket == own)
         yield from found
         checked = sorted(self.buckets)
         if len(checked) > 1 and not found:  # graphs that share state and memory take turns
@@ -90,8 +92,8 @@ class _Checker:
     def _check_bucket(self, bucket: int, is_own: bool) -> Iterator[Finding]:
         # Rows only ever leave a series: the state of a padded row need not be fit to use again.
         fewer = [max(bucket - 1, 1), 1] if bucket else [0, 0]
-        full = (_LONG_SERIES if is_own else _SHORT_SERIES) - len(fewer)
-        series = _series(bucket, [bucket] * 2 + fewer[:1] * (full - 1) + fewer[1:])
+        calls = _LONG_SERIES if is_own else _SHORT_SERIES
+        series = _series(bucket, [bucket, bucket, *fewer[:1] * (calls - 3), fewer[1]])
         reference = self._runner.eager(series)
         if reference.error:
             yield from self._explain_error(reference, series, is_own)
@@ -100,14 +102,13 @@ class _Checker:
         if bucket:
             self.buckets.append(bucket)
 
-        short = self._runner.eager(_series(bucket, fewer))
-        comparison = self._against(short)
-        unwritten = list(unwritten_findings(comparison))
+        start = dataclasses.replace(reference, outcomes=reference.outcomes[:3])
+        unwritten = list(unwritten_findings(self._against(start)))
         yield from unwritten
         if all(finding.kind == "unwritten output" for finding in unwritten):
             yield from replay_findings(self._against(reference), compare_values=not unwritten)
-        if bucket > 1 and short.outcomes:
-            yield from padding_findings(comparison)
+        if bucket > 1 and (padded := self._runner.eager(_series(bucket, fewer))).outcomes:
+            yield from padding_findings(self._against(padded), also_unpadded=not unwritten)
 
     def _explain_error(self, run: Run, series: list[Batch], is_own: bool) -> Iterator[Finding]:
         """A function may be made for few rows or few calls. That is no fault of replay."""

@@ -30,11 +30,13 @@ class Comparison:
         self.reference = reference
         self.batches = reference.batches
         self.note = note
+        self.was_inconclusive = False
 
     def first_difference(self, other: Run, *, same_shapes: bool = True) -> Difference | None:
         for difference in self._differences(other, same_shapes):
             if difference.name not in self.unsteady:
                 return difference
+            self.was_inconclusive = True
             self.note(
                 f"{difference.name} was not compared, since it differs between equal eager runs: "
                 "a kernel is not deterministic, or a break reads state that cannot be restored"
@@ -57,9 +59,10 @@ class Comparison:
                 yield Difference(at, got.batch, "the Python values returned", detail)
             for name, seen in (got.tensors | expected.tensors).items():
                 ours, theirs = self._tensor(expected, name), self._tensor(got, name)
-                if ours is None or theirs is None:
+                if ours is None or theirs is None or seen.is_scratch:
                     continue
-                if not same_shapes and (ours.shape != theirs.shape or _is_layout(seen)):
+                by_bucket = ours.shape != theirs.shape or name not in got.tensors
+                if not same_shapes and (by_bucket or _is_layout(seen)):
                     continue
                 if found := self._compare(at, name, seen, ours, theirs, same_shapes):
                     yield Difference(at, got.batch, name, found)
@@ -86,7 +89,7 @@ class Comparison:
         if seen.role == "state" and wrong.any():
             if self._only_padded_rows(wrong, self.batches[: at + 1], seen):
                 return None
-            wrong &= self._in_use(name, wrong)
+            wrong &= self._in_use(name, wrong, seen)
         if not wrong.any():
             return None
         place = tuple(wrong.nonzero()[0].tolist())
@@ -107,16 +110,17 @@ class Comparison:
             if axis == 0 or size == bucket
         )
 
-    def _in_use(self, name: str, like: torch.Tensor) -> torch.Tensor:
+    def _in_use(self, name: str, like: torch.Tensor, seen: Seen) -> torch.Tensor:
         """False for spare slots: those that calls without padding leave while they write others."""
         states = [self._tensor(outcome, name) for outcome in self._all_live.outcomes]
         first = self.runner.snapshot.original(name)
         used = torch.zeros_like(like)
         for state in states:
             if state is not None and state.shape == like.shape:
-                is_new = first is None or first.shape != like.shape
-                used |= state != 0 if is_new or first is None else _unequal(first, state, 0)
-        return used if used.any() else ~used
+                known = first is not None and _form(first) == _form(state)
+                used |= _unequal(first, state, 0) if first is not None and known else state != 0
+        is_directed = seen.is_scattered and self.runner.subject.pad_values
+        return used if used.any() or is_directed else ~used
 
 
 def _is_layout(seen: Seen) -> bool:

@@ -62,7 +62,7 @@ class EagerFrame:
         values: list[Value] = []
         structure = split(node, values, copy=False)
         for ids in (value.tensor for value in values if has_rows(value) and is_plain(value.tensor)):
-            width, line = self._watcher.choices.get(ids.untyped_storage(), (0, ""))
+            width, line = self._watcher.flow.choices.get(ids.untyped_storage(), (0, ""))
             if ids.dim() == 2 and ids.shape[1] < width and ids.dtype != torch.bool:
                 with _disable_current_modes():
                     self.choices.append(Choice(ids.to(torch.int64, copy=True), width, line))

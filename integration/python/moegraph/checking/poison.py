@@ -26,18 +26,18 @@ def out_of_range(error: OutOfRange, circumstance: str) -> Finding:
 
 
 def unwritten_findings(comparison: Comparison) -> Iterator[Finding]:
-    def probe(lines: list[str]) -> tuple[Run, Finding | Difference | None]:
+    def probe(lines: list[str]) -> Finding | Difference | None:
         run = comparison.runner.eager(comparison.batches, poisoned=frozenset(lines))
         when = f"that comes from the uninitialised buffer made at {lines[0]}"
         if isinstance(run.error, OutOfRange):
-            return run, out_of_range(run.error, when)
-        return run, comparison.first_difference(run) or _stray_choice(comparison, run, when)
+            return out_of_range(run.error, when)
+        return comparison.first_difference(run) or _stray_choice(comparison, run, when)
 
     lines = comparison.reference.allocations
-    if not lines or not probe(lines)[1]:
+    if not lines or not probe(lines):
         return
     for line in lines:
-        _, found = probe([line])
+        found = probe([line])
         if isinstance(found, Finding):
             yield found
         if found:
@@ -46,11 +46,11 @@ def unwritten_findings(comparison: Comparison) -> Iterator[Finding]:
             yield Finding("unwritten output", cause, line, _WRITE_IT_ALL)
 
 
-def padding_findings(comparison: Comparison) -> Iterator[Finding]:
+def padding_findings(comparison: Comparison, also_unpadded: bool) -> Iterator[Finding]:
     runner, batches = comparison.runner, comparison.batches
     if stray := _stray_choice(comparison, comparison.reference, "in a padded row"):
         yield stray
-    leaked = False
+    leaks: list[Finding] = []
     for poison in POISONS:
         run, when = runner.eager(batches, poison), f"with {poison} in the padded rows"
         if isinstance(run.error, OutOfRange):
@@ -59,34 +59,46 @@ def padding_findings(comparison: Comparison) -> Iterator[Finding]:
             comparison.note(f"nothing was compared {when}, which raise {run.error!r}")
         elif stray := _stray_choice(comparison, run, when):
             yield stray
-        if not leaked and (difference := comparison.first_difference(run)):
-            leaked = True
-            yield _leak(comparison, runner.eager(batches, poison, detailed=True), difference, when)
+        if not leaks and (difference := comparison.first_difference(run)):
+            leaks = list(
+                _leak(comparison, runner.eager(batches, poison, detailed=True), difference, when)
+            )
+            yield from leaks
 
     # Padded rows can also count by their mere number. Random draws depend on it by right.
     events = (event for outcome in comparison.reference.outcomes for event in outcome.events)
-    if not leaked and not any(event.is_random for event in events):
+    if also_unpadded and not leaks and not any(event.is_random for event in events):
         unpadded = runner.eager(batches, padded=False)
         if difference := comparison.first_difference(unpadded, same_shapes=False):
             detailed = runner.eager(batches, padded=False, detailed=True)
-            yield _leak(comparison, detailed, difference, "without padding")
+            yield from _leak(comparison, detailed, difference, "without padding")
 
 
-def _leak(comparison: Comparison, detailed: Run, difference: Difference, when: str) -> Finding:
+def _leak(
+    comparison: Comparison, detailed: Run, difference: Difference, when: str
+) -> Iterator[Finding]:
     reference = comparison.runner.eager(comparison.batches, detailed=True)
     event = origin(reference, detailed, difference)
     event = event or Event("the function", comparison.runner.subject.line)
     cause = f"{event.name} lets padded rows count: {when}, {difference}"
-    return Finding("padding leak", cause, event.line, _MASK_THE_ROWS)
+    if not event.is_random:  # some draws use up as many numbers as their inputs ask for
+        yield Finding("padding leak", cause, event.line, _MASK_THE_ROWS)
 
 
 def _stray_choice(comparison: Comparison, run: Run, when: str) -> Finding | None:
     """Looks at ids that go to the caller or a break, where no operator states their range."""
-    for expected, got in zip(comparison.reference.outcomes, run.outcomes, strict=False):
+    outcomes = comparison.reference.outcomes
+    # Those whose live rows leave the range are no choice among the scores after all.
+    others = {
+        line
+        for outcome in outcomes
+        for ids, width, line in outcome.choices
+        if ((ids < 0) | (ids >= width))[: outcome.batch.live].any()
+    }
+    for expected, got in zip(outcomes, run.outcomes, strict=False):
         for sound, (ids, width, line) in zip(expected.choices, got.choices, strict=False):
-            live = sound.ids[: got.batch.live]
-            if ids.shape != sound.ids.shape or ((live < 0) | (live >= width)).any():
-                continue  # they are no choice among the scores after all
+            if ids.shape != sound.ids.shape or line in others:
+                continue
             # -1 marks a padded row on purpose if it does so whatever the row holds.
             stray = ((ids < 0) | (ids >= width)) & ((ids != -1) | (sound.ids != -1))
             if stray.any():

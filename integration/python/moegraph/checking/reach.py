@@ -46,7 +46,7 @@ def reachable(roots: Iterable[Named]) -> Iterator[Named]:
     uses: Counter[str] = Counter()
     while queue:
         name, node = queue.popleft()
-        if type(node) not in _ATOMS and id(node) not in seen:
+        if type(node) not in _ATOMS and id(node) not in seen and node is not sys.modules:
             seen[id(node)] = node
             if isinstance(node, torch.Tensor):  # two functions may each have a `cache`
                 uses[name] += 1

@@ -77,6 +77,8 @@ def replay_findings(comparison: Comparison, compare_values: bool) -> Iterator[Fi
             yield _from_drift(comparison, found[0], effect)
         else:
             yield _unexplained(reference, effect, line)
+    elif found and comparison.was_inconclusive:
+        yield _from_drift(comparison, found[0], "")
     elif all(drift.what != "operations" for drift in found):
         # These examples may hide the effect of a frozen number, but others would not.
         for drift in found:
@@ -113,7 +115,7 @@ def _unexplained(reference: Run, effect: str, line: str) -> Finding:
     """Every eager call launches the same work, so the cause is in the Python between operators."""
     events = reference.outcomes[-1].events
     kind: Kind = "frozen Python state"
-    cause = "the function does something that is no torch operator, which a replay leaves out"
+    cause = "the function depends on work outside torch's operators, which a replay leaves out"
     draw = next((event for event in events if event.is_random and not event.in_break), None)
     if draw and reference.outcomes[0].generators.equal(reference.outcomes[-1].generators):
         kind, line = "frozen randomness", draw.line

@@ -22,6 +22,7 @@ class Seen(NamedTuple):
     storage: int
     is_fresh: bool = False  # state that began as `torch.empty`, and may be unwritten in part
     is_scattered: bool = False
+    is_scratch: bool = False
 
 
 @dataclass
@@ -81,7 +82,7 @@ class Runner:
             return outcome
 
         run = self._series(batches, call, filling, padded)
-        run.allocations, run.precision = list(watcher.allocations), watcher.precision
+        run.allocations, run.precision = list(watcher.allocations), watcher.flow.precision
         return run
 
     def replayed(self, batches: Sequence[Batch]) -> Run:
@@ -138,11 +139,14 @@ class Runner:
             if not is_plain(tensor):
                 return
             copy = (tensor[: batch.live] if role == "rows" else tensor).detach().clone()
-            fresh = watcher and role == "state" and tensor.untyped_storage() in watcher.fresh
-            scattered = watcher and storage_id(tensor) in watcher.scattered
-            outcome.tensors[name] = Seen(
-                copy, role, storage_id(tensor), bool(fresh), bool(scattered)
-            )
+            seen, storage = Seen(copy, role, storage_id(tensor)), tensor.untyped_storage()
+            if watcher and role == "state":
+                seen = seen._replace(
+                    is_fresh=storage in watcher.flow.fresh,
+                    is_scattered=storage in watcher.flow.scattered,
+                    is_scratch=seen.storage in watcher.flow.scratch,
+                )
+            outcome.tensors[name] = seen
 
         for at, value in enumerate(results):
             name = f"result {at}" if len(results) > 1 else "the result"
@@ -153,6 +157,9 @@ class Runner:
             keep(f"the argument {name}", tensor, "rows" if has_rows(example) else "state")
         for name, tensor in self.snapshot.changed_tensors():
             keep(name, tensor, "state")
+        # State that is also returned is compared as state, spare slots and all.
+        state = {seen.storage for seen in outcome.tensors.values() if seen.role == "state"}
+        for name, seen in list(outcome.tensors.items()):
+            if seen.role == "whole" and seen.storage in state and seen.tensor.dim():
+                del outcome.tensors[name]
         return outcome
-
-

@@ -91,8 +91,8 @@ class Subject:
         infinities and probabilities what they are.
         """
         example, pad = self.examples[at].tensor.detach(), self.examples[at].pad
-        order = (torch.arange(batch.bucket, device=example.device) + batch.number) % self.rows
-        rows = torch.cat([example[row : row + 1] for row in order.tolist()]).contiguous()
+        order = ((row + batch.number) % self.rows for row in range(batch.bucket))
+        rows = torch.stack([example[row] for row in order]).contiguous()
         is_float = rows.is_floating_point() and rows.element_size() > 1
         if is_float:
             generator = torch.Generator().manual_seed(batch.number * len(self.examples) + at)

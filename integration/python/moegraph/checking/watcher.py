@@ -19,10 +19,20 @@ from moegraph.capture.operators import (
     traits_of,
     written_tensors,
 )
+from moegraph.capture.passes import Pass
 from moegraph.capture.scope import scope
+from moegraph.checking.flow import Flow
 from moegraph.checking.indices import OutOfRange, by_name, indices_of
 from moegraph.checking.snapshot import Snapshot, is_plain
 from moegraph.checking.subject import Batch
+
+# A GPU asserts on a bad weight, as on a bad index: the argument's position, and its upper limit.
+_DRAWS_BY_WEIGHT = {
+    ("multinomial", "default"): (0, torch.inf),
+    ("poisson", "default"): (0, torch.inf),
+    ("bernoulli", "default"): (0, 1),
+    ("bernoulli_", "Tensor"): (1, 1),
+}
 
 
 @dataclass
@@ -51,17 +61,13 @@ class Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self.in_break = False
         self.events: list[Event] = []
         self.allocations: dict[str, None] = {}  # the lines that made fresh buffers, in order
-        self.scattered: set[int] = set()  # storages whose rows were written through an index
-        self.precision = torch.finfo(torch.float64).eps  # of the coarsest type computed in
+        self.flow = Flow()
         self._snapshot = snapshot
         self._device = device
         self._poisoned = poisoned
         self._detailed = detailed
         self._batch = Batch(0, 0, 0)
-        # These are keyed by storage objects, whose ids a later tensor may take over.
-        self.fresh: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.choices: weakref.WeakKeyDictionary[Any, tuple[int, str]] = weakref.WeakKeyDictionary()
-        self._of_run: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._of_run: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages that it made
         self._of_call: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @classmethod
@@ -70,6 +76,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def begin_call(self, batch: Batch, arguments: list[torch.Tensor]) -> None:
         self._batch, self.events = batch, []
+        self.flow.begin_call(batch)
         self._of_call = weakref.WeakSet(tensor.untyped_storage() for tensor in arguments)
         self._of_run.update(self._of_call)
 
@@ -89,7 +96,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
             self._made(inputs[0])
         event = self._describe(func, args, kwargs, inputs)
         self._save(event, written)
-        if self.in_break and scope.in_segment:  # a step called from a break is capturing
+        if isinstance(scope.in_segment, Pass):  # a step called from a break is capturing
             return func(*args, **kwargs)
         self._check(func, args, kwargs, event, written)
 
@@ -100,7 +107,11 @@ class Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if func._opname in UNINITIALISED and made:
             self._fill(made[0], event.line)
         if traits.launches:
-            self._follow(func, event, inputs, made + written)
+            self.flow.follow_values(func, event.line, inputs, made + written)
+            if not self.in_break:
+                self.flow.follow_accesses(func, inputs, written)
+            if self._detailed:
+                event.digests = {storage_id(t): _digest(t, self._batch) for t in made + written}
         self.events.append(event)
         return result
 
@@ -144,47 +155,21 @@ class Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
                 cause = f"{event.name} gets the id {stray}, outside [0, {index.size})"
                 raise OutOfRange(cause, event.line)
             if written and index.picks_rows():
-                self.scattered.add(storage_id(written[0]))
-        if op._opname.strip("_") in ("multinomial", "bernoulli") and op._overloadname != "float":
-            chances = args[1] if op._overloadname == "Tensor" else args[0]
-            limit = 1 if "bernoulli" in op._opname else torch.finfo(chances.dtype).max
-            if not ((chances >= 0) & (chances <= limit)).all():  # a GPU would assert
-                raise ValueError(f"{event.name} gets values that are not probabilities")
+                self.flow.scattered.add(written[0].untyped_storage())
+        if (op._opname, op._overloadname) in _DRAWS_BY_WEIGHT:
+            at, limit = _DRAWS_BY_WEIGHT[op._opname, op._overloadname]
+            if not ((args[at] >= 0) & (args[at] <= limit) & args[at].isfinite()).all():
+                raise ValueError(f"{event.name} gets weights outside its domain")
 
     def _fill(self, buffer: torch.Tensor, line: str) -> None:
         self.allocations[line] = None
-        self.fresh.add(buffer.untyped_storage())
+        self.flow.fresh.add(buffer.untyped_storage())
         if line not in self._poisoned:
             buffer.zero_()
         elif buffer.is_floating_point() or buffer.is_complex():
             buffer.fill_(torch.nan)
         else:
             buffer.fill_(buffer.dtype == torch.bool or min(torch.iinfo(buffer.dtype).max, 2**30))
-
-    def _follow(
-        self, op: Operator, event: Event, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
-    ) -> None:
-        for tensor in outputs:
-            if tensor.is_floating_point():
-                self.precision = max(self.precision, torch.finfo(tensor.dtype).eps)
-            elif op._opname != "sum" and (width := self._width(inputs)):
-                self.choices[tensor.untyped_storage()] = width, event.line
-            if self._detailed:
-                event.digests[storage_id(tensor)] = _digest(tensor, self._batch)
-
-    def _width(self, inputs: list[torch.Tensor]) -> int:
-        """Integers derived from scores `[T, E]` are a choice among E, whatever the way there."""
-        return max(
-            (
-                tensor.shape[1]
-                if tensor.is_floating_point()
-                and tensor.dim() == 2
-                and len(tensor) in (self._batch.bucket, self._batch.live)
-                else self.choices.get(tensor.untyped_storage(), (0, ""))[0]
-                for tensor in inputs
-            ),
-            default=0,
-        )
 
 
 def _digest(tensor: torch.Tensor, batch: Batch) -> int:

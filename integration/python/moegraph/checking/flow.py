@@ -1,0 +1,59 @@
+"""What the operators of a run reveal about the memory that they touch."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from moegraph.capture.operators import Operator, storage_id
+from moegraph.checking.subject import Batch
+
+_LOOKUPS = {"index", "gather", "index_select", "embedding", "take"}
+_COUNTING = {"sum", "cumsum", "searchsorted", "bucketize"}
+_OVERWRITING = {"copy_", "fill_", "zero_"}
+
+
+class Flow:
+    """Some tables are keyed by the storage objects, since a later tensor may take over an id."""
+
+    def __init__(self) -> None:
+        self.precision = torch.finfo(torch.float64).eps  # of the coarsest type computed in
+        self.fresh: weakref.WeakSet[Any] = weakref.WeakSet()  # began as `torch.empty`
+        self.scattered: weakref.WeakSet[Any] = weakref.WeakSet()  # rows written through an index
+        self.scratch: set[int] = set()  # overwritten, then read, by this call's segments
+        # Integers derived from scores [T, E] are a choice among E: that width, and the last line.
+        self.choices: weakref.WeakKeyDictionary[Any, tuple[int, str]] = weakref.WeakKeyDictionary()
+        self._batch = Batch(0, 0, 0)
+        self._overwritten_first: dict[int, bool] = {}
+
+    def begin_call(self, batch: Batch) -> None:
+        self._batch, self.scratch, self._overwritten_first = batch, set(), {}
+
+    def follow_values(
+        self, op: Operator, line: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
+    ) -> None:
+        sources = inputs[:1] if op._opname in _LOOKUPS else inputs
+        width = max(map(self._width, sources), default=0) if op._opname not in _COUNTING else 0
+        for at, tensor in enumerate(outputs):
+            if tensor.is_floating_point():
+                self.precision = max(self.precision, torch.finfo(tensor.dtype).eps)
+            # Of what our operations write, only the gate's first result holds expert ids.
+            elif op.namespace != "moegraph" or (at == 0 and op._opname in ("gate", "route")):
+                self.choices[tensor.untyped_storage()] = width, line
+
+    def follow_accesses(
+        self, op: Operator, inputs: list[torch.Tensor], written: list[torch.Tensor]
+    ) -> None:
+        overwrites = op._opname in _OVERWRITING or not op._opname.endswith(("_", "remember"))
+        targets = set(map(storage_id, written))
+        for storage in map(storage_id, inputs):
+            if storage in targets:
+                self._overwritten_first.setdefault(storage, overwrites)
+            elif self._overwritten_first.setdefault(storage, False):
+                self.scratch.add(storage)
+
+    def _width(self, tensor: torch.Tensor) -> int:
+        if not tensor.is_floating_point():
+            return self.choices.get(tensor.untyped_storage(), (0, ""))[0]
+        has_rows = tensor.dim() == 2 and len(tensor) in (self._batch.bucket, self._batch.live)
+        return tensor.shape[1] if has_rows else 0
