@@ -37,7 +37,7 @@ AlignParams check_align(const Checker& check, const TensorView& ids, std::int64_
   const Axis experts{"E", num_experts};
   if (options.expert_map) check.input("expert_map", *options.expert_map, kIdTypes, {experts});
   if (options.keep_dropped && options.pad != Pad::kSkip) {
-    check.fail(R"(keep_dropped labels blocks -1, but pad is "{}"; expected pad="skip")",
+    check.fail("keep_dropped labels blocks -1, but pad is '{}'; expected pad='skip'",
                options.pad == Pad::kFirst ? "first" : "mirror");
   }
   const RowMask mask = check_padding(check, options.padding, rows);

@@ -24,7 +24,7 @@ void check_groups(const Checker& check, const GateOptions& options, std::int64_t
                kept * size, k);
   }
   if (options.groups > 1 && size == 1 && options.group_score == GroupScore::kTop2) {
-    check.fail(R"(group_score is "top2" with {} groups of one expert; expected "max")",
+    check.fail("group_score is 'top2' with {} groups of one expert; expected 'max'",
                options.groups);
   }
 }
@@ -51,7 +51,7 @@ GateParams check_gate(const Checker& check, const TensorView& logits, std::int64
   check.output("weights", out.weights, kFloat32Type, {rows, picks});
   check.output("status", out.status, kStatusType, {rows});
   if (options.pad == Pad::kSkip && out.ids.dtype == DType::kUInt32) {
-    check.fail(R"(ids (index_dtype) has dtype uint32; pad="skip" expects int32 or int64, for -1)");
+    check.fail("ids (index_dtype) has dtype uint32; pad='skip' expects int32 or int64, for -1");
   }
 
   const bool drops_groups = options.top_groups.value_or(options.groups) < options.groups;
