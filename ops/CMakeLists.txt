@@ -5,7 +5,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(simd/avx2.cpp PROPERTIES COMPILE_OPTIONS
     "-O3;-mavx2;-mfma;-mf16c;-mbmi;-mbmi2;-maes;-mpclmul")
   # Highway's assertions call into its library, which is not linked.
-  # Below -O2, g++ leaves out vzeroupper, and the scalar code around these loops crawls.
   set_source_files_properties(simd/avx2.cpp PROPERTIES COMPILE_DEFINITIONS HWY_IS_DEBUG_BUILD=0)
 endif()
 
@@ -16,7 +15,7 @@ moegraph_add_layer(ops
     align/align.cpp align/cpu.cpp
     route/route.cpp
     dispatch/dispatch.cpp dispatch/cpu.cpp
-    sample/sample.cpp sample/cpu.cpp
+    sample/sample.cpp sample/cpu.cpp sample/cpu_mass.cpp sample/cpu_select.cpp
     history/history.cpp
     tally/tally.cpp
   CUDA_SOURCES

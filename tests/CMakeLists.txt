@@ -18,6 +18,7 @@ set(test_sources
   ops/random_test.cpp
   ops/route_test.cpp
   ops/routing_refusals_test.cpp
+  ops/row_kernels_test.cpp
   ops/sample_distribution_test.cpp
   ops/sample_test.cpp
   ops/sampling_refusals_test.cpp

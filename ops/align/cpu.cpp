@@ -26,9 +26,15 @@ void for_each_pair(const AlignParams& p, const Threads& threads, int chunks, con
   });
 }
 
+void fill(Strided<std::int32_t> out, std::int64_t begin, std::int64_t end, std::int32_t value) {
+  for (std::int64_t i = begin; i < end; ++i) out(i) = value;
+}
+
 // Turns each chunk's counts into its cursors, and writes all that is not a pair.
-void lay_out(const AlignParams& p, int chunks) {
+void lay_out(const AlignParams& params, int chunks) {
+  const AlignParams p = params;
   int start = 0;
+  int block = 0;
   for (int column = 0; column < p.columns(); ++column) {
     const int first = p.is_listed(column) ? start : 0;
     int count = 0;
@@ -36,11 +42,14 @@ void lay_out(const AlignParams& p, int chunks) {
       count += std::exchange(counts_of(p, chunk)[column], first + count);
     }
     p.write_summary(column, count, start);
-    const int length = p.length_of(column, count);
-    for (int i = count; i < length; ++i) p.sorted_ids(start + i) = p.pairs();
-    start += length;
+    if (!p.is_listed(column)) continue;
+    for (const int end = start + count; start < end; start += p.block_size) {
+      p.block_experts(block++) = column == p.dropped_bin() ? -1 : column;
+    }
   }
-  p.fill_tail(start, 0, 1);
+  fill(p.block_experts, block, p.blocks_size, p.unused_block);
+  // One sweep costs less than a short one behind each expert.
+  fill(p.sorted_ids, 0, p.sorted_size, p.pairs());
 }
 
 }  // namespace
@@ -59,7 +68,9 @@ void run_on_cpu(const AlignParams& params, const Threads& threads) {
   for_each_pair(params, threads, chunks,
                 [](const AlignParams& p, std::int32_t* cursors, int row, int pick) {
                   const int bin = p.classify(row, pick).bin;
-                  p.place(row, pick, bin, cursors[bin]++);
+                  const int slot = cursors[bin]++;
+                  p.slots(row, pick) = bin == p.dropped_bin() ? -1 : slot;
+                  if (p.is_listed(bin)) p.sorted_ids(slot) = row * p.k + pick;
                 });
 }
 

@@ -31,18 +31,20 @@ void run_on_cpu(const DispatchParams& params, const Threads& threads) {
 void run_on_cpu(const CombineParams& params, const Threads& threads) {
   const auto width = static_cast<int>(params.width);
   const auto sum = [&](std::int64_t begin, std::int64_t end) {
-    std::vector<float> widened;
+    std::vector<float> widened(width);
     std::vector<float> sums(width);
     for (std::int64_t row = begin; row < end; ++row) {
       std::ranges::fill(sums, 0.0F);
       for (int pick = 0; pick < params.k; ++pick) {
         const std::int64_t slot = params.source_of(row, pick);
         if (slot < 0) continue;
-        row_kernels().accumulate(float_row(params.y, slot, width, widened), width,
+        row_kernels().accumulate(float_run(params.y, slot, 0, width, widened.data()), width,
                                  params.weights(row, pick), sums.data());
       }
       with_float_type(params.out.dtype, [&]<class T>(T) {
-        for (int i = 0; i < width; ++i) *params.out.address<T>(row, i) = from_float<T>(sums[i]);
+        T* const out = params.out.address<T>(row);
+        const std::int64_t step = params.out.layout.column_stride;
+        for (int i = 0; i < width; ++i) out[i * step] = from_float<T>(sums[i]);
       });
     }
   };

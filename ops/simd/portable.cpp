@@ -1,4 +1,4 @@
-// Plain loops over the arithmetic that the CUDA kernels use. They also finish the SIMD loops.
+// Plain loops over the arithmetic that the CUDA kernels use. They also finish some SIMD loops.
 
 #include <algorithm>
 
@@ -21,18 +21,10 @@ Summary summarize(const float* values, int size) {
   return summary;
 }
 
-Mass mass(const float* values, int size, float floor, Softmax softmax) {
+Mass mass(const float* values, int size, Softmax softmax) {
   Mass sum = 0;
-  for (int i = 0; i < size; ++i) sum += capped(values[i]) >= floor ? softmax.mass(values[i]) : 0;
+  for (int i = 0; i < size; ++i) sum += softmax.mass(values[i]);
   return sum;
-}
-
-int find(const float* values, int size, float floor, int* indices) {
-  int count = 0;
-  for (int i = 0; i < size; ++i) {
-    if (values[i] >= floor) indices[count++] = i;
-  }
-  return count;
 }
 
 void softmax(const float* logits, int size, Softmax softmax, float total, float* out) {
@@ -43,24 +35,76 @@ void sigmoid(const float* logits, int size, float* out) {
   for (int i = 0; i < size; ++i) out[i] = detail::sigmoid(logits[i]);
 }
 
-void keys(const float* values, int size, Key* out) {
-  for (int i = 0; i < size; ++i) out[i] = key_of(values[i]);
-}
-
-int best(const Key* keys, int size) {
-  return static_cast<int>(std::max_element(keys, keys + size) - keys);
+void sqrt_softplus(const float* logits, int size, float* out) {
+  for (int i = 0; i < size; ++i) out[i] = detail::sqrt_softplus(logits[i]);
 }
 
 void accumulate(const float* values, int size, float weight, float* sums) {
   for (int i = 0; i < size; ++i) sums[i] += weight * values[i];
 }
 
+int find(const float* values, int size, float floor, int* indices) {
+  int count = 0;
+  for (int i = 0; i < size; ++i) {
+    if (values[i] >= floor) indices[count++] = i;
+  }
+  return count;
+}
+
+int keep(const float* values, int size, float floor, float* out) {
+  int count = 0;
+  for (int i = 0; i < size; ++i) {
+    if (values[i] >= floor) out[count++] = capped(values[i]);
+  }
+  return count;
+}
+
+Sides partition(float* values, int size, float pivot, float* above) {
+  Sides sides{};
+  for (int i = 0; i < size; ++i) {
+    if (values[i] > pivot) above[sides.above++] = values[i];
+    if (values[i] < pivot) values[sides.below++] = values[i];
+  }
+  return sides;
+}
+
+void keys(const float* values, int size, Key* out) {
+  for (int i = 0; i < size; ++i) out[i] = key_of(values[i]);
+}
+
+TwoKeys best_two(const Key* keys, int size) {
+  TwoKeys best{kNoKey, kNoKey};
+  for (int i = 0; i < size; ++i) {
+    best = {std::max(best.first, keys[i]), std::max(best.second, std::min(best.first, keys[i]))};
+  }
+  return best;
+}
+
+void top(Key* keys, int size, int k, int* picks) {
+  for (int pick = 0; pick < k; ++pick) {
+    picks[pick] = static_cast<int>(std::max_element(keys, keys + size) - keys);
+    keys[picks[pick]] = kNoKey;
+  }
+}
+
 }  // namespace
 }  // namespace portable
 
-const RowKernels kPortableKernels = {"portable",          portable::widen, portable::summarize,
-                                     portable::mass,      portable::find,  portable::softmax,
-                                     portable::sigmoid,   portable::keys,  portable::best,
-                                     portable::accumulate};
+const RowKernels kPortableKernels = {
+    .name = "portable",
+    .widen = portable::widen,
+    .summarize = portable::summarize,
+    .mass = portable::mass,
+    .softmax = portable::softmax,
+    .sigmoid = portable::sigmoid,
+    .sqrt_softplus = portable::sqrt_softplus,
+    .accumulate = portable::accumulate,
+    .find = portable::find,
+    .keep = portable::keep,
+    .partition = portable::partition,
+    .keys = portable::keys,
+    .best_two = portable::best_two,
+    .top = portable::top,
+};
 
 }  // namespace moegraph::detail

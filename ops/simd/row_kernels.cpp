@@ -31,17 +31,4 @@ std::string_view simd_target() { return row_kernels().name; }
 
 void use_row_kernels(const RowKernels& kernels) { chosen() = &kernels; }
 
-const float* float_row(const AnyStrided& tensor, std::int64_t row, int size,
-                       std::vector<float>& scratch) {
-  const bool dense = tensor.layout.column_stride == 1;
-  if (dense && tensor.dtype == DType::kFloat32) return tensor.address<float>(row);
-  scratch.resize(size);
-  if (dense) {
-    row_kernels().widen(tensor.dtype, tensor.address<std::uint16_t>(row), size, scratch.data());
-  } else {
-    for (int i = 0; i < size; ++i) scratch[i] = tensor.real(row, i);
-  }
-  return scratch.data();
-}
-
 }  // namespace moegraph::detail

@@ -16,6 +16,19 @@ namespace moegraph::detail {
 // The most values that `mass` takes at once.
 inline constexpr int kMaxMassRun = 4096;
 
+// A kernel that keeps some of its input may write this many elements past those that it keeps.
+inline constexpr int kSpill = 8;
+
+struct Sides {
+  int above;
+  int below;
+};
+
+struct TwoKeys {
+  Key first;
+  Key second;
+};
+
 struct RowKernels {
   const char* name;
 
@@ -23,19 +36,24 @@ struct RowKernels {
   void (*widen)(DType dtype, const void* source, int size, float* out);
   Summary (*summarize)(const float* values, int size);
 
-  // The mass of the values at or above `floor`, once capped.
-  Mass (*mass)(const float* values, int size, float floor, Softmax softmax);
-  // Writes the indices of the values at or above `floor`, and returns their number.
-  int (*find)(const float* values, int size, float floor, int* indices);
-
+  Mass (*mass)(const float* values, int size, Softmax softmax);
   void (*softmax)(const float* logits, int size, Softmax softmax, float total, float* out);
   void (*sigmoid)(const float* logits, int size, float* out);
-  void (*keys)(const float* values, int size, Key* out);
-  // The first index of the greatest key.
-  int (*best)(const Key* keys, int size);
-
+  void (*sqrt_softplus)(const float* logits, int size, float* out);
   // sums += weight * values
   void (*accumulate)(const float* values, int size, float weight, float* sums);
+
+  // Both return how many values are at or above `floor`. One writes their indices, and is for
+  // when they are few; the other writes the values, capped.
+  int (*find)(const float* values, int size, float floor, int* indices);
+  int (*keep)(const float* values, int size, float floor, float* out);
+  // Copies the values above `pivot` to `above`, and moves those below it to the front.
+  Sides (*partition)(float* values, int size, float pivot, float* above);
+
+  void (*keys)(const float* values, int size, Key* out);
+  TwoKeys (*best_two)(const Key* keys, int size);
+  // The indices of the k greatest keys, best first. At least k are not kNoKey. Spoils `keys`.
+  void (*top)(Key* keys, int size, int k, int* picks);
 };
 
 extern const RowKernels kPortableKernels;
@@ -47,9 +65,17 @@ std::vector<const RowKernels*> supported_row_kernels();
 const RowKernels& row_kernels();
 void use_row_kernels(const RowKernels& kernels);
 
-// The start of a row as contiguous floats: in place if it is that already, else in `scratch`.
-const float* float_row(const AnyStrided& tensor, std::int64_t row, int size,
-                       std::vector<float>& scratch);
+// Part of a row as contiguous floats: in place if it is that already, else in `scratch`.
+inline const float* float_run(const AnyStrided& tensor, std::int64_t row, int first, int size,
+                              float* scratch) {
+  if (tensor.layout.column_stride != 1) {
+    for (int i = 0; i < size; ++i) scratch[i] = tensor.real(row, first + i);
+    return scratch;
+  }
+  if (tensor.dtype == DType::kFloat32) return tensor.address<float>(row, first);
+  row_kernels().widen(tensor.dtype, tensor.address<std::uint16_t>(row, first), size, scratch);
+  return scratch;
+}
 
 // How many rows of `row_size` elements repay the waking of another thread.
 inline std::int64_t rows_per_task(std::int64_t row_size) { return 16384 / (row_size + 1) + 1; }

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <optional>
+#include <span>
+
+#include "sample/adjust.h"
+#include "sample/race.h"
+#include "simd/row_kernels.h"
+
+namespace moegraph::detail {
+
+using TileBuffer = std::array<float, kTileSize + kSpill>;
+
+// One row's logits, a tile at a time. Widening and adjusting a tile again on each visit costs less
+// than a copy of the row, since most passes visit few.
+class HostLogits {
+ public:
+  explicit HostLogits(const SampleParams& params) : p_(params) {}
+
+  void open(std::int64_t row, bool adjusted) {
+    row_ = row;
+    adjuster_.reset();
+    if (adjusted) adjuster_.emplace(p_, row);
+  }
+
+  // In place if the tile is plain float32 already, else in `buffer`.
+  std::span<const float> tile(int tile, TileBuffer& buffer) const {
+    const int first = tile * kTileSize;
+    const int size = std::min(kTileSize, p_.vocabulary - first);
+    const float* logits = float_run(p_.logits, row_, first, size, buffer.data());
+    if (!adjuster_) return {logits, logits + size};
+    if (logits != buffer.data()) std::copy_n(logits, size, buffer.data());
+    for (int at = 0; at < size; at += kTokensPerWord) {
+      adjust_word(*adjuster_, first + at, std::min(kTokensPerWord, size - at), &buffer[at]);
+    }
+    return std::span(buffer).first(size);
+  }
+
+  float at(int token) const {
+    TileBuffer buffer;
+    return tile(token / kTileSize, buffer)[token % kTileSize];
+  }
+
+ private:
+  static_assert(kTileSize % kTokensPerWord == 0);
+
+  // A table, since the baseline instruction set has no shift by a vector.
+  static constexpr auto kBits = [] {
+    std::array<std::uint32_t, kTokensPerWord> bits{};
+    for (int bit = 0; bit < kTokensPerWord; ++bit) bits[bit] = 1U << bit;
+    return bits;
+  }();
+
+  static void adjust_word(const Adjuster& adjuster, int first, int size, float* logits) {
+    const Adjuster::Changes changes = adjuster.changes_from(first);
+    for (int bit = 0; changes.banned != 0 && bit < size; ++bit) {
+      logits[bit] = (changes.banned & kBits[bit]) != 0 ? -kInfinity : logits[bit];
+    }
+    for (std::uint32_t rest = changes.seen; rest != 0; rest &= rest - 1) {
+      const int bit = std::countr_zero(rest);
+      if (bit < size) logits[bit] = adjuster.adjusted(logits[bit], first + bit, changes, bit);
+    }
+  }
+
+  const SampleParams& p_;
+  std::int64_t row_ = 0;
+  std::optional<Adjuster> adjuster_;
+};
+
+}  // namespace moegraph::detail
