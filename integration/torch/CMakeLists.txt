@@ -25,7 +25,10 @@ nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moe
   capture_tensors.cpp
   module.cpp
   op_arguments.cpp
+  op_direct.cpp
+  op_direct_call.cpp
   op_library.cpp
+  op_operands.cpp
   support_binding.cpp
   sweep_binding.cpp
   torch_stream.cpp)

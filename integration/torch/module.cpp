@@ -5,6 +5,7 @@
 #include "capture_binding.h"
 #include "moegraph/detail/portable.h"
 #include "moegraph/rows.h"
+#include "op_direct.h"
 #include "support_binding.h"
 #include "sweep_binding.h"
 
@@ -15,6 +16,7 @@ NB_MODULE(_native, module) {
   module.attr("MAX_PICKS") = moegraph::kMaxPicks;
   module.attr("MAX_BLOCK_SIZE") = moegraph::kMaxBlockSize;
   moegraph::python::bind_capture(module);
+  moegraph::python::bind_direct_calls(module);
   moegraph::python::bind_support(module);
   moegraph::python::bind_sweep(module);
 }

@@ -15,6 +15,7 @@ namespace moegraph::python {
 namespace {
 
 using TorchTensor = torch::stable::Tensor;
+using Use = Operands::Use;
 using torch::headeronly::ScalarType;
 
 std::optional<DType> dtype_with_code(std::int32_t code) {
@@ -60,25 +61,23 @@ OpArguments::OpArguments(std::string_view operation, std::span<const StableIValu
 }
 
 TensorView OpArguments::input(std::string_view name) {
-  const auto tensor = next<TorchTensor>();
-  return view(name, tensor, tensor.const_data_ptr());
+  return view(name, next<TorchTensor>(), Use::kRead);
 }
 
 TensorView OpArguments::output(std::string_view name) {
-  const auto tensor = next<TorchTensor>();
-  return view(name, tensor, tensor.mutable_data_ptr());
+  return view(name, next<TorchTensor>(), Use::kWritten);
 }
 
 std::optional<TensorView> OpArguments::optional_input(std::string_view name) {
   const auto tensor = next<std::optional<TorchTensor>>();
   if (!tensor) return std::nullopt;
-  return view(name, *tensor, tensor->const_data_ptr());
+  return view(name, *tensor, Use::kRead);
 }
 
 std::optional<TensorView> OpArguments::optional_output(std::string_view name) {
   const auto tensor = next<std::optional<TorchTensor>>();
   if (!tensor) return std::nullopt;
-  return view(name, *tensor, tensor->mutable_data_ptr());
+  return view(name, *tensor, Use::kWritten);
 }
 
 ScalarOrTensor<float> OpArguments::real_or_tensor(std::string_view name) {
@@ -93,18 +92,27 @@ ScalarOrTensor<std::int64_t> OpArguments::integer_or_tensor(std::string_view nam
   return scalar;
 }
 
+std::optional<History> OpArguments::history() {
+  const auto seen = optional_input("history.seen");
+  const auto counts = optional_input("history.counts");
+  if (!seen && !counts) return std::nullopt;
+  // Half a history is for the operation to refuse.
+  return History{seen.value_or(TensorView{}), counts.value_or(TensorView{})};
+}
+
 Stream OpArguments::finish() const {
   const Device device = device_of(tensors_.front());
   if (!refusal_.empty()) detail::Checker(operation_, device).fail("{}", refusal_);
+  operands_.check_apart(operation_);
   return current_stream(device);
 }
 
 TensorView OpArguments::workspace(std::int64_t size) {
   const TorchTensor tensor = torch::stable::new_empty(tensors_.front(), {size}, ScalarType::Int);
-  return view("workspace", tensor, tensor.mutable_data_ptr());
+  return view("workspace", tensor, Use::kWritten);
 }
 
-TensorView OpArguments::view(std::string_view name, TorchTensor tensor, const void* data) {
+TensorView OpArguments::view(std::string_view name, TorchTensor tensor, Use use) {
   const TorchTensor& held = tensors_.emplace_back(std::move(tensor));
   std::int32_t code = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(held.get(), &code));
@@ -119,8 +127,12 @@ TensorView OpArguments::view(std::string_view name, TorchTensor tensor, const vo
         detail::formatted("{} has shape {}; expected 2 dimensions or fewer", name, held.sizes()));
     return {};
   }
-  return {const_cast<void*>(data), *dtype, device_of(held), to_dims(held.sizes()),
-          to_dims(held.strides())};
+  void* data =
+      use == Use::kWritten ? held.mutable_data_ptr() : const_cast<void*>(held.const_data_ptr());
+  const TensorView result{data, *dtype, device_of(held), to_dims(held.sizes()),
+                          to_dims(held.strides())};
+  operands_.add(name, result, use);
+  return result;
 }
 
 int OpArguments::index_of_word(std::string_view name,

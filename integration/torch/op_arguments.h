@@ -9,8 +9,8 @@
 #include <string_view>
 #include <vector>
 
-#include "moegraph/rows.h"
-#include "moegraph/stream.h"
+#include "moegraph/history.h"
+#include "op_operands.h"
 
 namespace moegraph::python {
 
@@ -36,6 +36,8 @@ class OpArguments {
   // Each reads a scalar, then the optional tensor that overrides it.
   ScalarOrTensor<float> real_or_tensor(std::string_view name);
   ScalarOrTensor<std::int64_t> integer_or_tensor(std::string_view name);
+  ScalarOrTensor<std::int64_t> num_valid() { return integer_or_tensor("num_valid"); }
+  std::optional<History> history();
 
   // Reads a string. `words` spells the enumerators, in their order.
   template <class Enum>
@@ -51,7 +53,7 @@ class OpArguments {
   TensorView workspace(std::int64_t size);
 
  private:
-  TensorView view(std::string_view name, torch::stable::Tensor tensor, const void* data);
+  TensorView view(std::string_view name, torch::stable::Tensor tensor, Operands::Use use);
   int index_of_word(std::string_view name, std::initializer_list<std::string_view> words);
   void refuse(std::string reason);
 
@@ -59,6 +61,7 @@ class OpArguments {
   std::span<const StableIValue> stack_;
   std::size_t position_ = 0;
   std::vector<torch::stable::Tensor> tensors_;
+  Operands operands_;
   std::string refusal_;
 };
 

@@ -5,7 +5,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import _profiler_enabled
 from torch.autograd.graph import increment_version
+from torch.compiler import is_dynamo_compiling
+
+from moegraph import _arguments
+
+_library = torch.library.Library("moegraph", "IMPL")
+
+
+def unobserved() -> bool:
+    """Whether nothing would notice a call that goes around torch's dispatcher."""
+    return not (
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or _profiler_enabled()
+    )
 
 
 def find(name: str) -> Callable[..., None]:
@@ -22,6 +46,18 @@ def find(name: str) -> Callable[..., None]:
                 )
 
     torch.library.register_fake(operator, fake)
+    names = [argument.name.removesuffix("_tensor") for argument in operator._schema.arguments]
+
+    # The stable ABI cannot see autograd. Inference mode, and so a replay, skips this.
+    def refuse_gradients(keys: torch.DispatchKeySet, *arguments: Any) -> None:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            for argument, value in zip(names, arguments, strict=False):
+                if isinstance(value, Tensor):
+                    _arguments.tensor(name, argument, value)
+        with torch._C._AutoDispatchBelowAutograd():
+            operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+    _library.impl(name, refuse_gradients, "Autograd", with_keyset=True)
     written = [at for at, argument in enumerate(operator._schema.arguments) if argument.is_write]
 
     # The stable ABI cannot tell torch of a write, and autograd and breaks both need to know.

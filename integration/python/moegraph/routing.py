@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from moegraph import _arguments, _operators, _outputs
+from moegraph import _arguments, _native, _operators, _outputs
 from moegraph.results import Alignment, Gating
 
 Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
@@ -56,6 +56,13 @@ def gate(
         pad: A padded row gets experts 0 to k - 1, those of row 0, or -1.
         out: Is written into. Its fields that are None are allocated.
     """
+    if _operators.unobserved():
+        result = _native.gate(
+            logits, k, scoring, bias, renormalize, scale, groups, top_groups, group_score,
+            forced_ids, num_valid, is_padding, pad, index_dtype, out,
+        )  # fmt: skip
+        if result is not None:
+            return result
     op = "gate"
     logits, k = _arguments.tensor(op, "logits", logits), _arguments.integer(op, "k", k)
     options = _arguments.gate_options(
@@ -89,6 +96,12 @@ def align(
         pad: Unused blocks are labelled -1 under "skip", else 0.
         out: Is written into. Its fields that are None are allocated.
     """
+    if _operators.unobserved():
+        result = _native.align(
+            ids, num_experts, block_size, expert_map, keep_dropped, num_valid, is_padding, pad, out
+        )
+        if result is not None:
+            return result
     op = "align"
     ids = _arguments.tensor(op, "ids", ids)
     num_experts = _arguments.integer(op, "num_experts", num_experts)
@@ -126,6 +139,14 @@ def route(
     out: tuple[Gating | None, Alignment | None] | None = None,
 ) -> tuple[Gating, Alignment]:
     """The same bits as `gate` then `align`, in one launch at decode sizes."""
+    if _operators.unobserved():
+        result = _native.route(
+            logits, k, block_size,
+            scoring, bias, renormalize, scale, groups, top_groups, group_score, forced_ids,
+            num_valid, is_padding, pad, expert_map, keep_dropped, index_dtype, out,
+        )  # fmt: skip
+        if result is not None:
+            return result
     op = "route"
     logits, k = _arguments.tensor(op, "logits", logits), _arguments.integer(op, "k", k)
     block_size = _arguments.integer(op, "block_size", block_size)
@@ -151,6 +172,8 @@ def route(
 
 def dispatch(x: Tensor, alignment: Alignment) -> Tensor:
     """Gathers the rows of `x` [T, H] into the order of `sorted_ids`, with zeros for filler."""
+    if _operators.unobserved() and (result := _native.dispatch(x, alignment)) is not None:
+        return result
     x = _arguments.tensor("dispatch", "x", x)
     sorted_ids, slots = _arguments.places("dispatch", alignment)
     out = x.new_empty((_outputs.size(sorted_ids, 0, rank=1), _outputs.size(x, 1)))
@@ -163,6 +186,8 @@ def combine(y: Tensor, alignment: Alignment, weights: Tensor) -> Tensor:
 
     The sum is taken in float32 and in pick order. Dropped and filler slots are never read.
     """
+    if _operators.unobserved() and (result := _native.combine(y, alignment, weights)) is not None:
+        return result
     y = _arguments.tensor("combine", "y", y)
     sorted_ids, slots = _arguments.places("combine", alignment)
     weights = _arguments.tensor("combine", "weights", weights)

@@ -3,12 +3,13 @@
 docs/operations.md defines each result exactly. None of them synchronises, so all can be captured.
 """
 
-from typing import Literal, TypedDict, Unpack, overload
+from collections.abc import Callable
+from typing import Any, Literal, ParamSpec, Protocol, cast, overload
 
 import torch
 from torch import Tensor
 
-from moegraph import _arguments, _operators, _outputs
+from moegraph import _arguments, _native, _operators, _outputs
 from moegraph.results import History, Samples, ScoredSamples
 
 TopPOver = Literal["top_k", "top_k_min_p", "all"]
@@ -19,43 +20,25 @@ _filter_logits = _operators.find("filter_logits")
 _remember = _operators.find("remember")
 
 
-class _Settings(TypedDict, total=False):
-    """The keywords of `sample` that do not decide its result's type."""
-
-    seeds: int | Tensor | None
-    positions: int | Tensor | None
-    temperature: float | Tensor
-    top_k: int | Tensor
-    top_p: float | Tensor
-    min_p: float | Tensor
-    top_p_over: TopPOver
-    vocab_size: int | None
-    allowed: Tensor | None
-    history: History | None
-    requests: Tensor | None
-    repetition_penalty: float | Tensor
-    frequency_penalty: float | Tensor
-    presence_penalty: float | Tensor
-    num_valid: int | Tensor | None
-    is_padding: Tensor | None
+_P = ParamSpec("_P")
 
 
-@overload
-def sample(
-    logits: Tensor,
-    *,
-    logprobs: None = None,
-    out: Samples | None = None,
-    **settings: Unpack[_Settings],
-) -> Samples: ...
-@overload
-def sample(
-    logits: Tensor,
-    *,
-    logprobs: LogprobsOf,
-    out: ScoredSamples | None = None,
-    **settings: Unpack[_Settings],
-) -> ScoredSamples: ...
+class _Sampler(Protocol[_P]):
+    """`sample` to a type checker: `logprobs` decides what it returns."""
+
+    @overload
+    def __call__(
+        self, logits: Tensor, *, logprobs: LogprobsOf, **settings: Any
+    ) -> ScoredSamples: ...
+    @overload
+    def __call__(self, *arguments: _P.args, **settings: _P.kwargs) -> Samples: ...
+
+
+def _typed_by_logprobs(function: Callable[_P, Samples | ScoredSamples]) -> _Sampler[_P]:
+    return cast(_Sampler[_P], function)
+
+
+@_typed_by_logprobs
 def sample(
     logits: Tensor,
     *,
@@ -100,14 +83,26 @@ def sample(
         out: Is written into. Its fields that are None are allocated.
     """
     op = "sample"
+    if seeds is None:
+        rows = _outputs.size(_arguments.tensor(op, "logits", logits), 0)
+        seeds = torch.randint(2**63 - 1, (rows,), device=logits.device)
+        positions = 0 if positions is None else positions
+    if _operators.unobserved():
+        result = _native.sample(
+            logits, seeds, positions, temperature, top_k, top_p, min_p, top_p_over, vocab_size,
+            allowed, history, requests, repetition_penalty, frequency_penalty, presence_penalty,
+            logprobs, num_valid, is_padding, out,
+        )  # fmt: skip
+        if result is not None:
+            return result
     logits = _arguments.tensor(op, "logits", logits)
-    if seeds is not None and positions is None:
+    if positions is None:
         raise ValueError(
             "moegraph.sample: positions is None; with seeds, expected the step's number as an int "
             "or a tensor, or every step would draw the same noise"
         )
     options = (
-        *_arguments.integer_or_tensor(op, "positions", 0 if positions is None else positions),
+        *_arguments.integer_or_tensor(op, "positions", positions),
         *_arguments.filters(op, temperature, top_k, top_p, min_p, top_p_over, vocab_size),
         *_arguments.adjustments(
             op, allowed, history, requests, repetition_penalty, frequency_penalty, presence_penalty
@@ -117,8 +112,6 @@ def sample(
     )
     samples = _outputs.samples(op, out, logits, scored=logprobs is not None)
     scores = samples.logprobs if isinstance(samples, ScoredSamples) else None
-    if seeds is None:
-        seeds = torch.randint(2**63 - 1, (_outputs.size(logits, 0),), device=logits.device)
     _sample(logits, samples.tokens, samples.status, scores, *_arguments.seeds(op, seeds), *options)
     return samples
 
@@ -140,6 +133,13 @@ def filter_logits(
     presence_penalty: float | Tensor = 0.0,
 ) -> Tensor:
     """A copy of `logits`, penalised but unscaled, with -Inf for all that `sample` cuts off."""
+    if _operators.unobserved():
+        result = _native.filter_logits(
+            logits, temperature, top_k, top_p, min_p, top_p_over, vocab_size,
+            allowed, history, requests, repetition_penalty, frequency_penalty, presence_penalty,
+        )  # fmt: skip
+        if result is not None:
+            return result
     op = "filter_logits"
     logits = _arguments.tensor(op, "logits", logits)
     filters = _arguments.filters(op, temperature, top_k, top_p, min_p, top_p_over, vocab_size)
@@ -166,6 +166,10 @@ def remember(
         requests: [T], each token's row of `history`; by default its own number. They may repeat.
         prompt: The tokens count for the repetition penalty alone.
     """
+    if _operators.unobserved() and _native.remember(
+        history, tokens, requests, prompt, num_valid, is_padding
+    ):
+        return
     op = "remember"
     _remember(
         *_arguments.history(op, history),
