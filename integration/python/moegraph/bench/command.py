@@ -11,13 +11,13 @@ from pathlib import Path
 import torch
 
 from moegraph import _native
-from moegraph.bench import harness, machine, plot, report
+from moegraph.bench import harness, machine, plot, report, sweep
 from moegraph.bench.cases import Case, Setup, Tier
 from moegraph.bench.outcomes import Outcome
 from moegraph.bench.timing import Stopwatch, record_cuda_graph
 
 # Modules of this package. Each has `cases(setup)`, and imports an engine only to build a case.
-SUITES = ("routing", "sampling", "generation")
+SUITES = ("routing", "sampling", "replay", "generation")
 
 
 class UsageError(Exception):
@@ -25,8 +25,10 @@ class UsageError(Exception):
 
 
 def run(options: argparse.Namespace) -> int:
-    """Returns 1 if moegraph itself failed or was wrong in a case, else 0."""
+    """Returns 1 if moegraph itself failed or was wrong in a case, or as `--strict` says."""
     setup = _setup(options)
+    if options.sweep and (options.only or options.list or not setup.on_gpu):
+        raise UsageError("--sweep needs a GPU, and takes neither --only nor --list")
     cases = _select(setup, options)
     if options.list:
         print(*(case.name for case in cases), sep="\n")
@@ -43,8 +45,11 @@ def run(options: argparse.Namespace) -> int:
         stopwatch = Stopwatch(
             options.rounds, synchronize=torch.cuda.synchronize, record=record_cuda_graph
         )
-    floor = machine.measure_floor(setup.device, stopwatch)
     facts = machine.describe(setup)
+    if options.sweep:
+        _sweep(setup, stopwatch, facts, options.out)
+        return 0
+    floor = machine.measure_floor(setup.device, stopwatch)
     bandwidth = report.number(floor.bytes_per_second / 1e9)
     facts["floor"] = f"{bandwidth} GB/s, or {report.duration(floor.launch_seconds)} a launch"
 
@@ -59,6 +64,8 @@ def run(options: argparse.Namespace) -> int:
             outcomes.append(harness.measure(case, stopwatch, floor, wanted))
     finally:  # an interrupted run keeps what it has
         _write(facts, outcomes, options.out)
+    if options.strict:
+        return int(any(side.status != "ok" for outcome in outcomes for side in outcome.sides))
     return int(any(outcome.ours.status in ("failed", "wrong") for outcome in outcomes))
 
 
@@ -90,6 +97,19 @@ def _select(setup: Setup, options: argparse.Namespace) -> list[Case]:
         if not any(_matches(case.name, words) for case in cases):
             raise UsageError(f"--only {words!r} selects no case; --list --full names them all")
     return [case for case in cases if any(_matches(case.name, words) for words in filters)]
+
+
+def _sweep(setup: Setup, stopwatch: Stopwatch, facts: dict[str, str], folder: Path) -> None:
+    fits = []
+    try:
+        for fit in sweep.refit(setup, stopwatch):
+            print(f"{fit.name} = {fit.value}", file=sys.stderr, flush=True)
+            fits.append(fit)
+    finally:
+        if fits:
+            text = f"{report.bullets(facts)}\n\n{sweep.markdown(fits)}"
+            print(text, end="", flush=True)
+            (folder / "sweep.md").write_text(text, encoding="utf-8")
 
 
 def _write(facts: dict[str, str], outcomes: Sequence[Outcome], folder: Path) -> None:

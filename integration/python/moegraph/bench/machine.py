@@ -82,6 +82,7 @@ def describe(setup: Setup) -> dict[str, str]:
         "dtype": str(setup.dtype).removeprefix("torch."),
         "versions": ", ".join(versions),
         "commit": os.environ.get("MOEGRAPH_COMMIT") or _commit(),
+        "load average at the start": f"{os.getloadavg()[0]:.1f}",
         "real logits": setup.model,
     }
 

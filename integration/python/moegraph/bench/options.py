@@ -21,6 +21,9 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     size = parser.add_mutually_exclusive_group()
     size.add_argument("--quick", action="store_true", help="the headline cases only")
     size.add_argument("--full", action="store_true", help="also the cases that are slow on a CPU")
+    size.add_argument(
+        "--sweep", action="store_true", help="refit the CUDA launch thresholds instead, on a GPU"
+    )
     add = parser.add_argument
     add(
         "--only",
@@ -35,6 +38,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="only the peers whose names start so; with no name, none",
     )
+    add("--strict", action="store_true", help="exit with 1 also if a peer could not be timed")
     add("--list", action="store_true", help="print the cases' names and run nothing")
     add("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
     add(

@@ -1,12 +1,14 @@
 """Outcomes as a picture: a line for each case, and on it a mark for each side's median."""
 
+import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from moegraph.bench.cases import OURS
 from moegraph.bench.outcomes import Outcome
-from moegraph.bench.report import by_kind, times
+from moegraph.bench.report import by_kind, duration, times
 
 _MARKERS = "sD^vP*X<>"
 _INCHES_A_CASE, _INCHES_A_PANEL = 0.2, 1.1
@@ -38,7 +40,7 @@ def _draw_panel(axes: Any, outcomes: list[Outcome], styles: dict[str, dict[str, 
     def mark(label: str, points: list[tuple[float, int]], **style: Any) -> None:
         if points:
             seconds, lines = zip(*points, strict=True)
-            axes.plot([1e6 * s for s in seconds], lines, ls="", ms=5, label=label, **style)
+            axes.plot(seconds, lines, ls="", ms=5, label=label, **style)
 
     numbered = list(enumerate(outcomes))
     for name, style in styles.items():
@@ -47,7 +49,12 @@ def _draw_panel(axes: Any, outcomes: list[Outcome], styles: dict[str, dict[str, 
     mark("floor", [(one.floor, at) for at, one in numbered if one.floor], marker="|", color="gray")
 
     axes.set(xscale="log", ylim=(len(outcomes) - 0.5, -0.5))
-    axes.set_xlabel("median, µs a call", fontsize=8)
+    low, high = (math.log10(limit) for limit in axes.dataLim.intervalx)
+    powers = range(math.floor(low - 0.05), math.ceil(high + 0.05) + 1)
+    ticks = [float(f"1e{power}") for power in powers]
+    axes.set_xticks(ticks, [re.sub(r"\.0+ ", " ", duration(tick)) for tick in ticks])
+    axes.tick_params(which="minor", labelbottom=False)
+    axes.set_xlabel("median time of a call", fontsize=8)
     axes.set_yticks(range(len(outcomes)), [outcome.name for outcome in outcomes])
     axes.tick_params(which="both", labelsize=8)
     axes.grid(alpha=0.25)

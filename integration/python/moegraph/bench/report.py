@@ -11,6 +11,7 @@ from moegraph.bench.outcomes import Measurement, Outcome
 
 def number(value: float) -> str:
     """Three significant digits, without an exponent."""
+    value = float(f"{value:.3g}")
     digits = 2 - math.floor(math.log10(abs(value))) if value else 0
     return f"{value:,.{max(digits, 0)}f}"
 
@@ -114,8 +115,12 @@ def by_kind(outcomes: Iterable[Outcome]) -> dict[str, list[Outcome]]:
     return kinds
 
 
+def bullets(facts: dict[str, str]) -> str:
+    return "\n".join(f"- {name}: {value}" for name, value in facts.items())
+
+
 def markdown(facts: dict[str, str], outcomes: Sequence[Outcome]) -> str:
-    parts = ["\n".join(f"- {name}: {value}" for name, value in facts.items())]
+    parts = [bullets(facts)]
     sections = {
         **{kind: [_timings(some), _figures(some)] for kind, some in by_kind(outcomes).items()},
         "Not timed": [_absences(outcomes)],

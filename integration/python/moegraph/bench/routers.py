@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moegraph.bench.cases import require
+from moegraph.bench.cases import Run, require
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,14 @@ class Blocks(NamedTuple):
     sorted_ids: Tensor
     block_experts: Tensor
     total: Tensor
+
+
+def gate_then(gate: Run, align: Run) -> Run:
+    def route(logits: Tensor) -> tuple[Any, Any]:
+        gating = gate(logits)
+        return gating, align(gating[0])
+
+    return route
 
 
 def check_gate(router: Router, logits: Tensor, gating: tuple[Tensor, ...]) -> None:

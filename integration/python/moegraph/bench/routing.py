@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import moegraph
 from moegraph.bench.cases import OURS, Case, Run, Setup, Side, Target, Tier, Trial, rotation
-from moegraph.bench.peers import pytorch
+from moegraph.bench.peers import pytorch, sglang, vllm
 from moegraph.bench.routers import Router, check_gate, check_route
 
 ROWS = (1, 16, 64, 256, 1024, 4096, 16384)
@@ -35,24 +36,27 @@ def _options(router: Router) -> dict[str, Any]:
     return options
 
 
-def _our_gate(router: Router) -> Run:
+def our_gate(router: Router) -> Run:
     k, options = router.k, _options(router)
     return lambda logits: moegraph.gate(logits, k, **options)
 
 
-def _our_route(router: Router) -> Run:
+def our_route(router: Router) -> Run:
     k, block_size, options = router.k, router.block_size, _options(router)
     return lambda logits: moegraph.route(logits, k, block_size, **options)
 
 
 def _sides(setup: Setup, work: str) -> Peers:
-    gates: Peers = {OURS: _our_gate, "PyTorch": pytorch.gate}
-    routes: Peers = {OURS: _our_route, "PyTorch": pytorch.route}
+    gates: Peers = {OURS: our_gate, "PyTorch": pytorch.gate}
+    routes: Peers = {OURS: our_route, "PyTorch": pytorch.route}
+    if setup.on_gpu:
+        gates |= {"SGLang": sglang.gate, "vLLM": vllm.gate}
+        routes |= {"SGLang": sglang.route, "SGLang-JIT": sglang.route_jit, "vLLM": vllm.route}
     return gates if work == "gate" else routes
 
 
-def trial(setup: Setup, work: str, model: str, rows: int) -> Trial:
-    """`work` is "gate" or "route"."""
+def problem(setup: Setup, model: str, rows: int) -> tuple[Router, list[Tensor]]:
+    """A router, and logits to rotate through it."""
     router, has_bias = ROUTERS[model]
     bias = 0.1 * torch.randn(router.experts, device=setup.device) if has_bias else None
     # The engines' block sizes: small while an expert has few rows.
@@ -62,9 +66,16 @@ def trial(setup: Setup, work: str, model: str, rows: int) -> Trial:
         torch.randn(rows, router.experts, device=setup.device).to(setup.dtype)
         for _ in range(rotation(setup, size))
     ]
+    return router, inputs
+
+
+def trial(setup: Setup, work: str, model: str, rows: int) -> Trial:
+    """`work` is "gate" or "route"."""
+    router, inputs = problem(setup, model, rows)
     sides = [Side(name, partial(make, router)) for name, make in _sides(setup, work).items()]
     check, bytes_a_pick = (check_gate, 8) if work == "gate" else (check_route, 12)
-    return Trial(sides, inputs, partial(check, router), size + rows * router.k * bytes_a_pick)
+    moved = inputs[0].nbytes + rows * router.k * bytes_a_pick
+    return Trial(sides, inputs, partial(check, router), moved)
 
 
 def _targets(setup: Setup, work: str, model: str, rows: int) -> list[Target]:

@@ -11,7 +11,7 @@ import moegraph
 from moegraph.bench import logits
 from moegraph.bench.cases import OURS, Case, Run, Setup, Side, Target, Tier, Trial, rotation
 from moegraph.bench.filters import Filters, check_distribution, check_tokens
-from moegraph.bench.peers import llama_cpp, pytorch, transformers
+from moegraph.bench.peers import flashinfer, llama_cpp, pytorch, transformers, vllm
 
 FILTERS = {"top-k+top-p": Filters(50, 0.9), "top-p": Filters(0, 0.9)}
 VOCABULARIES = (32000, 151936, 262144)
@@ -39,6 +39,12 @@ def _ours(filters: Filters, setup: Setup) -> Run:
 
 def _samplers(setup: Setup) -> dict[str, Sampler]:
     common = {OURS: _ours, "PyTorch": pytorch.sample, "transformers": transformers.sample}
+    if setup.on_gpu:
+        return common | {
+            "FlashInfer": flashinfer.sample,
+            "Cake": flashinfer.cake_sample,
+            "vLLM": vllm.sample,
+        }
     return common | {"llama.cpp": llama_cpp.sample}
 
 

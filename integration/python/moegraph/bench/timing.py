@@ -115,10 +115,16 @@ class Stopwatch:
     def median(self, run: Run, inputs: Sequence[Any]) -> float:
         """Of one kernel on its own."""
         run(inputs[0])
-        (timing,) = self.interleave([self.work(run, inputs, replayed=True)])
-        if isinstance(timing, Exception):
-            raise timing
-        return timing.median
+        return self.medians([self.work(run, inputs, replayed=True)])[0]
+
+    def medians(self, works: Sequence[Work]) -> list[float]:
+        """Of work that must not fail."""
+        medians = []
+        for timing in self.interleave(works):
+            if isinstance(timing, Exception):
+                raise timing
+            medians.append(timing.median)
+        return medians
 
     def _rounds(self, work: Work) -> Iterator[float]:
         turns, first = 1, 0

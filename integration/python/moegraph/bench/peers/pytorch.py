@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moegraph.bench.cases import Run, Setup
 from moegraph.bench.filters import Filters
-from moegraph.bench.routers import Router
+from moegraph.bench.routers import Router, gate_then
 
 
 def gate(router: Router) -> Run:
@@ -30,13 +30,7 @@ def gate(router: Router) -> Run:
 
 def route(router: Router) -> Run:
     """Only sorts the pairs: it does not fill or label blocks, as the others do."""
-    pick = gate(router)
-
-    def run(logits: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        gating = pick(logits)
-        return gating, gating[0].flatten().argsort(stable=True)
-
-    return run
+    return gate_then(gate(router), lambda ids: ids.flatten().argsort(stable=True))
 
 
 def sample(filters: Filters, setup: Setup) -> Run:
