@@ -18,7 +18,19 @@ python -m pip wheel . --no-build-isolation --no-deps --verbose --wheel-dir "$bun
   -C cmake.define.MOEGRAPH_CUDA=ON -C cmake.define.MOEGRAPH_TESTS=ON \
   -C cmake.define.CMAKE_CUDA_FLAGS=-lineinfo -C cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
 
+site=$(mktemp -d)
+trap 'rm -rf "$site"' EXIT
+python -m pip install --quiet --no-index --no-deps --target "$site" "$bundle"/*.whl
+
 strip -o "$bundle/moegraph_tests" "$build/tests/moegraph_tests"
+python tests/gpu/pack_peers.py "$build/peers" "$bundle/peers.tar.xz"
+# The GPU machine cannot reach a model, so 64 rows of its logits travel.
+PYTHONPATH=$site python - "$bundle/logits.pt" <<'PYTHON' || echo "The bundle has no real logits." >&2
+import sys, torch
+from moegraph.bench import cases, logits
+
+torch.save(logits.model_logits(cases.Setup.model)[3::4].bfloat16(), sys.argv[1])
+PYTHON
 cp tests/gpu/run.sh pyproject.toml "$bundle"
 tar --create --exclude=__pycache__ tests/integration tests/cases.json integration/examples | tar --extract -C "$bundle"
 git describe --always --dirty >"$bundle/revision" || echo unknown >"$bundle/revision"

@@ -2,18 +2,23 @@
 # Tests the bundle that this script is in, offline, and prints a summary last. A failing stage does
 # not stop the next. Exits with 1 unless every stage passed.
 #
-#   run.sh [--rehearse] [--logs FOLDER]
+#   run.sh [--rehearse] [--logs FOLDER] [--peers | --bench [OPTION...]]
 #
 # --rehearse runs the same stages without a GPU, on the CPU path, and leaves compute-sanitizer out.
+# --peers only compiles the benchmark's peers, which keep what they built for later runs.
+# --bench only runs `moegraph bench` with those options, beside those peers.
 set -uo pipefail
 
 rehearsal=false
 logs=
+mode=tests
 while (($#)); do
   case $1 in
     --rehearse) rehearsal=true; shift ;;
     --logs) logs=$(realpath -m "${2:?--logs needs a folder}"); shift 2 ;;
-    *) echo "usage: $0 [--rehearse] [--logs FOLDER]" >&2; exit 2 ;;
+    --peers) mode=peers; shift ;;
+    --bench) mode=bench; shift; break ;;
+    *) echo "usage: $0 [--rehearse] [--logs FOLDER] [--peers | --bench [OPTION...]]" >&2; exit 2 ;;
   esac
 done
 
@@ -24,7 +29,8 @@ logs=${logs:-$(mktemp -d -t moegraph-logs.XXXX)}
 mkdir -p "$logs" || exit
 
 export PYTHONPATH=$scratch/site PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
-export MOEGRAPH_TESTS_DIR=$PWD/tests
+export MOEGRAPH_TESTS_DIR=$PWD/tests MOEGRAPH_COMMIT
+MOEGRAPH_COMMIT=$(<revision)
 if $rehearsal; then
   export MOEGRAPH_REQUIRE_GPU=0 CUDA_VISIBLE_DEVICES=
   patience=4 gtest_filter='*' pytest_filter='not cuda'
@@ -66,13 +72,18 @@ PYTHON
 }
 export -f install_wheel
 
-# The limits add up to 455 s, or 475 s if each ends in a kill: the sanitizers run side by side.
-stages=(install gtest pytest demo)
-stage install 40 bash -c install_wheel
-stage gtest 70 ./moegraph_tests --gtest_filter="$gtest_filter"
-stage pytest 150 python3 -m pytest -q -p no:cacheprovider --tb=short -k "$pytest_filter"
-stage demo 45 "$scratch/site/bin/moegraph" demo
-if ! $rehearsal; then
+moegraph=$scratch/site/bin/moegraph
+bench=("$moegraph" bench --out "$logs")
+[[ -f logits.pt ]] && bench+=(--model logits.pt)
+
+# The limits add up to 515 s, or 539 s if each ends in a kill: the sanitizers run side by side.
+run_tests() {
+  stages+=(gtest pytest demo bench)
+  stage gtest 70 ./moegraph_tests --gtest_filter="$gtest_filter"
+  stage pytest 150 python3 -m pytest -q -p no:cacheprovider --tb=short -k "$pytest_filter"
+  stage demo 45 "$moegraph" demo
+  stage bench 60 "${bench[@]}" --quick --out "$scratch/bench"
+  $rehearsal && return
   for tool in memcheck racecheck initcheck synccheck; do
     stages+=("$tool")
     # Some tests make a CUDA call fail on purpose, and check_cuda sees every other failure.
@@ -80,9 +91,42 @@ if ! $rehearsal; then
       --report-api-errors no ./moegraph_tests --gtest_filter="$gtest_filter" &
   done
   wait
-fi
+}
 
-echo "== Summary of $(<revision), $SECONDS s, logs in $logs"
+# Always to the same place: the peers compile again when their sources move.
+unpack_peers() {
+  local folder=${XDG_CACHE_HOME:-$HOME/.cache}/moegraph/peers
+  mkdir -p "$folder" && tar --extract --file peers.tar.xz --directory "$folder" || exit
+  PYTHONPATH+=:$folder
+}
+
+# compile_peer NAME CASES: a peer compiles when it is first called, so the benchmark calls it.
+compile_peer() {
+  stages+=("$1")
+  stage "$1" 530 "${bench[@]}" --out "$scratch/$1" --peers "$1" --only "$2" --rounds 3 --strict &
+}
+
+stages=(install)
+stage install 40 bash -c install_wheel
+# Its one line is in the summary.
+grep -qE '^\S+ +passed' "$scratch/install.summary" && rm "$logs/install.log"
+case $mode in
+  tests) run_tests ;;
+  peers)
+    unpack_peers
+    compile_peer FlashInfer 'sample peaked V=151936 B=1'
+    compile_peer Cake 'sample top-k+top-p peaked V=151936 B=1'
+    compile_peer SGLang-JIT route
+    wait
+    ;;
+  bench)
+    unpack_peers
+    stages+=(bench)
+    stage bench 530 "${bench[@]}" "$@"
+    ;;
+esac
+
+echo "== Summary of $MOEGRAPH_COMMIT, $SECONDS s, logs in $logs"
 $rehearsal && echo "A rehearsal: nothing ran on a GPU, and compute-sanitizer did not run."
 status=0
 for name in "${stages[@]}"; do

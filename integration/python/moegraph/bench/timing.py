@@ -45,6 +45,12 @@ class Timing:
 
 
 def record_cuda_graph(fn: Callable[[], Any]) -> Callable[[], Any]:
+    # A peer that synchronises fails here, and not in a capture, whose failure would harm the next.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        fn()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
     graph = torch.cuda.CUDAGraph()
     # The outer context restores the stream, which `torch.cuda.graph` omits if the capture fails.
     with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
