@@ -222,6 +222,18 @@ def parameter_given_new_storage(x):
 
 
 @faulty("stale address")
+def break_that_keeps_its_argument(x):
+    history = []
+
+    @moegraph.eager
+    def attend(x):
+        history.append(x)
+        return sum(history)
+
+    return lambda x: attend(x.tanh()), x  # fault
+
+
+@faulty("stale address")
 def metadata_replaced_by_a_break(x):
     context = types.SimpleNamespace(scale=torch.ones_like(x[0]))
 

@@ -46,6 +46,8 @@ def test_a_step_over_a_dynamic_cache_is_caught(model):
     report = check_decoding(model, transformers.DynamicCache(config=model.config))
     assert [finding.kind for finding in report.findings] == ["stale address"], report
     assert "cache_utils.py" in report.findings[0].line
+    assert "replaces cache.layers[0].keys" in report.findings[0].cause
+    assert __file__ in report.findings[0].cause
 
 
 def test_a_step_over_a_static_cache_passes(model):

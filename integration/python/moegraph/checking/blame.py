@@ -9,6 +9,7 @@ import torch
 
 from moegraph.checking.comparison import Difference
 from moegraph.checking.runs import Outcome, Run
+from moegraph.checking.snapshot import address_of
 from moegraph.checking.watcher import Event
 
 
@@ -46,12 +47,12 @@ def _drifts(captured: Outcome, later: Outcome) -> Iterator[Drift]:
 
 
 def _addresses(event: Event) -> list[int]:
-    return [item._cdata for item in event.outside]
+    return list(map(address_of, event.outside))
 
 
 def has_new_generator(drift: Drift) -> bool:
     return any(
-        isinstance(one, torch.Generator) and one._cdata != other._cdata
+        isinstance(one, torch.Generator) and address_of(one) != address_of(other)
         for one, other in zip(drift.captured.outside, drift.later.outside, strict=False)
     )
 

@@ -12,6 +12,7 @@ from moegraph.capture.scope import scope
 from moegraph.checking.comparison import Comparison
 from moegraph.checking.indices import OutOfRange
 from moegraph.checking.poison import out_of_range, padding_findings, unwritten_findings
+from moegraph.checking.reach import INSTALLED
 from moegraph.checking.replay import from_refusal, replay_findings
 from moegraph.checking.report import Finding, Report
 from moegraph.checking.runs import Run, Runner
@@ -50,11 +51,19 @@ def check(
         findings: dict[tuple[str, str], Finding] = {}  # a fault shows in most buckets
         try:
             for finding in checker.findings():
-                findings.setdefault((finding.kind, finding.line), finding)
+                findings.setdefault((finding.kind, finding.line), _located(finding, subject))
         finally:
             snapshot.restore()
     notes = list(dict.fromkeys(checker.notes))
     return Report(subject.name, list(findings.values()), notes, sorted(checker.buckets))
+
+
+def _located(finding: Finding, subject: Subject) -> Finding:
+    """Where the line is a library's, says which function of the user's leads there."""
+    if not finding.line.startswith(INSTALLED) or subject.line.startswith(INSTALLED):
+        return finding
+    cause = f"{finding.cause} (reached from {subject.name} at {subject.line})"
+    return dataclasses.replace(finding, cause=cause)
 
 
 class _Checker:

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from moegraph.capture.errors import user_line
 from moegraph.capture.operators import Args, Kwargs
 from moegraph.capture.scope import scope
-from moegraph.capture.structure import Structure, Value, join, split, whole
+from moegraph.capture.structure import Value, join, split, whole
 from moegraph.checking.snapshot import is_plain
 from moegraph.checking.subject import has_rows
 from moegraph.checking.watcher import Event, Watcher
@@ -30,18 +30,24 @@ class EagerFrame:
         self.live_count = live
         self.live_rows = torch.full((1,), live, dtype=torch.int32, device=device)
         self.choices: list[Choice] = []
+        self.lent: list[tuple[torch.Tensor, Event]] = []  # to breaks
         self._rows = rows
         self._watcher = watcher
 
     def run_segments(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         returned = self._within(self, None, fn, args, kwargs)
-        self._note_choices(returned)
+        values: list[Value] = []
+        split(returned, values)
+        self._note_choices(values)
         return returned
 
     def run_break(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         name = f"the break {getattr(fn, '__name__', type(fn).__name__)}"
-        arguments = self._note_choices((args, kwargs))
+        given: list[Value] = []
+        arguments = split((args, kwargs), given, copy=False)
         event = Event(name, user_line(), is_break=True, constants=[repr(arguments)])
+        self._note_choices(given)
+        self.lent += [(value.tensor, event) for value in given if is_plain(value.tensor)]
         self._watcher.events.append(event)
         self._watcher.in_break = True
         try:
@@ -58,15 +64,12 @@ class EagerFrame:
             return torch.cat([tensor, zeros])
         return whole(tensor) if value.whole else tensor
 
-    def _note_choices(self, node: Any) -> Structure:
-        values: list[Value] = []
-        structure = split(node, values, copy=False)
+    def _note_choices(self, values: list[Value]) -> None:
         for ids in (value.tensor for value in values if has_rows(value) and is_plain(value.tensor)):
             width, line = self._watcher.flow.choices.get(ids.untyped_storage(), (0, ""))
             if ids.dim() == 2 and ids.shape[1] < width and ids.dtype != torch.bool:
                 with _disable_current_modes():
                     self.choices.append(Choice(ids.to(torch.int64, copy=True), width, line))
-        return structure
 
     @staticmethod
     def _within(

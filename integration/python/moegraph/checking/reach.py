@@ -17,7 +17,7 @@ from moegraph.capture.step import Step
 Named = tuple[str, Any]
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device}
-_INSTALLED = (
+INSTALLED = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     str(Path(torch.__file__).parents[1]),
     str(Path(__file__).parents[1]),
@@ -127,7 +127,7 @@ def _used_by(fn: types.FunctionType) -> Iterator[Named]:
         strict=False,
     )
     yield from (fn.__kwdefaults__ or {}).items()
-    if not code.co_filename.startswith((*_INSTALLED, "<frozen ")):
+    if not code.co_filename.startswith((*INSTALLED, "<frozen ")):
         names = sorted(_names_in(code))
         variables = Variables(fn.__globals__, names)
         yield "", variables
@@ -144,4 +144,4 @@ def _names_in(code: types.CodeType) -> set[str]:
 def _is_users(module: types.ModuleType | None) -> bool:
     if module is None or module.__name__ == "__main__":
         return True
-    return not (vars(module).get("__file__") or _INSTALLED[0]).startswith(_INSTALLED)
+    return not (vars(module).get("__file__") or INSTALLED[0]).startswith(INSTALLED)

@@ -10,6 +10,7 @@ from moegraph.checking.blame import Drift, drifts, has_new_generator
 from moegraph.checking.comparison import Comparison, Difference
 from moegraph.checking.report import Finding, Kind
 from moegraph.checking.runs import Run
+from moegraph.checking.snapshot import address_of
 
 _REMEDIES: dict[Kind, str] = {
     "host read": "use torch.where, or move it into a @moegraph.eager function",
@@ -22,8 +23,8 @@ _REMEDIES: dict[Kind, str] = {
         "give moegraph.sample its seeds and positions as tensors"
     ),
     "stale address": (
-        "keep one tensor and update it in place, with copy_(); or let a @moegraph.eager function "
-        "own the state and return what the step needs"
+        "keep one tensor and update it in place with copy_(), as a static cache does; or let a "
+        "@moegraph.eager function own the state and return what the step needs"
     ),
     "uncapturable": "see the rules in docs/capture.md",
 }
@@ -48,7 +49,8 @@ _REFUSALS: dict[str, Kind] = {
 def from_refusal(error: CaptureError, reference: Run) -> Finding:
     parts = re.match(r"cannot capture (.*?:\d+|an unknown line): (.*)", str(error))
     line, text = parts.groups() if parts else (user_line(error), str(error))
-    kind = next((kind for phrase, kind in _REFUSALS.items() if phrase in text), "uncapturable")
+    kinds = [kind for phrase, kind in _REFUSALS.items() if phrase in text]
+    kind: Kind = kinds[0] if kinds else "uncapturable"
     cause, _, remedy = text.partition("; ")
     if "host data" in text and any(outcome.drew_on_host for outcome in reference.outcomes):
         kind, remedy = "frozen randomness", ""
@@ -60,7 +62,7 @@ def replay_findings(comparison: Comparison, compare_values: bool) -> Iterator[Fi
     replayed = comparison.runner.replayed(comparison.batches)
     found = list(drifts(reference))
     if isinstance(replayed.error, CaptureError):
-        yield from_refusal(replayed.error, reference)
+        yield _with_replaced_state(from_refusal(replayed.error, reference), comparison)
         return
     symptom: Difference | str | None = None
     if compare_values:
@@ -87,6 +89,21 @@ def replay_findings(comparison: Comparison, compare_values: bool) -> Iterator[Fi
                 return
 
 
+def _with_replaced_state(finding: Finding, comparison: Comparison) -> Finding:
+    """The line may be deep in a library, while the state has a name that the user knows."""
+    snapshot = comparison.runner.snapshot
+    replaced = [
+        name
+        for name, seen in comparison.reference.outcomes[0].tensors.items()
+        if snapshot.original(name) is not None and snapshot.name_of(seen.storage) is None
+    ]
+    if finding.kind != "stale address" or not replaced:
+        return finding
+    more = f" and {len(replaced) - 1} more" if len(replaced) > 1 else ""
+    cause = f"{finding.cause}; each call replaces {replaced[0]}{more}"
+    return Finding(finding.kind, cause, finding.line, _REMEDIES[finding.kind])
+
+
 def _from_drift(comparison: Comparison, drift: Drift, effect: str) -> Finding:
     one, other, batch = drift.captured, drift.later, drift.outcome.batch
     kind: Kind = "frozen Python state"
@@ -104,7 +121,7 @@ def _from_drift(comparison: Comparison, drift: Drift, effect: str) -> Finding:
         kind, cause = "frozen randomness", f"{one.name} gets a new generator in every call"
     else:
         kind = "stale address"
-        names = (comparison.runner.snapshot.name_of(item._cdata) for item in one.outside)
+        names = (comparison.runner.snapshot.name_of(address_of(item)) for item in one.outside)
         known = ", ".join(name for name in names if name)
         cause = f"{one.name} uses another tensor in {batch} than when it is captured"
         cause += f" ({known})" if known else ""
@@ -116,6 +133,9 @@ def _unexplained(reference: Run, effect: str, line: str) -> Finding:
     events = reference.outcomes[-1].events
     kind: Kind = "frozen Python state"
     cause = "the function depends on work outside torch's operators, which a replay leaves out"
+    if keeper := reference.outcomes[-1].keeper:
+        cause = f"{keeper.name} keeps a tensor that it receives, and the next replay overwrites it"
+        return Finding("stale address", cause + effect, keeper.line, "keep a clone() of it")
     draw = next((event for event in events if event.is_random and not event.in_break), None)
     if draw and reference.outcomes[0].generators.equal(reference.outcomes[-1].generators):
         kind, line = "frozen randomness", draw.line

@@ -13,6 +13,8 @@ from moegraph.checking.snapshot import Snapshot, is_plain
 from moegraph.checking.subject import Batch, Filling, Subject, has_rows
 from moegraph.checking.watcher import Event, Watcher
 
+_ARGUMENT = "the argument "
+
 
 class Seen(NamedTuple):
     """A copy of a tensor that a call left behind."""
@@ -32,6 +34,7 @@ class Outcome:
     tensors: dict[str, Seen]
     events: list[Event] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)
+    keeper: Event | None = None  # a break that holds on to memory of the graph
     drew_on_host: bool = False
     generators: torch.Tensor = field(default_factory=torch.Tensor)  # their states afterwards
 
@@ -77,6 +80,7 @@ class Runner:
                 returned = frame.run_segments(self.subject.fn, args, kwargs)
             outcome = self._observe(batch, returned, tensors, watcher)
             outcome.events, outcome.choices = watcher.events, frame.choices
+            outcome.keeper = self._keeper(outcome, frame)
             outcome.drew_on_host = randomness != self.snapshot.host_randomness()
             outcome.generators = self.snapshot.torch_randomness()
             return outcome
@@ -100,6 +104,15 @@ class Runner:
         run.invalidations = step.stats()["invalidations"]
         step.reset()
         return run
+
+    def _keeper(self, outcome: Outcome, frame: EagerFrame) -> Event | None:
+        kept = {
+            seen.storage
+            for name, seen in outcome.tensors.items()
+            if seen.role == "state" and not name.startswith(_ARGUMENT)
+            if self.snapshot.name_of(seen.storage) is None
+        }
+        return next((event for tensor, event in frame.lent if storage_id(tensor) in kept), None)
 
     def _series(
         self,
@@ -154,7 +167,7 @@ class Runner:
             keep(name, value.tensor, "rows" if watcher and has_rows(value) else "whole")
         subject = self.subject
         for name, example, tensor in zip(subject.names, subject.examples, arguments, strict=True):
-            keep(f"the argument {name}", tensor, "rows" if has_rows(example) else "state")
+            keep(_ARGUMENT + name, tensor, "rows" if has_rows(example) else "state")
         for name, tensor in self.snapshot.changed_tensors():
             keep(name, tensor, "state")
         # State that is also returned is compared as state, spare slots and all.

@@ -31,6 +31,11 @@ def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def address_of(item: Any) -> int:
+    """Of a storage or a generator, which may have several Python objects."""
+    return int(item._cdata)
+
+
 def is_plain(node: Any) -> bool:
     """Whether it is a tensor with memory of its own to save and compare."""
     return (
@@ -73,8 +78,8 @@ class Snapshot:
             self._storages[storage_id(tensor)] = storage, storage.clone()  # type: ignore[no-untyped-call]
 
     def save_generator(self, generator: torch.Generator) -> None:
-        if generator._cdata not in self._generators:
-            self._generators[generator._cdata] = generator
+        if address_of(generator) not in self._generators:
+            self._generators[address_of(generator)] = generator
             self._undo.append(functools.partial(generator.set_state, generator.get_state()))
 
     def restore(self) -> None:

@@ -47,7 +47,8 @@ class Subject:
         pad_values: Mapping[str, float] | None,
     ) -> None:
         if isinstance(fn, types.MethodType) and isinstance(fn.__func__, Step):
-            fn, args = fn.__func__, (fn.__self__, *args)
+            args = (fn.__self__, *args)
+            fn = fn.__func__
         self.pad_values = dict(pad_values or {})
         if isinstance(fn, Step):
             buckets = fn._options[0] if buckets is None else buckets
