@@ -18,7 +18,7 @@ def test_the_default_demo_agrees_and_replays(device, capsys):
     assert "random weights" in lines["model"]
     assert lines["device"].startswith(device.type)
     assert lines["greedy tokens agree"] == "yes, all 8"
-    assert (lines["captures"], lines["replays"]) == ("3", "17")
+    assert (lines["captures"], lines["replays"]) == ("3", "9")
     assert "tokens/s" in lines["flag off"]
     assert "tokens/s" in lines["flag on"]
 

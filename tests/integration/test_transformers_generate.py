@@ -168,7 +168,46 @@ def test_sampling_follows_torch_s_seed_and_never_recaptures(model, batch):
     # On flat logits, noise that stood still would draw one token over and over.
     flat = draw(1, temperature=1e6, top_k=0)[:, 6:]
     assert all(len(row.unique()) > 4 for row in flat)
-    assert graph_calls(handle) == {"captures": 3, "replays": 9 * 16 - 3, "eager_runs": 0}
+    assert graph_calls(handle) == {"captures": 3, "replays": 9 * 9 - 3, "eager_runs": 0}
+
+
+def test_a_seeded_row_draws_the_same_in_any_batch(device, model):
+    def fixed_logits(input_ids, logits):
+        return torch.linspace(0, 2, VOCABULARY, device=device).expand_as(logits)
+
+    def draw(seeds, **options):
+        batch = prompts(device, *[4] * len(seeds))
+        options |= {"do_sample": True, "top_p": 0.9, "logits_processor": [fixed_logits]}
+        return model.generate(**batch, max_new_tokens=8, seeds=seeds, **options)[:, 4:].tolist()
+
+    moegraph.enable(model)
+    (alone,) = draw([7])
+    crowd = draw(torch.tensor([1, 2, 3, 7, -1]))
+    assert crowd[3] == alone
+    assert len({tuple(row) for row in crowd}) == 5
+    assert draw([2**64 - 1, 7]) == [crowd[4], alone]
+
+    for seeds in ([1.5], "7", [[7]]):
+        with pytest.raises(TypeError, match="an integer for each row"):
+            draw(seeds)
+    with pytest.raises(ValueError, match="64 bits"):
+        draw([2**64])
+    with pytest.raises(ValueError, match="each of the 2 rows"):
+        draw([7], num_return_sequences=2)
+    with pytest.raises(ValueError, match=r"seeds need moegraph.*num_beams"):
+        draw([7], num_beams=2)
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "top_k": 1, "temperature": 3.0}])
+def test_scores_and_logits_are_returned(model, batch, options):
+    options = options | {"output_scores": True, "output_logits": True, "repetition_penalty": 2.0}
+    expected, actual = off_and_on(
+        model,
+        lambda: model.generate(**batch, max_new_tokens=5, return_dict_in_generate=True, **options),
+    )
+    assert actual.keys() == expected.keys()
+    for name in ("sequences", "scores", "logits"):
+        torch.testing.assert_close(actual[name], expected[name], rtol=1e-4, atol=1e-4)
 
 
 def test_broken_rows_are_counted_and_logged_and_harm_no_other(model, batch, caplog):
@@ -194,8 +233,6 @@ class CustomCache(transformers.DynamicCache):
     ("name", "make_value"),
     [
         ("num_beams", lambda model: 2),
-        ("output_scores", lambda model: True),
-        ("output_logits", lambda model: True),
         ("output_hidden_states", lambda model: True),
         ("use_cache", lambda model: False),
         ("prefill_chunk_size", lambda model: 2),

@@ -100,7 +100,7 @@ def test_graphs_follow_a_changed_model(device, change, captures):
     after = greedy(model, batch)
     assert torch.equal(after, stock(model, batch))
     assert not torch.equal(after, before)
-    assert graph_calls(handle) == {"captures": captures, "replays": 32 - captures, "eager_runs": 0}
+    assert graph_calls(handle) == {"captures": captures, "replays": 18 - captures, "eager_runs": 0}
 
 
 class Adapter(nn.Linear):
@@ -178,7 +178,10 @@ def test_threads_share_the_graphs(device):
     handle = moegraph.enable(model)
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(lambda batch: greedy(model, batch).tolist(), batches)) == expected
-    assert graph_calls(handle) == {"captures": 3, "replays": 61, "eager_runs": 0}
+    # One call at a time decodes on the preallocated cache; the others need a graph with breaks.
+    assert graph_calls(handle) in [
+        {"captures": captures, "replays": 36 - captures, "eager_runs": 0} for captures in (3, 4)
+    ]
 
 
 def test_a_global_forward_hook_stays_stock(device):

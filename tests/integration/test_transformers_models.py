@@ -44,14 +44,14 @@ def test_greedy_tokens_equal_stock_and_later_steps_replay(device, family):
 
     handle = moegraph.enable(model, buckets=(4, 32))
     assert torch.equal(greedy(model, batch, 12), expected)
-    # The body at 32 rows, then at 4; the head at 4. All other calls of 12 steps are replays.
-    assert graph_calls(handle) == {"captures": 3, "replays": 21, "eager_runs": 0}
-    assert handle.stats()["padded_rows"] == (32 - 21) + 23 * (4 - 3)
+    # The prompt's body at 32 rows and its head at 4, then the 11 decoding steps at 4.
+    assert graph_calls(handle) == {"captures": 3, "replays": 10, "eager_runs": 0}
+    assert handle.stats()["padded_rows"] == (32 - 21) + 12 * (4 - 3)
 
     # Other shapes in the same buckets, so that prefill replays too.
     other = prompts(device, 4, 2, 6, 6)
     tokens = greedy(model, other, 12)
-    assert graph_calls(handle) == {"captures": 3, "replays": 45, "eager_runs": 0}
+    assert graph_calls(handle) == {"captures": 3, "replays": 23, "eager_runs": 0}
     handle.disable()
     assert torch.equal(tokens, greedy(model, other, 12))
 
@@ -91,7 +91,7 @@ def test_each_expert_product(device, monkeypatch, family, product, width, bytes_
     expected = greedy(model, batch)
     handle = moegraph.enable(model)
     assert torch.equal(greedy(model, batch), expected)
-    assert graph_calls(handle) == {"captures": 3, "replays": 13, "eager_runs": 0}
+    assert graph_calls(handle) == {"captures": 3, "replays": 6, "eager_runs": 0}
 
 
 def test_padded_rows_reach_no_expert(device, monkeypatch):
@@ -123,7 +123,7 @@ def test_half_precision_is_close_to_stock_and_replays_exactly(device, family, dt
     handle = moegraph.enable(model)
     greedy(model, batch, 4, logits_processor=[captured])
     greedy(model, batch, 4, logits_processor=[replayed])
-    assert graph_calls(handle) == {"captures": 3, "replays": 13, "eager_runs": 0}
+    assert graph_calls(handle) == {"captures": 3, "replays": 7, "eager_runs": 0}
     assert torch.equal(torch.stack(replayed), torch.stack(captured))
     tolerance = 8 * torch.finfo(dtype).eps * expected[0].abs().max().item()
     torch.testing.assert_close(replayed[0], expected[0], rtol=0, atol=tolerance)
@@ -135,4 +135,4 @@ def test_a_prompt_past_the_largest_bucket_runs_eagerly(device):
     expected = greedy(model, batch)
     handle = moegraph.enable(model, buckets=(2, 8))
     assert torch.equal(greedy(model, batch), expected)
-    assert graph_calls(handle) == {"captures": 2, "replays": 13, "eager_runs": 1}
+    assert graph_calls(handle) == {"captures": 2, "replays": 6, "eager_runs": 1}

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
 def enable(model: nn.Module, *, buckets: Sequence[int] | None = None) -> Handle:
     """Makes `model.generate` replay piecewise graphs that hold moegraph's routing and sampler.
 
-    `model` is a transformers Qwen3-MoE, Mixtral, DeepSeek-V3 or GraniteMoE language model; any
-    other raises TypeError. `buckets` are the token counts (batch times length) to capture.
-    Enabling a model again returns the handle that it already has.
+    `model` is one of transformers' generating mixture-of-experts models; anything else raises
+    TypeError, and one that keeps its router warns. `buckets` are the token counts (batch times
+    length) to capture. Enabling a model again returns the handle that it already has.
     """
     from moegraph.engines.transformers.handle import attach
 

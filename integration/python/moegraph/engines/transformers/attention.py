@@ -1,79 +1,109 @@
-"""The break in every layer: the cache update and the model's own attention function."""
+"""Plain attention: projections in the graph, then a break or the preallocated cache."""
 
-import sys
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, Cache
-from transformers.masking_utils import create_causal_mask, create_sliding_window_causal_mask
+from torch.nn import functional
+from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import moegraph
-from moegraph.engines.transformers.families import Family
+from moegraph.engines.transformers.context import Context
+from moegraph.engines.transformers.families import defined_beside
+from moegraph.engines.transformers.preallocated import Slot
 
-# An attention module whose config names this implementation calls its `attention_break`.
-BREAK_IMPLEMENTATION = "moegraph_break"
+# An attention module whose config names this implementation calls its `attend`.
+IMPLEMENTATION = "moegraph_attend"
 
-
-@dataclass(frozen=True)
-class Context:
-    """What attention needs to know of a step, and graphs must not: it differs every time."""
-
-    cache: Cache
-    position_ids: Tensor  # [batch, length] of the step's tokens
-    mask: Any  # in the form that the model's attention function takes
-
-
-def make_context(
-    model: Any, family: Family, cache: Cache, position_ids: Tensor, padding_mask: Tensor
-) -> Context:
-    slides = family.sliding_window and model.config.sliding_window is not None
-    create_mask = create_sliding_window_causal_mask if slides else create_causal_mask
-    mask = create_mask(
-        config=model.config,
-        # Read for its shape, dtype and device only.
-        inputs_embeds=position_ids.new_empty((*position_ids.shape, 0), dtype=model.dtype),
-        attention_mask=padding_mask,
-        past_key_values=cache,
-        position_ids=position_ids,
-    )
-    return Context(cache, position_ids, mask)
+# These hand what the cache returns straight to the attention function...
+_DIRECT = """Afmoe AriaText Cohere2Moe Dbrx DeepseekOcr2Text Dots1 Ernie4_5_Moe Ernie4_5_VLMoeText
+    ExaoneMoe FlexOlmo Glm4Moe Glm4vMoeText GptOss GraniteMoe GraniteMoeHybrid GraniteMoeSWA
+    GraniteMoeShared HYV3 HunYuanMoEV1 Jamba Laguna Lfm2Moe Mellum MiMoV2Flash MiniMax MiniMaxM2
+    Mixtral NemotronH Olmoe Phimoe Qwen2Moe Qwen3Moe Qwen3Next Qwen3OmniMoeThinkerText
+    Qwen3VLMoeText Qwen3_5Moe SolarOpen Step3p7"""
+# ...and these cache latents, which their `expand_kv` turns into keys and values.
+_LATENT = "AXK1 DeepseekV2 DeepseekV3 Glm4MoeLite KimiLinear Mistral4"
+_PLAIN = {f"{name}Attention" for name in f"{_DIRECT} {_LATENT}".split()} | {"LongcatFlashMLA"}
 
 
-def make_break(module: Any, family: Family, context: Callable[[], Context]) -> Callable[..., Any]:
-    """Returns attention over token rows [rows, heads, size] for the model's attention `module`."""
-    default_function = sys.modules[type(module).__module__].eager_attention_forward
+def is_plain(module: object) -> bool:
+    return type(module).__name__ in _PLAIN
 
-    @moegraph.eager
-    def attend(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-        step = context()
-        batch, length = step.position_ids.shape
-        query, key, value = (
-            torch.unflatten(rows[: batch * length], 0, (batch, length)).transpose(1, 2)
-            for rows in (query, key, value)
+
+class Attention:
+    """Takes over the cache update and the attention function of `shadow`, a copy of `module`."""
+
+    def __init__(self, module: Any, shadow: Any, context: Context) -> None:
+        self.layer: int = module.layer_idx
+        self.kind: str | None = None  # of its mask, known once it has run
+        self.slot: Slot | None = None  # set while a step on the preallocated cache is traced
+        self._module = module
+        self._context = context
+        self._implementation = module.config._attn_implementation
+        self._function = ALL_ATTENTION_FUNCTIONS.get_interface(
+            self._implementation, defined_beside(module, "eager_attention_forward")
         )
-        key, value = step.cache.update(key, value, module.layer_idx)
-        if family.latent_cache:
-            key, value = module.expand_kv(key, value)
-        function = ALL_ATTENTION_FUNCTIONS.get_interface(
-            module.config._attn_implementation, default_function
+        self._is_latent = hasattr(module, "expand_kv")
+        self._in_break = moegraph.eager(self._attend_with_cache)
+        shadow.attend = self._attend
+        if self._is_latent:  # The break expands them, once it has joined them to the cached ones.
+            shadow.expand_kv = lambda *latents: latents
+
+    @property
+    def can_be_captured(self) -> bool:
+        return not self._is_latent and self._implementation in ("eager", "sdpa")
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, kind: str | None, options: dict[str, Any]
+    ) -> Tensor:
+        """From [1, heads, rows, size] to [rows, heads, size]."""
+        self.kind = kind or self._context.default_kind
+        options.pop("position_ids", None)
+        if self.slot is not None:
+            rows = (states.transpose(0, 2) for states in (query, key, value))
+            return self._attend_in_place(self.slot, *rows, options=options)
+        rows = (states[0].transpose(0, 1) for states in (query, key, value))
+        for name, option in options.items():
+            options[name] = moegraph.whole(option) if isinstance(option, Tensor) else option
+        return self._in_break(*rows, options=options)
+
+    def _attend_with_cache(self, *rows: Tensor, options: dict[str, Any]) -> Tensor:
+        step = self._context
+        query, key, value = (step.sequences(each).transpose(1, 2) for each in rows)
+        key, value = step.cache.update(key, value, self.layer)
+        if self._is_latent:
+            key, value = self._module.expand_kv(key, value)
+        output, _ = self._function(
+            self._module,
+            query,
+            key,
+            value,
+            step.mask(self.kind),
+            position_ids=step.position_ids,
+            **options,
         )
-        options = options | {"position_ids": step.position_ids}
-        output, _ = function(module, query, key, value, step.mask, **options)
         return torch.flatten(output, 0, 1)
 
-    return attend
+    def _attend_in_place(self, slot: Slot, *states: Tensor, options: dict[str, Any]) -> Tensor:
+        """One token of each request: `states` are [rows, heads, 1, size]."""
+        query, key, value = states
+        keys = slot.keys.index_copy_(2, slot.place, key)
+        values = slot.values.index_copy_(2, slot.place, value)
+        if self._implementation == "eager":
+            output, _ = self._function(self._module, query, keys, values, slot.mask, **options)
+            return torch.squeeze(output, 1)
+        # The heads that share a key pass for its queries, so that no key is repeated.
+        grouped = query[:, :, 0].unflatten(1, (keys.shape[1], -1))
+        return functional.scaled_dot_product_attention(
+            grouped, keys, values, slot.mask, scale=options.get("scaling")
+        ).flatten(1, 2)
 
 
-def _enter_break(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
+def _enter(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    # The graphs see all tokens as one sequence, [1, heads, rows, size].
-    rows = (states[0].transpose(0, 1) for states in (query, key, value))
-    return module.attention_break(*rows, options).unsqueeze(0), None
+    return module.attend(query, key, value, attention_mask, options).unsqueeze(0), None
 
 
-AttentionInterface.register(BREAK_IMPLEMENTATION, _enter_break)
+AttentionInterface.register(IMPLEMENTATION, _enter)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,10 @@ from transformers import Cache, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 import moegraph
-from moegraph.engines.transformers.sampling import split_processors
+from moegraph.engines.transformers.obstacles import is_media
+from moegraph.engines.transformers.past import Past
+from moegraph.engines.transformers.runner import Runner
+from moegraph.engines.transformers.sampling import keep_outputs, split_processors
 from moegraph.engines.transformers.shadow import shallow_copy
 
 
@@ -32,63 +35,100 @@ def _driver_class(model_class: type) -> type:
     return type(model_class.__name__, (model_class,), members)
 
 
+class Call(NamedTuple):
+    """What the loop needs of a call, besides what transformers hands it."""
+
+    model: Any
+    runner: Runner
+    step: Callable[..., moegraph.Samples]  # the runner's, when it is this call's turn
+    report_status: Callable[[Tensor], None]  # takes the sampler's, for all tokens that were kept
+    seeds: Tensor | None
+
+
 def decode(
-    step: Callable[..., moegraph.Samples],
-    report_status: Callable[[Tensor], None],
+    call: Call,
     input_ids: Any,
     *,
     logits_processor: LogitsProcessorList,
     stopping_criteria: StoppingCriteriaList,
     generation_config: Any,
-    attention_mask: Tensor,
-    position_ids: Tensor,
-    past_key_values: Cache,
     streamer: Any = None,
-    **_already_served: Any,
+    synced_gpus: bool = False,
+    tokenizer: Any = None,
+    **inputs: Any,
 ) -> Any:
-    """Greedy or sampled decoding on `Runner.step`, with the results of transformers' own loop.
-
-    `report_status` receives the sampler's status for all the tokens that were kept.
-    """
+    """Greedy or sampled decoding on `Runner.step`, with the results of transformers' own loop."""
+    config, runner = generation_config, call.runner
     batch, device = len(input_ids), input_ids.device
-    processors, settings = split_processors(
-        logits_processor, generation_config.do_sample, batch, device
-    )
+    processors, kept = keep_outputs(logits_processor, config)
+    processors, settings = split_processors(processors, config.do_sample, call.seeds, batch, device)
     pads_finished = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
 
+    if inputs.get("past_key_values") is None:
+        inputs["past_key_values"] = runner.network.new_cache()
+    cache, padding = inputs["past_key_values"], inputs["attention_mask"]
+    tokens, position_ids = _new_tokens(input_ids, padding, cache, inputs.get("position_ids"))
+    has_media = any(is_media(name) and value is not None for name, value in inputs.items())
+
+    past = Past(runner, cache, padding)
+    finished = torch.zeros(batch, dtype=torch.bool, device=device)
+    done = [False]
+    statuses: list[Tensor] = []
+    try:
+        while True:
+            if has_media and not statuses:  # Only the model knows where the media go.
+                logits = call.model._prefill(input_ids, config, inputs).logits[:, -1]
+                logits = processors(input_ids, logits.to(torch.float32, copy=True))
+                drawn, status = moegraph.sample(logits, logprobs=None, **settings)
+            else:
+                process = partial(processors, input_ids) if processors else None
+                drawn, status = call.step(tokens, position_ids, past.for_step(), settings, process)
+            past.step_done()
+            if any(done):
+                status = status.masked_fill(finished, moegraph.Status.PADDED)
+                if pads_finished:
+                    drawn = torch.where(finished, config._pad_token_tensor, drawn)
+            statuses.append(status)
+            if streamer is not None:
+                streamer.put(drawn.cpu())
+
+            tokens = drawn.unsqueeze(1)
+            input_ids = torch.cat([input_ids, tokens], dim=1)
+            finished |= stopping_criteria(input_ids, _or_none(kept.get("scores")))
+            if all(done := finished.tolist()):
+                break
+            position_ids = position_ids[..., -1:] + 1
+            settings["positions"] += 1
+            past.extend()
+    finally:
+        past.release()
+
+    call.report_status(torch.cat(statuses))
+    if streamer is not None:
+        streamer.end()
+    if config.return_dict_in_generate:
+        outputs: dict[str, Any] = {name: tuple(each) for name, each in kept.items()}
+        return GenerateDecoderOnlyOutput(sequences=input_ids, past_key_values=cache, **outputs)
+    return input_ids
+
+
+def _or_none(scores: list[Tensor] | None) -> Any:
+    return None if scores is None else tuple(scores)
+
+
+def _new_tokens(
+    input_ids: Tensor, padding: Tensor, cache: Cache, position_ids: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The tokens that `cache` does not hold yet, and their positions."""
     tokens = input_ids
-    if input_ids.shape[1] == attention_mask.shape[1]:  # Else only the new tokens were passed.
-        tokens = input_ids[:, int(past_key_values.get_seq_length()) :]
-    if tokens.shape[1] == 0:
+    if input_ids.shape[1] == padding.shape[1]:  # Else only the new tokens were passed.
+        tokens = input_ids[:, int(cache.get_seq_length()) :]
+    batch, length = tokens.shape
+    if length == 0:
         raise ValueError(
             f"generate: past_key_values already holds all {input_ids.shape[1]} tokens of "
             "input_ids; at least one must be new"
         )
-    position_ids = position_ids[:, -tokens.shape[1] :].expand_as(tokens)
-
-    finished = torch.zeros(batch, dtype=torch.bool, device=device)
-    statuses: list[Tensor] = []
-    while not statuses or not finished.all():
-        settings["positions"] = torch.full_like(settings["seeds"], len(statuses))
-        process = partial(processors, input_ids) if processors else None
-        drawn, status = step(
-            tokens, position_ids, attention_mask, past_key_values, settings, process
-        )
-        if pads_finished:
-            drawn = torch.where(finished, generation_config._pad_token_tensor, drawn)
-        statuses.append(status.masked_fill(finished, moegraph.Status.PADDED))
-        if streamer is not None:
-            streamer.put(drawn.cpu())
-
-        tokens = drawn.unsqueeze(1)
-        input_ids = torch.cat([input_ids, tokens], dim=1)
-        position_ids = position_ids[:, -1:] + 1
-        attention_mask = torch.cat([attention_mask, attention_mask.new_ones(batch, 1)], dim=1)
-        finished |= stopping_criteria(input_ids, None)
-
-    report_status(torch.cat(statuses))
-    if streamer is not None:
-        streamer.end()
-    if generation_config.return_dict_in_generate:
-        return GenerateDecoderOnlyOutput(sequences=input_ids, past_key_values=past_key_values)
-    return input_ids
+    if position_ids is None:  # The model takes none, and counts padding too.
+        position_ids = torch.arange(padding.shape[1], device=tokens.device)[None]
+    return tokens, position_ids[..., -length:].expand(*position_ids.shape[:-2], batch, length)

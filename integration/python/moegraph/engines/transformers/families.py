@@ -1,63 +1,100 @@
-"""What sets one supported architecture apart from the next."""
+"""Which models run on graphs, and what sets one architecture apart from the next."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import transformers
+import torch
+from torch import Tensor
+from transformers import GenerationMixin
+
+from moegraph.engines.transformers.swap import is_mixture
 
 
 @dataclass(frozen=True)
 class Family:
-    # The keywords of `moegraph.route` that give the formula of this family's router module.
-    gate_options: Callable[[Any], dict[str, Any]]
-    moe_name: str = "mlp"
-    router_name: str = "gate"
-    float32_router: bool = False
-    # Whether the model's mask honours `config.sliding_window`.
-    sliding_window: bool = False
-    # Whether the cache holds compressed latents, which `expand_kv` turns into keys and values.
-    latent_cache: bool = False
-    # Whether embeddings are multiplied, and logits divided, by constants of the model.
-    scales_ends: bool = False
+    # Whether `config.sliding_window` applies wherever the model asks for a causal mask.
+    slides: bool = False
+    # Whether its sparse attention takes the padding mask [batch, length], not a causal one.
+    attends_by_padding: bool = False
+    # The class of its cache, where the model makes one itself.
+    cache_class: str = "DynamicCache"
+    # Arguments of its mixers that the model derives from the cache or the mask, by their names.
+    derive: Callable[..., dict[str, Any]] | None = None
 
 
-def _softmax(router: Any) -> dict[str, Any]:
-    return {"scoring": "softmax", "renormalize": router.norm_topk_prob}
+def _qwen4_arguments(
+    decoder: Any, cache: Any, tokens: Tensor, position_ids: Tensor, recurrent_mask: Tensor | None
+) -> dict[str, Any]:
+    """Its indexer rotates all past keys, and its n-grams take padding for an end of sequence."""
+    axes = position_ids.expand(4, -1, -1)[1:]
+    if hasattr(cache, "position_ids"):
+        axes = torch.cat([cache.position_ids, axes], dim=-1)
+    cache.position_ids = axes
+    if decoder.config.ple_layer_ids and recurrent_mask is not None:
+        ends = decoder.config.eos_token_id
+        tokens = tokens.masked_fill(
+            recurrent_mask == 0, ends[0] if isinstance(ends, list) else ends
+        )
+    rotation = decoder.rotary_emb(decoder.embed_tokens.weight, axes)
+    return {"position_embeddings": rotation, "input_ids": tokens}
 
 
-def _renormalized_softmax(router: Any) -> dict[str, Any]:
-    return {"scoring": "softmax", "renormalize": True}
-
-
-def _grouped_sigmoid(router: Any) -> dict[str, Any]:
-    return {
-        "scoring": "sigmoid",
-        "bias": router.e_score_correction_bias.float(),
-        "groups": router.num_group,
-        "top_groups": router.topk_group,
-        "group_score": "top2",
-        "renormalize": router.norm_topk_prob,
-        "scale": router.routed_scaling_factor,
-    }
-
-
-_FAMILIES = {
-    "Qwen3MoeForCausalLM": Family(_softmax, sliding_window=True),
-    "MixtralForCausalLM": Family(_renormalized_softmax, sliding_window=True),
-    "DeepseekV3ForCausalLM": Family(_grouped_sigmoid, float32_router=True, latent_cache=True),
-    "GraniteMoeForCausalLM": Family(
-        _renormalized_softmax, moe_name="block_sparse_moe", router_name="router", scales_ends=True
+# By the package of the text decoder. Graphs run a model's own code on the tokens of all requests
+# as one sequence, so a family is listed only if nothing but its mixers looks across tokens.
+FAMILIES = {
+    **dict.fromkeys(
+        """afmoe aria axk1 axk2 cohere2_moe dbrx deepseek_ocr2 deepseek_v2 deepseek_v3 deepseek_v32
+        dots1 ernie4_5_moe ernie4_5_vl_moe exaone_moe flex_olmo gemma4 glm4_moe glm4_moe_lite
+        glm4v_moe glm_moe_dsa gpt_oss granitemoe granitemoe_swa granitemoehybrid granitemoeshared
+        hunyuan_v1_moe hy_v3 hy_v4 inkling jamba jetmoe kimi_linear laguna lfm2_moe llama4
+        longcat_flash mellum mimo_v2_flash minimax_m2 minimax_m3_vl mistral4 nemotron_h olmoe
+        qwen2_moe qwen3_5_moe qwen3_next qwen3_omni_moe qwen3_vl_moe solar_open step3p7
+        zaya""".split(),  # noqa: SIM905
+        Family(),
     ),
+    **dict.fromkeys(("deepseek_v4", "mixtral", "phimoe", "qwen3_moe"), Family(slides=True)),
+    "glm5_next": Family(attends_by_padding=True),
+    "minimax": Family(slides=True, cache_class="MiniMaxCache"),
+    "qwen4_exp": Family(derive=_qwen4_arguments),
 }
 
 
-def family_of(model: object) -> Family:
-    """Only transformers' own classes match: a subclass or remote code may compute anything."""
+class Anatomy(NamedTuple):
+    """The nested modules of a language model. The decoder is the trunk, or its text part."""
+
+    head: Any  # holds `lm_head` and the trunk
+    trunk: Any
+    decoder: Any
+
+    @classmethod
+    def of(cls, model: Any) -> "Anatomy":
+        head = model._modules.get("language_model", model)
+        trunk = head._modules.get("model", head._modules.get("transformer", head))
+        return cls(head, trunk, trunk._modules.get("language_model", trunk))
+
+
+def package_of(module: object) -> str:
+    return type(module).__module__.removeprefix("transformers.models.").partition(".")[0]
+
+
+def defined_beside(module: object, name: str) -> Any:
+    return getattr(sys.modules[type(module).__module__], name)
+
+
+def family_of(model: Any) -> Family | None:
+    """None for a MoE model whose steps graphs cannot run. Anything else raises TypeError."""
     kind = type(model)
-    if kind.__name__ not in _FAMILIES or kind is not getattr(transformers, kind.__name__):
+    # A subclass or remote code may compute anything.
+    is_own = kind.__module__.startswith("transformers.models.")
+    if not (is_own and hasattr(kind, "generate") and is_mixture(model)):
         raise TypeError(
-            f"enable: model is a {kind.__module__}.{kind.__name__}; accepted are these "
-            f"mixture-of-experts models of transformers: {', '.join(_FAMILIES)}"
+            f"enable: model is a {kind.__module__}.{kind.__name__}; accepted is one of "
+            "transformers' own generating models with mixture-of-experts layers, such as "
+            "MixtralForCausalLM or Qwen3MoeForCausalLM"
         )
-    return _FAMILIES[kind.__name__]
+    head, _, decoder = Anatomy.of(model)
+    if kind.generate is not GenerationMixin.generate or "lm_head" not in head._modules:
+        return None
+    return FAMILIES.get(package_of(decoder))

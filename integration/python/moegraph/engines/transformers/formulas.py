@@ -49,7 +49,7 @@ def _scaling(router: Any) -> dict[str, Any]:
 @_formula(
     "softmax",
     """FlexOlmoTopKRouter MellumTopKRouter OlmoeTopKRouter Qwen2MoeTopKRouter Qwen3MoeTopKRouter
-    Qwen3NextTopKRouter Qwen3OmniMoeThinkerTextTopKRouter Qwen3OmniMoeTalkerTextTopKRouter
+    Qwen3NextTopKRouter Qwen3OmniMoeThinkerTextTopKRouter
     Qwen4ExpTextTopKRouter""",
 )
 def _softmax(router: Any, x: Tensor) -> tuple[Tensor, ...]:
@@ -60,7 +60,7 @@ def _softmax(router: Any, x: Tensor) -> tuple[Tensor, ...]:
 @_formula(
     "renormalised softmax",
     """GptOssTopKRouter GraniteMoeSWATopKRouter MiniMaxTopKRouter MixtralTopKRouter
-    Qwen3_5MoeTopKRouter Qwen3OmniMoeTextTopKRouter Qwen3VLMoeTextTopKRouter""",
+    Qwen3_5MoeTopKRouter Qwen3VLMoeTextTopKRouter""",
 )
 def _renormalized(router: Any, x: Tensor) -> tuple[Tensor, ...]:
     logits = _project(x, router.weight, getattr(router, "bias", None))
@@ -104,7 +104,7 @@ def _dbrx(block: Any, logits: Tensor) -> tuple[Tensor, ...]:
     return weights if order in (None, 1) else functional.normalize(weights, order), ids
 
 
-@_formula("softmax, scaled by expert", "Gemma4TextRouter DiffusionGemmaTextRouter")
+@_formula("softmax, scaled by expert", "Gemma4TextRouter")
 def _gemma(router: Any, x: Tensor) -> tuple[Tensor, ...]:
     logits = router.proj(router.norm(x) * router.scale * router.scalar_root_size)
     weights, ids = pick(logits, router.config.top_k_experts)

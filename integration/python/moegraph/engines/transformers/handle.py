@@ -12,10 +12,13 @@ from typing import Any
 from torch import Tensor
 
 import moegraph
-from moegraph.engines.transformers.decoding import decode, generate_with
+from moegraph.engines.status import Part, table
+from moegraph.engines.tally import Tally
+from moegraph.engines.transformers.decoding import Call, decode, generate_with
 from moegraph.engines.transformers.families import family_of
 from moegraph.engines.transformers.obstacles import call_obstacles, model_obstacles
 from moegraph.engines.transformers.runner import GRAPH_COUNTERS, Runner
+from moegraph.engines.transformers.sampling import checked_seeds
 from moegraph.engines.transformers.shadow import fingerprint
 
 DEFAULT_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
@@ -29,73 +32,109 @@ class Handle:
 
     def __init__(self, model: Any, buckets: Sequence[int]) -> None:
         self.buckets = tuple(buckets)
+        moegraph.graphed(len, self.buckets)  # has them checked now
         self._model = model
         self._family = family_of(model)
-        self._runner = Runner(model, self._family, self.buckets)
+        self._runner: Runner | None = None
         self._fingerprint: list[object] | None = None
         self._counts: Counter[str] = Counter()
+        self._tally = Tally(_logger, seconds_between_warnings=0)
         self._warned: set[str] = set()
         # Calls from several threads share the graphs, and take turns step by step.
         self._lock = threading.RLock()
 
     def stats(self) -> dict[str, int]:
-        """Totals since `enable`. A step makes two graphed calls: the body and the head."""
+        """Totals since `enable`. A prompt makes two graphed calls, and each further step one."""
         with self._lock:
-            counts = self._counts + self._runner.counters()
+            counts = self._counts + (self._runner.counters() if self._runner else Counter())
+            counts["empty_rows"] = self._tally.empty_rows
+            counts["nonfinite_rows"] = self._tally.nonfinite_rows
         return {name: counts[name] for name in _COUNTERS}
+
+    def parts(self) -> dict[str, Part]:
+        """Whether "gate", "alignment", "sampler" and "graphs" are active, and how or why not."""
+        if obstacles := ", ".join(self._model_obstacles()):
+            stock = Part(False, f"generate takes transformers' own path because of {obstacles}")
+            return dict.fromkeys(("gate", "alignment", "sampler", "graphs"), stock)
+        network = self._follow_model().network
+        return {
+            "gate": network.swap.gate_part(),
+            "alignment": network.swap.alignment_part(),
+            "sampler": Part(True, "in the graph"),
+            "graphs": Part(True, network.description),
+        }
 
     def disable(self) -> None:
         """Gives the model its own `generate` back, and frees the graphs."""
         with self._lock:
             if _handle_of(self._model) is self:
                 del self._model.generate
-            self._runner.free_graphs()
+            if self._runner:
+                self._runner.free_graphs()
+
+    def _announce(self) -> str | None:
+        """Logs the table, and returns the warning that is due if a router stays."""
+        name, parts = type(self._model).__name__, self.parts()
+        _logger.info("%s", table(f"transformers, for {name}", **parts))
+        if self._family is None:
+            return f"moegraph: {name} keeps its router; {parts['gate'].detail}"
+        if self._runner and self._runner.network.swap.kept:
+            kept = self._runner.network.swap.kept.items()
+            reasons = "; ".join(f"{router}, because {why}" for router, why in kept)
+            return f"moegraph: {name} keeps its router {reasons}"
+        return None
+
+    def _model_obstacles(self) -> list[str]:
+        if self._family is None:
+            return [f"the architecture of {type(self._model).__name__}"]
+        return list(dict.fromkeys(model_obstacles(self._model)))
 
     def _generate(self, arguments: dict[str, Any]) -> Any:
-        model = self._model
-        obstacles = dict.fromkeys([*call_obstacles(model, arguments), *model_obstacles(model)])
-        if obstacles:
-            self._report_stock_call(", ".join(obstacles))
+        model, seeds = self._model, checked_seeds(arguments.pop("seeds", None))
+        obstacles = self._model_obstacles()
+        if self._family is not None:
+            obstacles[:0] = dict.fromkeys(call_obstacles(model, arguments))
+        if reason := ", ".join(obstacles):
+            if seeds is not None:
+                raise ValueError(f"generate: seeds need moegraph, which cannot serve {reason}")
+            with self._lock:
+                self._counts["stock_calls"] += 1
+            self._warn_once(
+                f"moegraph cannot serve {reason}; generate takes transformers' own path"
+            )
             return type(model).generate(model, **arguments)
-        self._follow_model()
-        return generate_with(partial(decode, self._step, self._report_status), model, arguments)
+        runner = self._follow_model()
+        call = Call(model, runner, partial(self._step, runner), self._report_status, seeds)
+        return generate_with(partial(decode, call), model, arguments)
 
-    def _follow_model(self) -> None:
+    def _follow_model(self) -> Runner:
         """Starts afresh if the model was moved, cast or edited since the last call."""
+        assert self._family is not None
         current = fingerprint(self._model)
         with self._lock:
-            if current != self._fingerprint:
-                self._runner.free_graphs()
+            if self._runner is None or current != self._fingerprint:
                 runner = Runner(self._model, self._family, self.buckets)
-                self._counts += self._runner.counters()
+                if self._runner:
+                    self._runner.free_graphs()
+                    self._counts += self._runner.counters()
                 self._runner, self._fingerprint = runner, current
+            return self._runner
 
-    def _step(self, *args: Any) -> moegraph.Samples:
+    def _step(self, runner: Runner, *args: Any) -> moegraph.Samples:
         with self._lock:
             self._counts["steps"] += 1
-            return self._runner.step(*args)
+            return runner.step(*args)
 
-    def _report_stock_call(self, reason: str) -> None:
+    def _warn_once(self, message: str) -> None:
         with self._lock:
-            self._counts["stock_calls"] += 1
-            is_new = reason not in self._warned
-            self._warned.add(reason)
+            is_new = message not in self._warned
+            self._warned.add(message)
         if is_new:
-            message = f"moegraph cannot serve {reason}; generate takes transformers' own path"
             warnings.warn(message, stacklevel=4)
 
     def _report_status(self, status: Tensor) -> None:
-        rows = Counter(status.tolist())
-        empty, nonfinite = rows[moegraph.Status.EMPTY], rows[moegraph.Status.NONFINITE]
         with self._lock:
-            self._counts.update(empty_rows=empty, nonfinite_rows=nonfinite)
-        if empty or nonfinite:
-            _logger.warning(
-                "generate: %d rows of logits had nothing to choose from and gave token 0; "
-                "%d more held NaN or +Inf",
-                empty,
-                nonfinite,
-            )
+            self._tally.add(status.cpu())
 
 
 class _Generate:
@@ -137,11 +176,7 @@ def attach(model: Any, buckets: Sequence[int] | None) -> Handle:
         raise ValueError("enable: model.generate was replaced; accepted is transformers' own")
 
     handle = Handle(model, DEFAULT_BUCKETS if buckets is None else buckets)
+    if warning := handle._announce():
+        warnings.warn(warning, stacklevel=3)
     model.generate = _Generate(handle)
-    obstacles = ", ".join(model_obstacles(model))
-    _logger.info(
-        "%s: gate, alignment, sampler and graphs are %s",
-        type(model).__name__,
-        f"inactive because of {obstacles}" if obstacles else "active",
-    )
     return handle

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+import moegraph
 from moegraph.engines.transformers.experts import Matrices, run_experts
 
 
@@ -69,14 +70,15 @@ def _jetmoe_matrices(block: Any) -> Matrices:
 
 def jetmoe_picks(router: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     """The weights and ids [T, k] that JetMoE's own router gives, sorted by expert."""
-    pairs, _, weights, counts, _ = router.forward(hidden_states.flatten(0, -2))
+    pairs, _, weights, counts, _ = router.forward(hidden_states)
     ids = torch.repeat_interleave(pairs.new_tensor(counts))
     places = pairs.argsort().view(-1, router.top_k)
     return weights[places], ids[places]
 
 
 def _jetmoe(block: Any, x: Tensor) -> Tensor:
-    weights, ids = getattr(block.router, "picks", partial(jetmoe_picks, block.router))(x)
+    own_picks = partial(moegraph.eager(jetmoe_picks), block.router)
+    weights, ids = getattr(block.router, "picks", own_picks)(x.flatten(0, -2))
     return run_experts(_jetmoe_matrices, block, x, ids, weights) + block.bias  # type: ignore[no-any-return]
 
 

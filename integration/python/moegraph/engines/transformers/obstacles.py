@@ -1,5 +1,6 @@
 """Names whatever keeps a `generate` call off the graphs."""
 
+import re
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -8,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, StaticCache
 
+from moegraph.engines.transformers.swap import DTYPES
+
 _STOCK_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus")
 _STOCK_SETTINGS = (
-    "output_scores",
-    "output_logits",
     "output_attentions",
     "output_hidden_states",
     "prefill_chunk_size",
@@ -43,7 +44,12 @@ _SERVED_ARGUMENTS = {
     "past_key_values",
 }
 _KNOWN_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_MEDIA = re.compile(r"pixel_|image_|video_|audio_|input_features|feature_|mm_token_type|_patches")
+
+
+def is_media(name: str) -> bool:
+    """Whether a model input describes the prompt's images, video or audio."""
+    return _MEDIA.search(name) is not None
 
 
 def call_obstacles(model: Any, arguments: dict[str, Any]) -> Iterator[str]:
@@ -54,7 +60,7 @@ def call_obstacles(model: Any, arguments: dict[str, Any]) -> Iterator[str]:
     config, unknown = model._prepare_generation_config(
         arguments.get("generation_config"), **options
     )
-    yield from (name for name, value in unknown.items() if value is not None)
+    yield from (name for name, value in unknown.items() if value is not None and not is_media(name))
     yield from (name for name in _STOCK_SETTINGS if getattr(config, name))
 
     if config.num_beams > 1:
@@ -69,7 +75,8 @@ def call_obstacles(model: Any, arguments: dict[str, Any]) -> Iterator[str]:
 
     # Another cache might keep the tensors that it is given, and those belong to the graphs.
     cache = arguments.get("past_key_values")
-    if cache is not None and (type(cache) not in (DynamicCache, StaticCache) or cache.offloading):
+    is_known = type(cache) in (DynamicCache, StaticCache) or _is_the_model_s(type(cache))
+    if cache is not None and (not is_known or cache.offloading):
         yield f"past_key_values that is offloaded or a {type(cache).__name__}"
     for name, value in arguments.items():
         if isinstance(value, Tensor) and value.device != model.device:
@@ -78,25 +85,22 @@ def call_obstacles(model: Any, arguments: dict[str, Any]) -> Iterator[str]:
         yield "autocast"
 
 
+def _is_the_model_s(kind: type) -> bool:
+    return kind.__module__.startswith("transformers.models.")
+
+
 def model_obstacles(model: Any) -> Iterator[str]:
     """The traits of a model that a replay would get wrong. Only the first module is named."""
     tensors = list(chain(model.parameters(), model.buffers()))
     devices = sorted({str(tensor.device) for tensor in tensors})
     if len(devices) > 1 or model.device.type not in ("cpu", "cuda"):
         yield f"weights on {' and '.join(devices)}"
-    if model.dtype not in _DTYPES:
+    if model.dtype not in DTYPES:
         yield f"weights of {model.dtype}"
     for kind in {type(tensor) for tensor in tensors} - {nn.Parameter, Tensor}:
         yield f"weights of type {kind.__name__}"
 
-    # These two recompute their frequencies on the host as the sequence grows.
-    rope_type = model.config.rope_parameters["rope_type"]
-    if "dynamic" in rope_type or rope_type == "longrope":
-        yield f"rope_type={rope_type!r}"
-    if model.training:
-        for name in ("attention_dropout", "router_jitter_noise"):
-            if getattr(model.config, name, 0):
-                yield f"{name} in training mode"
+    yield from _config_obstacles(model.config.get_text_config(decoder=True), model.training)
 
     hooks = nn.modules.module
     for hook in chain(
@@ -109,6 +113,24 @@ def model_obstacles(model: Any) -> Iterator[str]:
         if obstacle := _module_obstacle(module):
             yield f"{obstacle} at {name or 'the top of the model'}"
             break
+
+
+def _config_obstacles(config: Any, training: bool) -> Iterator[str]:
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in (rope, *rope.values()):  # Some models have one for each type of layer.
+        rope_type = each.get("rope_type", "") if isinstance(each, dict) else ""
+        # These two recompute their frequencies on the host as the sequence grows.
+        if "dynamic" in rope_type or rope_type == "longrope":
+            yield f"rope_type={rope_type!r}"
+    settings = vars(config)
+    if not settings.get("is_causal", True):
+        yield "is_causal=False"
+    if settings.get("use_bidirectional_attention") in (True, "all"):
+        yield "use_bidirectional_attention"
+    if training:
+        for name, value in settings.items():
+            if value and re.search(r"dropout$|pdrop$|jitter", name):
+                yield f"{name} in training mode"
 
 
 def _module_obstacle(module: nn.Module) -> str | None:

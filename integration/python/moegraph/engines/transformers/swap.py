@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moegraph.engines.status import Part
 from moegraph.engines.transformers.formulas import FORMULAS
 from moegraph.engines.transformers.layouts import experts_forward
 from moegraph.engines.transformers.probe import disagreement
@@ -51,18 +52,18 @@ class Swap:
             module, original = self._classes.pop()
             module.__class__ = original
 
-    def gate_state(self) -> str:
+    def gate_part(self) -> Part:
         """For the table that an adapter logs."""
-        kept = "; ".join(f"{name} stays, because {why}" for name, why in self.kept.items())
-        if not self.formulas:
-            return f"not active: {kept or 'the model has no router that moegraph knows'}"
-        formulas = "; ".join(dict.fromkeys(self.formulas))
-        return f"active in {len(self.formulas)} layers ({formulas})" + (kept and f"; {kept}")
+        details = [f"{name} stays, because {why}" for name, why in self.kept.items()]
+        if self.formulas:
+            formulas = "; ".join(dict.fromkeys(self.formulas))
+            details.insert(0, f"{formulas} ({len(self.formulas)} layers)")
+        return Part(bool(self.formulas), "; ".join(details) or "no router that moegraph knows")
 
-    def alignment_state(self) -> str:
+    def alignment_part(self) -> Part:
         if not self.experts:
-            return "not active: the experts are quantised, or in a layout of their own"
-        return f"active in {self.experts} layers"
+            return Part(False, "the experts are quantised, or in a layout of their own")
+        return Part(True, f"{self.experts} layers")
 
     def _router_methods(self, module: nn.Module) -> dict[str, Callable[..., Any]]:
         name = type(module).__name__
@@ -81,6 +82,11 @@ class Swap:
             return {}
         self.experts += 1
         return {"forward": forward}
+
+
+def is_mixture(model: nn.Module) -> bool:
+    names = {type(module).__name__ for module in model.modules()}
+    return any(name.endswith("Experts") or _ROUTER_NAME.search(name) for name in names)
 
 
 def _is_plain(weights: Tensor) -> bool:

@@ -1,0 +1,134 @@
+"""A model's own code, rearranged so that it can be captured on rows of tokens."""
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+
+from moegraph.engines.transformers.attention import IMPLEMENTATION, Attention, is_plain
+from moegraph.engines.transformers.context import Context
+from moegraph.engines.transformers.families import Anatomy, Family, defined_beside
+from moegraph.engines.transformers.mixers import Mixer, takes_cache
+from moegraph.engines.transformers.preallocated import Slab
+from moegraph.engines.transformers.shadow import shadow_tree, shallow_copy
+from moegraph.engines.transformers.swap import Swap
+
+# They take the cache only to pass it on.
+_CONTAINERS = ("ModuleList", "DbrxNormAttentionNorm")
+
+
+class _TrunkOutput:
+    """Hidden states, and nothing for any other field."""
+
+    def __init__(self, inputs_embeds: Tensor, **_: Any) -> None:
+        self.last_hidden_state = inputs_embeds
+
+    def __getitem__(self, index: int) -> Tensor:
+        return (self.last_hidden_state,)[index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
+class Network:
+    """Shares the model's weights, and leaves the model itself untouched."""
+
+    def __init__(self, model: Any, family: Family) -> None:
+        original = Anatomy.of(model).decoder
+        self._head, self._trunk, decoder = Anatomy.of(shadow_tree(model))
+        self._config = original.config
+        self._family = family
+        self.context = Context(original, family)
+        self.attentions: list[Attention] = []
+        self.mixers = 0
+        name = "layers" if "layers" in decoder._modules else "blocks"
+        for layer, shadow in zip(original._modules[name], decoder._modules[name], strict=True):
+            self._rearrange(layer, shadow)
+        self.swap = Swap(decoder)
+        _reconfigure(self._head)
+        _fix_frequencies(decoder)
+        # The head's own `forward` scales and caps the logits, so it runs on a trunk that is done.
+        stand_in = shallow_copy(self._trunk)
+        stand_in.forward = lambda *_, **arguments: _TrunkOutput(**arguments)
+        children = self._head._modules
+        children.update(
+            {name: stand_in for name, child in children.items() if child is self._trunk}
+        )
+
+    @property
+    def can_decode_in_one_graph(self) -> bool:
+        return not self.mixers and all(each.can_be_captured for each in self.attentions)
+
+    @property
+    def description(self) -> str:
+        if self.can_decode_in_one_graph:
+            return "a decoding step is one graph; prefill breaks at attention"
+        counts = {"attention": len(self.attentions), "mixer": self.mixers}
+        return "breaks: " + ", ".join(f"{n} {kind}" for kind, n in counts.items() if n)
+
+    def new_cache(self) -> Any:
+        """For a model that transformers' `generate` leaves to make its own."""
+        return defined_beside(self._trunk, self._family.cache_class)()
+
+    def windows(self) -> list[int | None] | None:
+        """How many tokens each layer's mask shows, None for all; or None if they are not known."""
+        sizes = {"causal": None, "sliding": getattr(self._config, "sliding_window", None)}
+        if not self.can_decode_in_one_graph or any(a.kind not in sizes for a in self.attentions):
+            return None
+        return [sizes[str(each.kind)] for each in self.attentions]
+
+    def hidden(self, tokens: Tensor, position_ids: Tensor, slab: Slab | None = None) -> Tensor:
+        """The last hidden states of `tokens` [rows], at `position_ids` [rows] or [rows, axes]."""
+        slots = slab.advance() if slab else ()
+        for attention, slot in zip(self.attentions, slots, strict=False):
+            attention.slot = slot
+        try:
+            output = self._trunk(
+                input_ids=tokens[None],
+                position_ids=position_ids.movedim(0, -1).unsqueeze(-2),
+                attention_mask=self.context.kinds,
+                use_cache=False,
+            )
+        finally:
+            for attention in self.attentions:
+                attention.slot = None
+        return output.last_hidden_state[0]  # type: ignore[no-any-return]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        # Nothing reads the positions, but some heads would compute missing ones.
+        output = self._head(inputs_embeds=hidden[None], position_ids=hidden[None, :, 0])
+        return output.logits[0]  # type: ignore[no-any-return]
+
+    def _rearrange(self, module: nn.Module, shadow: Any) -> None:
+        for name, child in module.named_children():
+            if type(child).__name__ in _CONTAINERS:
+                self._rearrange(child, shadow._modules[name])
+            elif is_plain(child):
+                self.attentions.append(Attention(child, shadow._modules[name], self.context))
+            elif takes_cache(child):
+                shadow._modules[name] = Mixer(shadow._modules[name], self.context)
+                self.mixers += 1
+
+
+def _reconfigure(shadow: nn.Module) -> None:
+    """Under our attention implementation, for which it knows no mask, a model makes none."""
+    copies: dict[int, tuple[Any, Any]] = {}
+    for module in shadow.modules():
+        if hasattr(config := vars(module).get("config"), "_attn_implementation"):
+            if id(config) not in copies:
+                ours = copy.copy(config)
+                # The property would also set it in nested configs, which are the model's.
+                ours._attn_implementation_internal = IMPLEMENTATION
+                vars(ours).update(output_router_logits=False, return_dict=True)
+                vars(ours).update(output_hidden_states=False, _output_attentions=False)
+                copies[id(config)] = config, ours
+            module.config = copies[id(config)][1]
+
+
+def _fix_frequencies(decoder: Any) -> None:
+    """PhiMoE computes its rotary frequencies on the host in every step."""
+    rotary = decoder._modules.get("rotary_emb")
+    if hasattr(rotary, "rope_init_fn"):
+        frequencies, scaling = rotary.rope_init_fn(rotary.config)
+        fixed = frequencies.to(decoder.device), scaling
+        rotary.rope_init_fn = lambda *_, **__: fixed

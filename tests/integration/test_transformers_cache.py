@@ -1,0 +1,88 @@
+"""Decoding as one graph, on the preallocated cache."""
+
+import pytest
+import torch
+
+import moegraph
+from moegraph.engines.transformers import preallocated
+from tiny_models import build, graph_calls, greedy, prompts
+
+pytestmark = pytest.mark.filterwarnings("error:moegraph cannot serve")
+
+
+@pytest.fixture(autouse=True)
+def _short_spans(monkeypatch):
+    monkeypatch.setattr(preallocated, "SHORTEST_SPAN", 8)
+
+
+def decoding_segments(handle):
+    stats = handle._runner._decode.stats()
+    return stats["graphs"], stats["segments"]
+
+
+def assert_same_result(actual, expected):
+    assert torch.equal(actual.sequences, expected.sequences)
+    layers = zip(actual.past_key_values.layers, expected.past_key_values.layers, strict=True)
+    for ours, theirs in layers:
+        assert ours.get_seq_length() == theirs.get_seq_length()
+        torch.testing.assert_close(ours.keys, theirs.keys, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(ours.values, theirs.values, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("window", [None, 3, 12])
+def test_the_span_grows_and_the_cache_comes_back_as_stock_leaves_it(device, window):
+    model, batch = build("mixtral", device, sliding_window=window), prompts(device, 6, 2, 4)
+    expected = greedy(model, batch, 14, return_dict_in_generate=True)
+    handle = moegraph.enable(model)
+    for _ in range(2):
+        assert_same_result(greedy(model, batch, 14, return_dict_in_generate=True), expected)
+        assert decoding_segments(handle) == (3, 3), "spans of 8, 16 and 32, each without a break"
+        assert graph_calls(handle)["captures"] == 5
+
+
+def test_past_the_limit_decoding_goes_on_with_breaks(device, monkeypatch):
+    # Two layers of keys and values for 2 rows, 2 heads, 8 tokens and 8 numbers of 4 bytes.
+    monkeypatch.setattr(preallocated, "BYTES_LIMIT", 2 * 2 * 2 * 2 * 8 * 8 * 4)
+    model, batch = build("qwen3", device), prompts(device, 6, 2)
+    expected = greedy(model, batch, return_dict_in_generate=True)
+    handle = moegraph.enable(model)
+    assert_same_result(greedy(model, batch, return_dict_in_generate=True), expected)
+    assert decoding_segments(handle) == (2, 1 + 3)
+
+
+def test_a_call_within_a_call_leaves_the_outer_cache_alone(device):
+    model, outer, inner = build("qwen3", device), prompts(device, 3), prompts(device, 4)
+    expected, inner_results = [greedy(model, each, 4).tolist() for each in (outer, inner)], []
+
+    def generate_meanwhile(input_ids, scores):
+        inner_results.append(greedy(model, inner, 4).tolist())
+        return torch.zeros(1, dtype=torch.bool, device=device)
+
+    moegraph.enable(model)
+    assert greedy(model, outer, 4, stopping_criteria=[generate_meanwhile]).tolist() == expected[0]
+    assert inner_results == [expected[1]] * 4
+
+
+def test_one_call_s_nan_does_not_reach_the_next(device):
+    model, batch = build("qwen3", device), prompts(device, 2, 2)
+    batch["input_ids"][:] = 5
+    expected = greedy(model, batch, 3)
+    model.model.embed_tokens.weight.data[1] = torch.nan
+    handle = moegraph.enable(model)
+    greedy(model, {"input_ids": torch.ones(2, 5, dtype=torch.int64, device=device)}, 3)
+    assert handle.stats()["empty_rows"] == 6
+    assert torch.equal(greedy(model, batch, 3), expected)
+
+
+def test_a_call_that_raises_gives_the_caller_s_cache_back(device):
+    def fail_late(input_ids, logits):
+        if input_ids.shape[1] == 7:
+            raise KeyError("from the processor")
+        return logits
+
+    model, batch = build("qwen3", device), prompts(device, 4)
+    cache = model(batch["input_ids"][:, :2]).past_key_values
+    moegraph.enable(model)
+    with pytest.raises(KeyError):
+        greedy(model, batch, past_key_values=cache, logits_processor=[fail_late])
+    assert [layer.get_seq_length() for layer in cache.layers] == [6, 6]

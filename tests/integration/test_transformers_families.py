@@ -1,0 +1,100 @@
+"""Every MoE family of the installed transformers, and the swap of routers and experts."""
+
+import logging
+
+import pytest
+import torch
+import transformers
+
+import moegraph
+from family_walk import documented_rows, walk
+from moegraph.engines.transformers.swap import Swap
+from tiny_families import build_family, moe_families
+from tiny_models import build, greedy, prompts
+
+
+@pytest.mark.parametrize("family", moe_families())
+def test_a_family_replays_stock_s_tokens_as_the_docs_say(device, family):
+    assert walk(family, device) in documented_rows(), "`python family_walk.py` rewrites the table"
+
+
+def test_the_docs_list_no_other_family():
+    assert [row.split("`")[1] for row in documented_rows()] == moe_families()
+
+
+def assert_stock_tokens_by_replay(model, batch):
+    expected = greedy(model, batch)
+    handle = moegraph.enable(model)
+    assert torch.equal(greedy(model, batch), expected)
+    assert handle.stats()["replays"] > 0
+    return handle
+
+
+def test_a_router_that_fails_its_probe_stays(device, monkeypatch):
+    model = build("mixtral", device)
+    router = type(model.model.layers[0].mlp.gate)
+    forward = router.forward
+
+    def halved(self, hidden_states):
+        logits, weights, ids = forward(self, hidden_states)
+        return logits, weights / 2, ids
+
+    monkeypatch.setattr(router, "forward", halved)
+    with pytest.warns(match="keeps its router MixtralTopKRouter.*64 of 64 probe rows") as caught:
+        parts = assert_stock_tokens_by_replay(model, prompts(device, 5, 3)).parts()
+    assert caught[0].filename == __file__
+    assert [name for name, part in parts.items() if not part.active] == ["gate"]
+
+
+def test_a_hash_table_that_repeats_an_expert_stays(device):
+    model = build_family("deepseek_v4", transformers.DeepseekV4ForCausalLM, device)
+    model.model.layers[0].mlp.gate.tid2eid[2:] = 3
+    with pytest.warns(match="same expert twice"):
+        assert_stock_tokens_by_replay(model, prompts(device, 5, 3))
+
+
+def test_a_family_that_is_not_listed_is_told_so_and_generates(device, monkeypatch):
+    monkeypatch.delitem(moegraph.engines.transformers.families.FAMILIES, "mixtral")
+    model, batch = build("mixtral", device), prompts(device, 5)
+    expected = greedy(model, batch)
+    with pytest.warns(match="keeps its router"):
+        handle = moegraph.enable(model)
+    with pytest.warns(match="cannot serve the architecture"):
+        assert torch.equal(greedy(model, batch), expected)
+    assert handle.stats()["stock_calls"] == 1
+
+
+def test_an_image_prompt_is_the_model_s_and_decoding_replays(device):
+    model = build_family("qwen3_vl_moe", transformers.Qwen3VLMoeForConditionalGeneration, device)
+    model.config.image_token_id = 1
+    batch = prompts(device, 9, 7)
+    batch["input_ids"][:, 3:7] = 1
+    batch["mm_token_type_ids"] = (batch["input_ids"] == 1).long()
+    batch["image_grid_thw"] = torch.tensor([[1, 4, 4]] * 2, device=device)
+    batch["pixel_values"] = torch.randn(32, 24, device=device)
+    assert assert_stock_tokens_by_replay(model, batch).stats()["steps"] == 7
+
+
+def test_enable_logs_one_table_and_leaves_the_generator_alone(device, caplog):
+    model, state = build("deepseek", device), torch.get_rng_state()
+    with caplog.at_level(logging.INFO, "moegraph"):
+        moegraph.enable(model)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert caplog.messages == [
+        "moegraph in transformers, for DeepseekV3ForCausalLM:\n"
+        "  gate       active    sigmoid with bias, groups by their two best (2 layers)\n"
+        "  alignment  active    2 layers\n"
+        "  sampler    active    in the graph\n"
+        "  graphs     active    breaks: 3 attention"
+    ]
+
+
+@torch.no_grad()
+def test_a_swap_in_place_keeps_the_logits_and_is_undone(device):
+    model, batch = build("deepseek", device), prompts(device, 5, 5)
+    expected, classes = model(**batch).logits, [type(module) for module in model.modules()]
+    swap = Swap(model)
+    assert sum(type(m) is not kind for m, kind in zip(model.modules(), classes, strict=True)) == 4
+    torch.testing.assert_close(model(**batch).logits, expected, rtol=1e-4, atol=1e-4)
+    swap.restore()
+    assert [type(module) for module in model.modules()] == classes
