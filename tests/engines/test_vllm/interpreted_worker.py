@@ -1,11 +1,13 @@
-"""Lets vLLM's GPU wheel generate on a CPU: pass `--worker-cls interpreted_worker.Worker`.
+"""Lets vLLM's GPU wheel generate on a CPU, given the engine options in `OPTIONS`.
 
 That wheel lacks the C++ kernels of vLLM's CPU backend. This worker takes the Triton attention and
 expert kernels of the GPU backend instead, which Triton's interpreter runs. The few CUDA kernels
 between them are written here in torch. All else is vLLM's own.
 """
 
+import os
 import sys
+from pathlib import Path
 
 import torch
 from torch.nn.functional import silu
@@ -13,6 +15,18 @@ from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExpert
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.worker.cpu_worker import CPUWorker
+
+OPTIONS = {
+    "worker_cls": "interpreted_worker.Worker",
+    "moe_backend": "triton",
+    "compilation_config": {"custom_ops": ["none"]},
+    "enforce_eager": True,
+    "dtype": "float32",
+    "block_size": 32,
+    "kv_cache_memory_bytes": 2**20,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 64,
+}
 
 
 def silu_and_mul(output, input):
@@ -57,5 +71,10 @@ type(current_platform).get_attn_backend_cls = classmethod(
 
 
 class Worker(CPUWorker):
-    def moegraph_modules(self):
-        return sorted(name for name in sys.modules if name.startswith("moegraph"))
+    def _should_warm_up_model(self):
+        """As on a GPU."""
+        return True
+
+    def traces_of_moegraph(self):
+        modules = {name.partition(".")[0] for name in sys.modules if name.startswith("moegraph")}
+        return os.getpid(), modules, "moegraph/_native" in Path("/proc/self/maps").read_text()

@@ -107,10 +107,8 @@ class _Adapter:
 
     def _graphs_part(self, holds_moegraph: bool) -> Part:
         mode = self._worker.compilation_config.cudagraph_mode
-        if self._worker.current_platform.is_cpu():
-            return Part(False, "vLLM captures none on a CPU")
         if mode is None or mode.name == "NONE":
-            return Part(False, "vLLM's CUDA graphs are switched off")
+            return Part(False, "vLLM captures no CUDA graphs")
         if not holds_moegraph:
             return Part(False, "vLLM's graphs hold neither the gate nor the alignment")
         return Part(True, f"vLLM's own ({mode.name})")
