@@ -6,6 +6,8 @@ set(test_sources
   capture/breaks_test.cpp
   capture/failures_test.cpp
   capture/manager_test.cpp
+  capture/operating_test.cpp
+  capture/serving_test.cpp
   capture/staging_test.cpp
   ops/adjusted_test.cpp
   ops/align_test.cpp
@@ -82,7 +84,8 @@ function(moegraph_add_test_program name)
   set_tests_properties(${name} PROPERTIES FAIL_REGULAR_EXPRESSION "Running 0 tests; 0 tests from")
 endfunction()
 
-moegraph_add_test_program(moegraph_tests SOURCES support/real_backends.cpp LINK ${libraries})
+moegraph_add_test_program(moegraph_tests
+  SOURCES capture/heap_test.cpp soak/heap.cpp support/real_backends.cpp LINK ${libraries})
 
 if(MOEGRAPH_CUDA)
   target_sources(moegraph_tests PRIVATE ${test_cuda_sources})

@@ -57,7 +57,14 @@ void CudaBackend::start_recording() {
 std::unique_ptr<Segment> CudaBackend::finish_recording() {
   const DeviceGuard guard(stream_.device().index);
   cudaGraph_t captured = nullptr;
-  check_cuda(cudaStreamEndCapture(stream_.cuda(), &captured), "cudaStreamEndCapture");
+  const cudaError_t status = cudaStreamEndCapture(stream_.cuda(), &captured);
+  if (status == cudaErrorStreamCaptureUnjoined) {
+    cudaGetLastError();
+    throw CaptureError(
+        "moegraph.graphed: the step left work on a side stream; make the step's stream wait for "
+        "it before each break and before the end");
+  }
+  check_cuda(status, "cudaStreamEndCapture");
   const Owned<cudaGraph_t> graph(captured);
   std::size_t nodes = 0;
   check_cuda(cudaGraphGetNodes(graph.get(), nullptr, &nodes), "cudaGraphGetNodes");

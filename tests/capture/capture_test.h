@@ -14,13 +14,26 @@ using Ints = std::vector<int>;
 using Values = std::vector<Value>;
 
 // On contiguous int32 tensors.
-inline void add_into(Frame& frame, const Tensor& sum, const Tensor& left, const Tensor& right) {
+inline void add_on(Stream stream, const Tensor& sum, const Tensor& left, const Tensor& right) {
   const Add add{static_cast<int*>(sum.data), static_cast<int*>(left.data),
                 static_cast<int*>(right.data), sum.numel(), right.numel()};
-  if (!frame.stream().device().is_cuda()) {
-    frame.stream().host().submit([add] {
+  if (!stream.device().is_cuda()) {
+    stream.host().submit([add] {
       for (std::int64_t i = 0; i < add.size; ++i) add(i);
     });
+  } else if constexpr (detail::kWithCuda) {
+    add_on_gpu(add, stream);
+  }
+}
+
+inline void add_into(Frame& frame, const Tensor& sum, const Tensor& left, const Tensor& right) {
+  add_on(frame.stream(), sum, left, right);
+}
+
+inline void add_at(Frame& frame, const Tensor& cache, const Tensor& slots) {
+  const AddAt add{static_cast<int*>(cache.data), static_cast<int*>(slots.data), slots.numel()};
+  if (!frame.stream().device().is_cuda()) {
+    frame.stream().host().submit(add);
   } else if constexpr (detail::kWithCuda) {
     add_on_gpu(add, frame.stream());
   }
@@ -49,16 +62,19 @@ inline auto cannot_capture(const char* cause) {
   return testing::ThrowsMessage<CaptureError>(testing::HasSubstr(cause));
 }
 
+inline std::shared_ptr<Backend> make_backend(Rig& rig) {
+  if constexpr (detail::kWithCuda) {
+    if (rig.device().is_cuda()) return std::make_shared<CudaBackend>(rig.stream());
+  }
+  return std::make_shared<HostBackend>(rig.stream().host().threads());
+}
+
 class CaptureTest : public BackendTest {
  protected:
   void SetUp() override {
     BackendTest::SetUp();
     if (IsSkipped() || HasFatalFailure()) return;
-    if (!device().is_cuda()) {
-      backend = std::make_shared<HostBackend>(stream().host().threads());
-    } else if constexpr (detail::kWithCuda) {
-      backend = std::make_shared<CudaBackend>(stream());
-    }
+    backend = make_backend(*this);
     manager = make_manager();
   }
 

@@ -1,4 +1,5 @@
 #include "capture/capture_test.h"
+#include "support/cuda_calls.h"
 
 namespace moegraph::test {
 namespace {
@@ -10,12 +11,14 @@ struct Surprise : std::exception {};
 
 class CaptureFailures : public CaptureTest {
  protected:
-  // Nothing of the failed call is kept, and its bucket can be captured and replayed.
+  // Nothing of the failed call is kept. Its bucket can be captured and replayed, and eager work
+  // runs.
   void expect_usable() {
     EXPECT_THAT(counts(), ElementsAre(0, 0, 0));
     EXPECT_THAT(call(double_step, {1, 2, 3}), ElementsAre(2, 4, 6));
     EXPECT_THAT(call(double_step, {4, 5, 6}), ElementsAre(8, 10, 12));
-    EXPECT_THAT(counts(), ElementsAre(1, 1, 0));
+    EXPECT_EQ(call(double_step, Ints(9, 1)), Ints(9, 2));
+    EXPECT_THAT(counts(), ElementsAre(1, 1, 1));
   }
 
   // Does `misdeed` amid the work of one pass.
@@ -108,6 +111,26 @@ TEST_P(CudaCaptureFailures, AnIllegalCallIsACaptureError) {
   EXPECT_THAT(calling(in_pass(Pass::kRecord, wait)), cannot_capture("cudaStreamSynchronize"));
   EXPECT_THAT(calling(in_pass(Pass::kRecord, take_memory)), cannot_capture("cudaMalloc"));
   expect_usable();
+}
+
+TEST_P(CudaCaptureFailures, ASideStreamMustBeJoined) {
+  if constexpr (detail::kWithCuda) {
+    Rig side(device());
+    const auto forking = [&](bool joins) -> Step {
+      return [&, joins](Frame& frame) {
+        const Tensor& x = frame.arguments()[0];
+        const Tensor sum = frame.allocate(DType::kInt32, x.shape);
+        wait_for_cuda(side.stream(), frame.stream());
+        add_on(side.stream(), sum, x, x);
+        if (joins) wait_for_cuda(frame.stream(), side.stream());
+        return returning(sum);
+      };
+    };
+    EXPECT_THAT(calling(forking(false)), cannot_capture("side stream"));
+    expect_usable();
+    for (const int value : {1, 2})
+      EXPECT_THAT(call(forking(true), {value}), ElementsAre(2 * value));
+  }
 }
 
 TEST_P(CudaCaptureFailures, TheStreamMustBeCapturable) {

@@ -1,7 +1,7 @@
 # Stands in for the CUDA runtime library. Whatever links it gets its cuda_runtime.h.
 add_library(moegraph_emulator STATIC
-  api_device.cpp api_memory.cpp api_stream.cpp fault.cpp guarded_memory.cpp machine.cpp
-  scheduler.cpp)
+  api_device.cpp api_event.cpp api_memory.cpp api_stream.cpp fault.cpp guarded_memory.cpp
+  machine.cpp scheduler.cpp)
 target_include_directories(moegraph_emulator BEFORE PUBLIC include)
 target_link_libraries(moegraph_emulator
   PUBLIC ${CMAKE_DL_LIBS} moegraph_runtime_host

@@ -77,6 +77,15 @@ std::int64_t grids_run() {
   return count;
 }
 
+std::int64_t blocking_calls() {
+  std::int64_t count = 0;
+  Machine::call([&](Machine& machine) {
+    count = machine.blocking_calls;
+    return cudaSuccess;
+  });
+  return count;
+}
+
 }  // namespace moegraph::emulator
 
 using moegraph::emulator::exists;
@@ -142,6 +151,8 @@ const char* cudaGetErrorString(cudaError_t error) {
     MOEGRAPH_NAME(cudaErrorNotSupported);
     MOEGRAPH_NAME(cudaErrorStreamCaptureImplicit);
     MOEGRAPH_NAME(cudaErrorStreamCaptureInvalidated);
+    MOEGRAPH_NAME(cudaErrorStreamCaptureIsolation);
+    MOEGRAPH_NAME(cudaErrorStreamCaptureUnjoined);
     MOEGRAPH_NAME(cudaErrorStreamCaptureUnsupported);
     MOEGRAPH_NAME(cudaErrorStreamCaptureWrongThread);
 #undef MOEGRAPH_NAME

@@ -66,9 +66,9 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpy
 
     const auto copy = [=] { std::memcpy(dst, src, count); };
     if (from_device && to_device) return machine.submit(*state, copy);
-    if (state->capture) {
+    if (auto* capture = state->capturing()) {
       // Stricter than CUDA, which may record the host address for a replay to use long after.
-      state->capture->invalidated = true;
+      capture->invalidated = true;
       return cudaErrorStreamCaptureUnsupported;
     }
     if (to_device) {
@@ -78,6 +78,7 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpy
       });
     }
     const cudaError_t status = machine.submit(*state, copy);
+    ++machine.blocking_calls;
     machine.drain(*state);
     return status;
   });

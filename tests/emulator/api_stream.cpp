@@ -1,4 +1,4 @@
-// Streams, stream capture and graphs. A captured graph is a list: nothing here forks a stream.
+// Streams, stream capture and graphs. A captured graph is a list, in the order of submission.
 
 #include <memory>
 #include <utility>
@@ -32,8 +32,9 @@ cudaError_t on_stream(cudaStream_t handle,
 }
 
 cudaError_t refuse_if_capturing(StreamState& stream) {
-  if (!stream.capture) return cudaSuccess;
-  stream.capture->invalidated = true;
+  Capture* capture = stream.capturing();
+  if (capture == nullptr) return cudaSuccess;
+  capture->invalidated = true;
   return cudaErrorStreamCaptureUnsupported;
 }
 
@@ -41,10 +42,10 @@ bool is_legacy(cudaStream_t handle) { return handle == nullptr || handle == cuda
 
 template <class Handle>
 cudaError_t destroy(Handle* handle) {
-  return Machine::call([&](Machine&) {
+  return Machine::call([&](Machine& machine) {
     if (handle == nullptr) return cudaErrorInvalidValue;
     delete handle;
-    return cudaSuccess;
+    return machine.permit_unsafe_call();
   });
 }
 
@@ -79,25 +80,25 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
   return on_stream(stream, [&](Machine&, StreamState& state) {
     if (is_legacy(stream)) return cudaErrorStreamCaptureUnsupported;
-    if (state.capture) return cudaErrorIllegalState;
+    if (state.capturing() != nullptr) return cudaErrorIllegalState;
     state.capture = Capture{mode, std::this_thread::get_id()};
     return cudaSuccess;
   });
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* pCaptureStatus) {
-  return on_stream(stream, [&](Machine&, const StreamState& state) {
+  return on_stream(stream, [&](Machine&, StreamState& state) {
     *pCaptureStatus = cudaStreamCaptureStatusNone;
-    if (state.capture) {
-      *pCaptureStatus = state.capture->invalidated ? cudaStreamCaptureStatusInvalidated
-                                                   : cudaStreamCaptureStatusActive;
+    if (const Capture* capture = state.capturing()) {
+      *pCaptureStatus =
+          capture->invalidated ? cudaStreamCaptureStatusInvalidated : cudaStreamCaptureStatusActive;
     }
     return cudaSuccess;
   });
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* pGraph) {
-  return on_stream(stream, [&](Machine&, StreamState& state) {
+  return on_stream(stream, [&](Machine& machine, StreamState& state) {
     *pGraph = nullptr;
     if (!state.capture) return cudaErrorIllegalState;
     if (state.capture->mode != cudaStreamCaptureModeRelaxed &&
@@ -106,7 +107,14 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* pGraph) {
     }
     Capture capture = std::move(*state.capture);
     state.capture.reset();
+    bool unjoined = false;
+    for (StreamState& side : machine.streams) {
+      if (side.origin != &state) continue;
+      side.origin = nullptr;
+      unjoined |= std::exchange(side.unjoined, 0) > 0;
+    }
     if (capture.invalidated) return cudaErrorStreamCaptureInvalidated;
+    if (unjoined) return cudaErrorStreamCaptureUnjoined;
     *pGraph = new CUgraph_st{std::move(capture.nodes)};
     return cudaSuccess;
   });

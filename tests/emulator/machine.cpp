@@ -48,9 +48,10 @@ bool Machine::is_default(const StreamState& stream) {
 }
 
 cudaError_t Machine::submit(StreamState& stream, Work work) {
-  if (stream.capture) {
-    if (stream.capture->invalidated) return cudaErrorStreamCaptureInvalidated;
-    stream.capture->nodes.push_back(std::move(work));
+  if (Capture* capture = stream.capturing()) {
+    if (capture->invalidated) return cudaErrorStreamCaptureInvalidated;
+    capture->nodes.push_back(std::move(work));
+    if (stream.origin != nullptr) stream.unjoined = capture->nodes.size();
     return cudaSuccess;
   }
   for (StreamState& other : streams) {
@@ -86,6 +87,7 @@ void Machine::drain_device(int device) {
 }
 
 cudaError_t Machine::permit_unsafe_call() {
+  ++blocking_calls;
   cudaError_t status = cudaSuccess;
   for (StreamState& stream : streams) {
     if (!stream.capture || stream.capture->mode == cudaStreamCaptureModeRelaxed) continue;

@@ -39,7 +39,14 @@ struct StreamState {
   int device = 0;
   bool blocking = true;  // ordered with its device's legacy default stream
   std::vector<Work> pending;
-  std::optional<Capture> capture;
+  std::optional<Capture> capture;  // if it began one
+  StreamState* origin = nullptr;   // the stream whose capture it was forked into
+  std::size_t unjoined = 0;        // the capture's length after its last node; 0 once joined
+
+  Capture* capturing() {
+    std::optional<Capture>& own = origin != nullptr ? origin->capture : capture;
+    return own ? &*own : nullptr;
+  }
 };
 
 struct Allocation {
@@ -70,7 +77,8 @@ class Machine {
   void drain(StreamState& stream);
   void drain_device(int device);
 
-  // For a call that a graph could not repeat. If a capture forbids it, that capture is lost.
+  // For a call that allocates, frees or waits, which no graph could repeat. If a capture forbids
+  // it, that capture is lost.
   cudaError_t permit_unsafe_call();
 
   void check_margins() const;
@@ -78,6 +86,7 @@ class Machine {
   std::list<StreamState> streams;  // the first are the devices' default streams
   std::list<Allocation> allocations;
   std::int64_t grids_run = 0;
+  std::int64_t blocking_calls = 0;
 
  private:
   Machine();

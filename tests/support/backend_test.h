@@ -23,10 +23,12 @@ inline std::ostream& operator<<(std::ostream& out, const TestBackend& backend) {
   return out << backend.name;
 }
 
-// Each test binary defines these two, in real_backends.cpp or emulated_backends.cpp.
+// Each test binary defines these three, in real_backends.cpp or emulated_backends.cpp.
 std::vector<TestBackend> backends();
 // Kernels run so far, replayed ones included, once synchronised. Only the emulator can tell.
 std::optional<std::int64_t> kernels_launched();
+// Likewise, the calls that allocated or freed on a device, or waited for one.
+std::optional<std::int64_t> blocking_calls();
 
 std::vector<TestBackend> gpu_backends();
 

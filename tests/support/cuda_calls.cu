@@ -18,6 +18,15 @@ void synchronize_cuda(Stream stream) {
   check_cuda(cudaStreamSynchronize(stream.cuda()), "cudaStreamSynchronize");
 }
 
+void wait_for_cuda(Stream waiter, Stream awaited) {
+  const DeviceGuard guard(awaited.device().index);
+  cudaEvent_t event = nullptr;
+  check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreate");
+  const std::shared_ptr<CUevent_st> owner(event, cudaEventDestroy);
+  check_cuda(cudaEventRecord(event, awaited.cuda()), "cudaEventRecord");
+  check_cuda(cudaStreamWaitEvent(waiter.cuda(), event, 0), "cudaStreamWaitEvent");
+}
+
 std::function<void()> record_cuda(Stream stream, const std::function<void()>& work) {
   const DeviceGuard guard(stream.device().index);
   // The strictest mode: an allocation or a synchronisation in `work` fails the capture.

@@ -11,6 +11,7 @@ namespace moegraph::test {
 
 std::shared_ptr<CUstream_st> create_cuda_stream(int device);
 void synchronize_cuda(Stream stream);
+void wait_for_cuda(Stream waiter, Stream awaited);  // on the device, through an event
 std::function<void()> record_cuda(Stream stream, const std::function<void()>& work);
 
 }  // namespace moegraph::test

@@ -8,5 +8,6 @@ std::vector<TestBackend> backends() {
 }
 
 std::optional<std::int64_t> kernels_launched() { return emulator::grids_run(); }
+std::optional<std::int64_t> blocking_calls() { return emulator::blocking_calls(); }
 
 }  // namespace moegraph::test

@@ -15,4 +15,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, Kernel kernel);
 // How many grids have run, in streams or in graphs.
 std::int64_t grids_run();
 
+// How many calls have allocated, freed, or waited for a device.
+std::int64_t blocking_calls();
+
 }  // namespace moegraph::emulator
