@@ -87,7 +87,8 @@ def test_more_layers_and_smaller_buckets_take_no_more_memory(device):
 
 @pytest.mark.parametrize("order", [(64, 1, 2), (1, 2, 64)])
 def test_a_bucket_past_the_memory_budget_runs_eagerly_and_says_so(device, order):
-    fn, x = layers(2), torch.randn(64, 1 << 15, device=device)
+    width = 1 << 16 if device.type == "cuda" else 16  # a GPU's pool grows by up to 20 MiB at once
+    fn, x = layers(2), torch.randn(64, width, device=device)
     budget = bytes_for(fn, (64,), x) - 1
     step = moegraph.graphed(fn, (1, 2, 64), memory_budget=budget)
     with pytest.warns(RuntimeWarning, match=f"bucket of 64 rows.*memory_budget is {budget}") as got:

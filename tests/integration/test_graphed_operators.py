@@ -48,6 +48,12 @@ FUNCTIONS = {
     "several results": lambda x: (x.sort(1), x.topk(2), x.chunk(2, 1), torch.frexp(x)),
     "layouts": lambda x: (x.t().reshape(4, 8), torch.cat([x, x.flip(1)], 1), x[:, ::2].exp()),
     "indexing": lambda x: (x[x[:, 0].argsort()], x.gather(1, x.argsort(1)), x[:, 0:0] + 1),
+    "embedding": lambda x: (
+        functional.embedding(x.argsort(0), x),
+        functional.embedding(x.argsort(1)[:, ::2], x.t()),
+        functional.embedding(x.argmax(0)[0], x).sum(),
+    ),
+    "integers": lambda x: (x * 3, x / 7, x - 2**24 - 1, x + (2**40 + 1), x.double() ** 2, x**2.0),
     "one_hot": lambda x: functional.one_hot(x.argmax(1), num_classes=8),
     "complex": lambda x: (torch.complex(x, x).conj() * 2j, torch.complex(x, x).conj().imag + 1),
     "writes": writes,

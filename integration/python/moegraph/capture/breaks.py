@@ -74,9 +74,9 @@ class Break:
         self._places = places(tensors)
         self._unwritten = [(at, tensor, tensor._version) for at, tensor in staged]
         self._leaves_containers = False  # known after its first run
-        self._returns_one_tensor = False
+        self._returns_one_tensor = self._returns_none = False  # the usual results, once seen
 
-    def __call__(self, frame: Frame) -> Sequence[Value | torch.Tensor]:
+    def run(self, frame: Frame) -> Sequence[Value | torch.Tensor]:
         args, kwargs = self._call or join(self._arguments, self._tensors)
         state = scope.__dict__
         outer = state["in_segment"], state["in_break"]
@@ -85,7 +85,7 @@ class Break:
             returned = self._fn(*args, **kwargs)
         finally:
             state["in_segment"], state["in_break"] = outer
-            if self._places and places(self._tensors) != self._places:
+            if places(self._tensors) != self._places:
                 if self._guard:
                     self._guard.spoil()
                 raise refusal(RESHAPES.format("the break", "that it receives"), self.line)
@@ -96,6 +96,8 @@ class Break:
 
         if not self._leaves_containers:
             self._check_containers(args, kwargs)
+        if returned is None and self._returns_none:
+            return ()
         if self._returns_one_tensor and are_plain_tensors((returned,)):
             return (returned,)
         return self._split_result(returned)
@@ -112,6 +114,7 @@ class Break:
                 self.line,
             )
         self._returns_one_tensor = isinstance(returned, torch.Tensor)
+        self._returns_none = returned is None
         return values
 
     def _check_containers(self, args: Any, kwargs: Any) -> None:

@@ -111,10 +111,17 @@ class HostBackend(Backend):
 
 
 def _replay(calls: list[Call], _: HostMemory) -> None:
-    # Autocast's casts are among the calls already.
-    with torch._C._InferenceMode(True), torch._C._DisableAutocast():
-        for call in calls:
-            call()
+    with torch._C._InferenceMode(True):
+        if torch.is_autocast_enabled("cpu"):
+            with torch._C._DisableAutocast():  # its casts are among the calls already
+                _run(calls)
+        else:  # that guard costs as much as a small operator
+            _run(calls)
+
+
+def _run(calls: list[Call]) -> None:
+    for call in calls:
+        call()
 
 
 def _map(function: Callable[[Any], Any], node: Any) -> Any:

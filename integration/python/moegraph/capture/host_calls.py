@@ -12,6 +12,7 @@ Call: TypeAlias = Callable[[], object]
 
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _COPIES = {"clone", "_to_copy", "lift_fresh"}
+_ACTIVATIONS = {"silu", "gelu"}
 _ARITHMETIC = {"add", "sub", "mul", "div"}
 # Beside the pointwise operators, those whose out= form is the kernel of their plain form.
 _SAME_WITH_OUT = {
@@ -29,15 +30,24 @@ def bind(op: Operator, args: Args, kwargs: Kwargs, results: list[torch.Tensor]) 
         return functools.partial(results[0].copy_, args[0])
     if name in _ARITHMETIC and op._overloadname == "Tensor":
         args = _with_number_as_tensor(*args)
+    if name == "embedding" and args[0].is_contiguous() and args[1].is_contiguous():
+        rows = results[0].view(args[1].numel(), args[0].shape[1])
+        return functools.partial(torch.index_select, args[0], 0, args[1].view(-1), out=rows)
+    if op is torch.ops.aten.pow.Tensor_Scalar and _is_square(*args):
+        return functools.partial(torch.mul, args[0], args[0], out=results[0])
     if not results:
         return functools.partial(op._op, *args, **kwargs)
     if len(results) == 1 and (with_out := _out_form(op)):
         return functools.partial(with_out, *args, **kwargs, out=results[0])
     given = {id(tensor) for tensor in tensors_in(args, *kwargs.values())}
     in_place = op._schema.is_mutable
+    run = functools.partial(op._op, *args, **kwargs)
+    if not in_place and [str(result.type) for result in op._schema.returns] == ["Tensor"]:
+        copy = results[0].copy_
+        return lambda: copy(run())
 
     def run_and_copy() -> None:
-        made = tensors_in(op._op(*args, **kwargs))
+        made = tensors_in(run())
         if in_place:
             made = (tensor for tensor in made if id(tensor) not in given)
         for result, tensor in zip(results, made, strict=True):
@@ -46,12 +56,19 @@ def bind(op: Operator, args: Args, kwargs: Kwargs, results: list[torch.Tensor]) 
     return run_and_copy
 
 
+def _is_square(base: Any, exponent: Any) -> bool:
+    """Which torch computes as a product too, after slower preparations."""
+    is_two = type(exponent) in (int, float) and exponent == 2
+    return is_two and getattr(base, "dtype", None) == torch.float32
+
+
 def _with_number_as_tensor(tensor: Any, other: Any) -> Args:
     """Converts once what torch converts in every call, at twice the cost of a small kernel.
 
     Only in float32: the kernels of narrower types keep the number in higher precision.
     """
-    if type(other) is float and getattr(tensor, "dtype", None) == torch.float32:
+    is_exact = type(other) is float or (type(other) is int and abs(other) < 2**53)
+    if is_exact and getattr(tensor, "dtype", None) == torch.float32:
         other = torch.tensor(other, dtype=torch.float64, device="cpu").float()
     return tensor, other
 
@@ -74,7 +91,8 @@ def _out_form(op: Operator) -> Callable[..., Any] | None:
         ):
             # torch's own functions parse arguments twice as fast as torch.ops does. They take the
             # schema's arguments, except that they have no Scalar overloads of arithmetic.
-            function = getattr(torch._C._VariableFunctions, op._opname, None)
+            home = torch._C._nn if op._opname in _ACTIVATIONS else torch._C._VariableFunctions
+            function = getattr(home, op._opname, None)
             if function is None or op._overloadname == "Scalar":
                 function = candidate._op
             return cast(Callable[..., Any], function)

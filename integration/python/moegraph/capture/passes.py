@@ -119,12 +119,12 @@ class Pass:
                 first = self._next_warm_break()
                 work = self._make_break(fn, arguments, values, first.keeps_arguments)
                 work.returns = first.returns
-                buffers = self._frame.eager(work)
+                buffers = self._frame.eager(work.run)
             else:
                 storages = [value.tensor.untyped_storage() for value in values]
                 users = _count_users(storages)
                 work = self._make_break(fn, arguments, values, True)
-                buffers = self._frame.eager(work)
+                buffers = self._frame.eager(work.run)
                 line, returns = work.line, work.returns
                 assert returns is not None
                 del work

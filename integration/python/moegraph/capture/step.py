@@ -17,7 +17,14 @@ from moegraph.capture.operators import Args, Kwargs
 from moegraph.capture.passes import Call, Companion
 from moegraph.capture.pool import Pool
 from moegraph.capture.scope import scope
-from moegraph.capture.structure import Structure, Value, are_plain_tensors, join, split_call
+from moegraph.capture.structure import (
+    Structure,
+    Value,
+    are_plain_tensors,
+    join,
+    positional_tensors,
+    split_call,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -132,7 +139,7 @@ class Step(Generic[P, R]):
             values = []
             form = split_call(args, kwargs, values, self._pads)
             device = values[0].tensor.device if values else torch.get_default_device()
-            if not kwargs and all(isinstance(arg, torch.Tensor) for arg in args):
+            if len(values) == len(args) and form == positional_tensors(len(args)):
                 form = len(args)
         backend, manager = self._managers.get(device) or self._manager(device)
         kind = backend.device_type

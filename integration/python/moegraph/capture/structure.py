@@ -62,21 +62,39 @@ class _Constant:
         return repr(self.value)
 
 
+class _Atom(NamedTuple):
+    """A constant that a plain tuple can compare and hash, which is several times faster."""
+
+    kind: type
+    value: Any
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
 class _Branch(NamedTuple):
     kind: type
-    context: Any  # what torch's registry needs to rebuild the container, such as a dict's keys
+    context: Any  # what rebuilds the container, such as a dict's keys
     children: tuple["Structure", ...]
-
-    def __hash__(self) -> int:
-        return hash((self.kind, self.children))
 
     def __repr__(self) -> str:
         return f"{self.kind.__name__}({self.context or ''}{list(self.children)})"
 
 
+class _RegisteredBranch(_Branch):
+    """A container from torch's registry, whose context may not be hashable."""
+
+    __slots__ = ()
+
+    def __hash__(self) -> int:
+        return hash((self.kind, self.children))
+
+
 _TENSOR = "tensor"
+_ATOMS = frozenset({type(None), bool, int, str})
+_make: Any = tuple.__new__  # a named tuple, without the call of its constructor
 # Everything about a value but its tensors. It compares and hashes by value.
-Structure: TypeAlias = str | _Constant | _Branch
+Structure: TypeAlias = str | _Atom | _Constant | _Branch
 
 
 def split(node: Any, values: list[Value], pad: float = 0, *, copy: bool = True) -> Structure:
@@ -84,13 +102,21 @@ def split(node: Any, values: list[Value], pad: float = 0, *, copy: bool = True) 
 
     With `copy=False`, a container without tensors is kept as the object that it is.
     """
-    if isinstance(node, torch.Tensor):
-        values.append(Value(node, hasattr(node, _WHOLE), pad))
-        return _TENSOR
     kind = type(node)
-    if kind is tuple or kind is list or (isinstance(node, tuple) and hasattr(kind, "_fields")):
+    structure: Structure
+    if kind in _ATOMS:
+        structure = _make(_Atom, (kind, node))
+        return structure
+    if isinstance(node, torch.Tensor):
+        values.append(_make(Value, (node, hasattr(node, _WHOLE), pad)))
+        return _TENSOR
+    branch: type[_Branch] = _Branch
+    if kind is dict:
+        items, context = node.values(), tuple(node)
+    elif kind is tuple or kind is list or (isinstance(node, tuple) and hasattr(kind, "_fields")):
         items, context = node, None
     elif kind in SUPPORTED_NODES:
+        branch = _RegisteredBranch
         items, context = SUPPORTED_NODES[kind].flatten_fn(node)
     else:
         return _Constant(node)
@@ -100,7 +126,10 @@ def split(node: Any, values: list[Value], pad: float = 0, *, copy: bool = True) 
         for at in range(first, len(values)):
             if values[at].tensor is not node.slots:
                 values[at] = values[at]._replace(whole=True)
-    return _Branch(kind, context, children) if copy or len(values) > first else _Constant(node)
+    if not copy and len(values) == first:
+        return _Constant(node)
+    structure = _make(branch, (kind, context, children))
+    return structure
 
 
 def split_call(
@@ -111,9 +140,16 @@ def split_call(
 ) -> Structure:
     """`split((args, kwargs))`, with a pad value for each position or keyword in `pads`."""
     positional = tuple([split(arg, values, pads.get(at, 0)) for at, arg in enumerate(args)])
-    names = list(kwargs)
-    named = tuple([split(kwargs[name], values, pads.get(name, 0)) for name in names])
-    return _Branch(tuple, None, (_Branch(tuple, None, positional), _Branch(dict, names, named)))
+    named = tuple([split(arg, values, pads.get(name, 0)) for name, arg in kwargs.items()])
+    return _call(positional, tuple(kwargs), named)
+
+
+def _call(
+    positional: tuple[Structure, ...], names: tuple[str, ...], named: tuple[Structure, ...]
+) -> Structure:
+    halves = _make(_Branch, (tuple, None, positional)), _make(_Branch, (dict, names, named))
+    call: Structure = _make(_Branch, (tuple, None, halves))
+    return call
 
 
 def are_plain_tensors(nodes: tuple[Any, ...]) -> bool:
@@ -126,7 +162,7 @@ def are_plain_tensors(nodes: tuple[Any, ...]) -> bool:
 
 def positional_tensors(count: int) -> Structure:
     """What `split_call` gives for so many tensors and nothing else."""
-    return _Branch(tuple, None, (_Branch(tuple, None, (_TENSOR,) * count), _Branch(dict, [], ())))
+    return _call((_TENSOR,) * count, (), ())
 
 
 def parts_of(call: Structure, names: Iterable[str]) -> Iterator[tuple[str, object]]:
@@ -134,7 +170,7 @@ def parts_of(call: Structure, names: Iterable[str]) -> Iterator[tuple[str, objec
 
     def walk(path: str, node: Structure) -> Iterator[tuple[str, object]]:
         if not isinstance(node, _Branch):
-            yield path, node if isinstance(node, _Constant) else None
+            yield path, None if isinstance(node, str) else node
             return
         keys = node.context if node.kind is dict else range(len(node.children))
         yield path, f"a {node.kind.__name__} of {list(keys) if node.kind is dict else len(keys)}"
@@ -173,12 +209,14 @@ def join(structure: Structure, tensors: Iterable[torch.Tensor]) -> Any:
 def _join(structure: Structure, tensors: Iterator[torch.Tensor]) -> Any:
     if isinstance(structure, str):
         return next(tensors)
-    if isinstance(structure, _Constant):
+    if not isinstance(structure, _Branch):
         return structure.value
     kind = structure.kind
     items = [_join(child, tensors) for child in structure.children]
     if kind is tuple or kind is list:
         return kind(items)
+    if kind is dict:
+        return dict(zip(structure.context, items, strict=True))
     if kind in SUPPORTED_NODES:
         return SUPPORTED_NODES[kind].unflatten_fn(items, structure.context)
     return kind(*items)
