@@ -1,12 +1,11 @@
 """What the adapters share. The adapters themselves are tested in tests/engines."""
 
+import importlib.metadata
 import importlib.util
 import logging
 import subprocess
 import sys
-import tomllib
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -63,16 +62,15 @@ def test_the_tally_counts_every_row_and_limits_its_warnings(
 
 
 def test_the_plugins_import_neither_moegraph_nor_an_engine():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
-    groups = project["project"]["entry-points"]
-    assert "vllm.general_plugins" in groups
+    installed = importlib.metadata.distribution("moegraph").entry_points
+    plugins = {point.group: point.value for point in installed if point.group != "console_scripts"}
+    assert "vllm.general_plugins" in plugins, "moegraph was installed from an older pyproject.toml"
     program = (
         "import pkgutil, sys\n"
         "assert all(callable(pkgutil.resolve_name(name)) for name in sys.argv[1:])\n"
         "print(*{'moegraph', 'torch', 'vllm', 'sglang'} & set(sys.modules))"
     )
-    targets = [group["moegraph"] for group in groups.values()]
-    assert subprocess.check_output([sys.executable, "-c", program, *targets]).split() == []
+    assert subprocess.check_output([sys.executable, "-c", program, *plugins.values()]).split() == []
 
 
 def test_compare_adds_the_flag_to_the_users_additional_config():

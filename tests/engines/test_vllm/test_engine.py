@@ -1,6 +1,5 @@
 """Whole engines, on the worker of interpreted_worker.py."""
 
-
 import json
 import logging
 import os
