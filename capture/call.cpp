@@ -73,6 +73,7 @@ void Call::replay() {
     if (i == graph_.gaps.size()) break;
     const Gap& gap = graph_.gaps[i];
     const std::vector<Value> results = run_break(gap.work);
+    if (results.empty() && gap.buffers.empty()) continue;
     check_break_results(results, i, graph_.live_rows.device, rows(), live_);
     check_same_layout(Name("break {}", i).view(), gap.buffers, results);
     store_break_results(results, gap.buffers, i);

@@ -87,7 +87,8 @@ void Manager::run(const Step& step, std::span<const Value> arguments, const Call
   check_call(step);
   const auto rows = count_rows(arguments, backend_->stream().device());
   const auto bucket = choose_bucket(policy_->buckets(), rows, options.bucket);
-  policy_->serve({step, arguments, options, rows, bucket, &results});
+  policy_->serve(
+      {step, arguments, options, rows, bucket.value_or(detail::Request::kNoBucket), &results});
 }
 
 void Manager::capture(const Step& step, std::span<const Value> examples, std::uint64_t key,

@@ -20,22 +20,23 @@ Policy::Policy(Backend& backend, ManagerOptions options)
 }
 
 void Policy::serve(const Request& request) {
-  if (!request.bucket) return run_eagerly(request, &EagerReasons::too_many_rows);
+  if (request.bucket == Request::kNoBucket)
+    return run_eagerly(request, &EagerReasons::too_many_rows);
   if (options_.debug) return run_for_debugging(request);
   if (Graph* graph = find_fresh_graph(request)) return replay(request, *graph);
 
   const Family* family = table_.find(request.options.key, request.arguments);
-  if (family != nullptr && family->over_budget && *family->over_budget <= *request.bucket) {
+  if (family != nullptr && family->over_budget && *family->over_budget <= request.bucket) {
     return run_eagerly(request, &EagerReasons::memory_budget);
   }
   if (!has_room(request)) return run_eagerly(request, &EagerReasons::max_graphs);
-  capture(request, family != nullptr ? family->donor(*request.bucket) : nullptr);
+  capture(request, family != nullptr ? family->donor(request.bucket) : nullptr);
 }
 
 Graph* Policy::find_fresh_graph(const Request& request) {
   Family* family = table_.find(request.options.key, request.arguments);
   if (family == nullptr || family->graphs.empty()) return nullptr;
-  const auto found = family->graphs.find(request.bucket.value());
+  const auto found = family->graphs.find(request.bucket);
   Graph* graph = found == family->graphs.end() ? nullptr : &found->second;
   // A new graph should not join stale ones, only to be dropped with them.
   const auto& companion =
@@ -68,7 +69,7 @@ void Policy::replay(const Request& request, Graph& graph) {
 void Policy::capture(const Request& request, const Graph* donor) {
   const NvtxRange range("moegraph::capture");
   const auto start = std::chrono::steady_clock::now();
-  const std::int64_t bucket = request.bucket.value();
+  const std::int64_t bucket = request.bucket;
   const std::int64_t pool_before = backend_.pool_bytes();
   std::optional<Graph> graph(std::in_place, backend_, request.arguments, bucket, true, donor);
   run_on(request, *graph, Pass::kWarmUp);
@@ -91,7 +92,7 @@ void Policy::capture(const Request& request, const Graph* donor) {
 
 // What a graph costs is known only once it is captured. Its warm-up has served the call.
 void Policy::give_up(const Request& request, std::int64_t bytes, std::int64_t pool_before) {
-  const std::int64_t bucket = request.bucket.value();
+  const std::int64_t bucket = request.bucket;
   table_.find_or_add(request.options.key, request.arguments).over_budget = bucket;
   backend_.undo_pool_growth();
   // A pool that cannot shrink goes with its graphs, which are captured again on use.
@@ -103,13 +104,13 @@ void Policy::give_up(const Request& request, std::int64_t bytes, std::int64_t po
        .message = formatted("moegraph.{}: the bucket of {} rows and larger ones run "
                             "eagerly: with it the graphs would hold {} bytes, and "
                             "memory_budget is {}",
-                            kCaptureOperation, bucket, bytes, options_.memory_budget.value())});
+                            kCaptureOperation, bucket, bytes, options_.memory_budget.value_or(0))});
 }
 
 void Policy::run_for_debugging(const Request& request) {
   if (request.results == nullptr) return;
   const NvtxRange range("moegraph::eager");
-  const std::int64_t bucket = request.bucket.value();
+  const std::int64_t bucket = request.bucket;
   // Buffers do not depend on the key.
   const Family* known = table_.find(0, request.arguments);
   const bool is_new = known == nullptr || !known->graphs.contains(bucket);

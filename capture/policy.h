@@ -12,12 +12,14 @@ namespace moegraph::detail {
 
 // One call, with its arguments checked.
 struct Request {
+  static constexpr std::int64_t kNoBucket = -1;
+
   const Step& step;
   std::span<const Value> arguments;
   const CallOptions& options;
-  std::optional<std::int64_t> rows;    // nothing if no argument has rows
-  std::optional<std::int64_t> bucket;  // nothing if the call fits none
-  Results* results;                    // null ahead of time: then it only captures, if it must
+  std::optional<std::int64_t> rows;  // nothing if no argument has rows
+  std::int64_t bucket;               // kNoBucket if the call fits none
+  Results* results;                  // null ahead of time: then it only captures, if it must
 };
 
 // Decides whether a call replays, captures or runs eagerly, and keeps the counts.

@@ -12,7 +12,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from moegraph._native import places, same_entries
-from moegraph.capture.errors import refusal, user_line
+from moegraph.capture.errors import is_library, refusal, user_line
 
 
 class Guard:
@@ -99,7 +99,7 @@ class Guard:
 def _modules_at_work() -> Iterator[torch.nn.Module]:
     """Those with a method running within the step: `module.forward(x)`, for one, runs no hook."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__") != "moegraph.capture.step":
+    while frame and not (frame.f_code.co_name == "run_pass" and is_library(frame)):
         code = frame.f_code
         is_method = code.co_argcount > 0 and code.co_varnames[0] == "self"
         if is_method and isinstance(owner := frame.f_locals.get("self"), torch.nn.Module):

@@ -40,8 +40,8 @@ def _blame(fn: Callable[..., Any], key: Key, others: list[Key]) -> str:
     for other in others:
         for name, part in _named_parts(fn, other).items():
             seen[name].add(part)
-    name = max(now, key=lambda name: len(seen[name]), default=None)
-    if name is None or len(seen[name]) == 1:
+    name = max(now, key=lambda name: len(seen[name]), default="")
+    if len(seen[name]) <= 1:
         return "the autocast state, or which arguments are given and how, keeps changing"
     return (
         f"`{name}` keeps changing (now {now[name]!r:.80}); pass a number as a 0-d tensor, and "

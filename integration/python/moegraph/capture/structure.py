@@ -1,6 +1,6 @@
 """Takes the tensors out of nested arguments and results, and puts others in their places."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -92,9 +92,11 @@ class _RegisteredBranch(_Branch):
 
 _TENSOR = "tensor"
 _ATOMS = frozenset({type(None), bool, int, str})
-_make: Any = tuple.__new__  # a named tuple, without the call of its constructor
 # Everything about a value but its tensors. It compares and hashes by value.
 Structure: TypeAlias = str | _Atom | _Constant | _Branch
+# These make a named tuple without the call of its constructor.
+_make: Callable[..., Structure] = tuple.__new__
+_make_value: Callable[..., Value] = tuple.__new__
 
 
 def split(node: Any, values: list[Value], pad: float = 0, *, copy: bool = True) -> Structure:
@@ -103,12 +105,10 @@ def split(node: Any, values: list[Value], pad: float = 0, *, copy: bool = True) 
     With `copy=False`, a container without tensors is kept as the object that it is.
     """
     kind = type(node)
-    structure: Structure
     if kind in _ATOMS:
-        structure = _make(_Atom, (kind, node))
-        return structure
+        return _make(_Atom, (kind, node))
     if isinstance(node, torch.Tensor):
-        values.append(_make(Value, (node, hasattr(node, _WHOLE), pad)))
+        values.append(_make_value(Value, (node, hasattr(node, _WHOLE), pad)))
         return _TENSOR
     branch: type[_Branch] = _Branch
     if kind is dict:
@@ -128,8 +128,7 @@ def split(node: Any, values: list[Value], pad: float = 0, *, copy: bool = True) 
                 values[at] = values[at]._replace(whole=True)
     if not copy and len(values) == first:
         return _Constant(node)
-    structure = _make(branch, (kind, context, children))
-    return structure
+    return _make(branch, (kind, context, children))
 
 
 def split_call(
@@ -148,8 +147,7 @@ def _call(
     positional: tuple[Structure, ...], names: tuple[str, ...], named: tuple[Structure, ...]
 ) -> Structure:
     halves = _make(_Branch, (tuple, None, positional)), _make(_Branch, (dict, names, named))
-    call: Structure = _make(_Branch, (tuple, None, halves))
-    return call
+    return _make(_Branch, (tuple, None, halves))
 
 
 def are_plain_tensors(nodes: tuple[Any, ...]) -> bool:
