@@ -12,18 +12,50 @@ std::int32_t* counts_of(const AlignParams& p, int chunk) {
   return p.chunk_counts + std::ptrdiff_t{chunk} * p.columns();
 }
 
-template <class Visit>
-void for_each_pair(const AlignParams& p, const Threads& threads, int chunks, const Visit& visit) {
-  threads.parallel_for(chunks, 1, [&](std::int64_t begin, std::int64_t end) {
-    const AlignParams local = p;  // stores through int pointers cannot alias a copy on the stack
+// The passes take the parameters by value, so that their stores cannot alias them.
+template <class Pass>
+void for_each_chunk(const AlignParams& p, const Threads& threads, int chunks, const Pass& pass) {
+  const auto run = [&](std::int64_t begin, std::int64_t end) {
     for (auto chunk = static_cast<int>(begin); chunk < end; ++chunk) {
-      std::int32_t* counts = counts_of(local, chunk);
-      const int end_row = local.first_row_of(chunk + 1, chunks);
-      for (int row = local.first_row_of(chunk, chunks); row < end_row; ++row) {
-        for (int pick = 0; pick < local.k; ++pick) visit(local, counts, row, pick);
-      }
+      pass(p, counts_of(p, chunk), p.first_row_of(chunk, chunks),
+           p.first_row_of(chunk + 1, chunks));
     }
-  });
+  };
+  if (chunks == 1) return run(0, 1);
+  threads.parallel_for(chunks, 1, run);
+}
+
+// Leaves each pair's bin in `slots`.
+void count_pairs(AlignParams p, std::int32_t* counts, int begin, int end) {
+  const RowMask mask = std::exchange(p.mask, {.host_count = std::int64_t{1} << 32});
+  int dropped = 0;
+  int invalid_ids = 0;
+  for (int row = begin; row < end; ++row) {
+    if (mask.padded(row)) {
+      for (int pick = 0; pick < p.k; ++pick) p.slots(row, pick) = p.dropped_bin();
+      dropped += p.k;
+      continue;
+    }
+    for (int pick = 0; pick < p.k; ++pick) {
+      const auto [bin, invalid] = p.classify(row, pick);
+      p.slots(row, pick) = bin;
+      ++counts[bin];
+      invalid_ids += invalid ? 1 : 0;
+    }
+  }
+  counts[p.dropped_bin()] += dropped;
+  counts[p.invalid_column()] = invalid_ids;
+}
+
+void place_pairs(AlignParams p, std::int32_t* cursors, int begin, int end) {
+  for (int row = begin; row < end; ++row) {
+    for (int pick = 0; pick < p.k; ++pick) {
+      const int bin = p.slots(row, pick);
+      const int slot = cursors[bin]++;
+      p.slots(row, pick) = bin == p.dropped_bin() ? -1 : slot;
+      if (bin != p.dropped_bin() || p.keep_dropped) p.sorted_ids(slot) = row * p.k + pick;
+    }
+  }
 }
 
 void fill(Strided<std::int32_t> out, std::int64_t begin, std::int64_t end, std::int32_t value) {
@@ -31,8 +63,7 @@ void fill(Strided<std::int32_t> out, std::int64_t begin, std::int64_t end, std::
 }
 
 // Turns each chunk's counts into its cursors, and writes all that is not a pair.
-void lay_out(const AlignParams& params, int chunks) {
-  const AlignParams p = params;
+void lay_out(AlignParams p, int chunks) {
   int start = 0;
   int block = 0;
   for (int column = 0; column < p.columns(); ++column) {
@@ -58,20 +89,9 @@ void run_on_cpu(const AlignParams& params, const Threads& threads) {
   const int chunks = std::clamp(params.pairs() / kPairsPerThread, 1,
                                 std::min(threads.count(), max_align_chunks(params.experts)));
   std::fill_n(params.chunk_counts, chunks * params.columns(), 0);
-  for_each_pair(params, threads, chunks,
-                [](const AlignParams& p, std::int32_t* counts, int row, int pick) {
-                  const auto [bin, invalid] = p.classify(row, pick);
-                  ++counts[bin];
-                  if (invalid) ++counts[p.invalid_column()];
-                });
+  for_each_chunk(params, threads, chunks, count_pairs);
   lay_out(params, chunks);
-  for_each_pair(params, threads, chunks,
-                [](const AlignParams& p, std::int32_t* cursors, int row, int pick) {
-                  const int bin = p.classify(row, pick).bin;
-                  const int slot = cursors[bin]++;
-                  p.slots(row, pick) = bin == p.dropped_bin() ? -1 : slot;
-                  if (p.is_listed(bin)) p.sorted_ids(slot) = row * p.k + pick;
-                });
+  for_each_chunk(params, threads, chunks, place_pairs);
 }
 
 }  // namespace moegraph::detail

@@ -44,6 +44,7 @@ void run_on_cpu(const CombineParams& params, const Threads& threads) {
       with_float_type(params.out.dtype, [&]<class T>(T) {
         T* const out = params.out.address<T>(row);
         const std::int64_t step = params.out.layout.column_stride;
+        if (step == 1) return row_kernels().narrow(sums.data(), width, params.out.dtype, out);
         for (int i = 0; i < width; ++i) out[i * step] = from_float<T>(sums[i]);
       });
     }

@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <array>
 #include <functional>
+#include <numeric>
+#include <span>
 #include <vector>
 
 #include "gate/params.h"
@@ -9,9 +11,10 @@
 namespace moegraph::detail {
 namespace {
 
-static_assert(kMaxExperts <= kMaxMassRun && kMaxPicks % kSpill == 0);
+static_assert(kMaxExperts <= kMaxMassRun);
 
-// Gates rows one after another, on one thread's scratch.
+// Gates rows on one thread's scratch. The picks of several rows are scored together, since those
+// of one seldom fill a vector and its exp is one long chain.
 class RowGate {
  public:
   explicit RowGate(const GateParams& params)
@@ -23,42 +26,70 @@ class RowGate {
     for (int e = 0; p_.bias && e < p_.experts; ++e) bias_[e] = p_.bias.real(e);
   }
 
-  void run(std::int64_t row) {
-    const std::int64_t source = p_.source_of(row);
-    const Status found = source < 0 ? Status::kEmpty : choose(source);
-    for (int pick = 0; pick < p_.k; ++pick) {
-      p_.write_pick(row, pick, source != row, found, picks_[pick], numerators_[pick], divisor_);
+  void run(std::int64_t begin, std::int64_t end) {
+    const int most = std::min(kBatchRows, kBatchPicks / p_.k);
+    for (std::int64_t first = begin; first < end; first += most) {
+      const auto rows = static_cast<int>(std::min<std::int64_t>(most, end - first));
+      for (int i = 0; i < rows; ++i) choices_[i] = choose(first + i, i * p_.k);
+      score(picked_.data(), rows * p_.k, {.peak = 0.0F}, 1.0F, picked_.data());
+      write(first, rows);
     }
   }
 
  private:
-  Status choose(std::int64_t row) {
-    const float* logits = float_run(p_.logits, row, 0, p_.experts, widened_.data());
+  static constexpr int kBatchRows = 32;
+  static constexpr int kBatchPicks = 256;
+
+  struct Choice {
+    bool padded = false;
+    Status found = Status::kEmpty;
+    Scorer scorer{};
+  };
+
+  // Fills picks_ and picked_ from `at` on, unless there is nothing to choose.
+  Choice choose(std::int64_t row, int at) {
+    const std::int64_t source = p_.source_of(row);
+    const Choice nothing{.padded = source != row};
+    if (source < 0) return nothing;
+    const float* logits = float_run(p_.logits, source, 0, p_.experts, widened_.data());
     const Summary summary = simd_.summarize(logits, p_.experts);
-    if (summary.status() == Status::kEmpty) return Status::kEmpty;
+    if (summary.status() == Status::kEmpty) return nothing;
 
     Scorer scorer{p_.scoring, {summary.peak()}};
     if (p_.needs_total()) scorer.set_total(simd_.mass(logits, p_.experts, scorer.softmax));
     if (!p_.forced_ids) {
-      pick_best(logits, scorer);
-    } else if (!take_forced(row)) {
-      return Status::kEmpty;
+      pick_best(logits, scorer, &picks_[at]);
+    } else if (!take_forced(source, &picks_[at])) {
+      return nothing;
     }
-    for (int pick = 0; pick < p_.k; ++pick) picked_[pick] = logits[picks_[pick]];
-    score(picked_.data(), round_up(p_.k, kSpill), scorer.softmax, 1.0F, numerators_.data());
-    divisor_ = p_.divisor(scorer, numerators_.data());
-    return summary.status();
+    for (int i = at; i < at + p_.k; ++i) {
+      const float logit = logits[picks_[i]];
+      picked_[i] = p_.scoring == Scoring::kSoftmax ? scorer.softmax.exponent(logit) : logit;
+    }
+    return {source != row, summary.status(), scorer};
   }
 
-  bool take_forced(std::int64_t row) {
+  void write(std::int64_t first, int rows) const {
+    const GateParams p = p_;  // stores through int pointers cannot alias a copy on the stack
+    for (int i = 0, at = 0; i < rows; ++i, at += p.k) {
+      const auto [padded, found, scorer] = choices_[i];
+      const float divisor = p.divisor(scorer, &picked_[at]);
+      for (int pick = 0; pick < p.k; ++pick) {
+        p.write_pick(first + i, pick, padded, found, picks_[at + pick], picked_[at + pick],
+                     divisor);
+      }
+    }
+  }
+
+  bool take_forced(std::int64_t row, int* picks) const {
     for (int pick = 0; pick < p_.k; ++pick) {
       if (!p_.is_forced_id_valid(row, pick)) return false;
-      picks_[pick] = static_cast<int>(p_.forced_ids.integer(row, pick));
+      picks[pick] = static_cast<int>(p_.forced_ids.integer(row, pick));
     }
     return true;
   }
 
-  void pick_best(const float* logits, const Scorer& scorer) {
+  void pick_best(const float* logits, const Scorer& scorer, int* picks) {
     const int experts = p_.experts;
     if (p_.ranks_by_score()) {
       score(logits, experts, scorer.softmax, scorer.total, scores_.data());
@@ -66,11 +97,12 @@ class RowGate {
     }
     if (p_.sums_groups()) simd_.keys(scores_.data(), experts, score_keys_.data());
     if (p_.bias) {
-      for (int e = 0; e < experts; ++e) scores_[e] = biased_rank_value(logits[e], scores_[e]);
+      simd_.biased_keys(logits, scores_.data(), experts, keys_.data());
+    } else {
+      simd_.keys(logits, experts, keys_.data());
     }
-    simd_.keys(p_.bias ? scores_.data() : logits, experts, keys_.data());
     if (p_.groups > 1) drop_groups(p_.sums_groups() ? score_keys_ : keys_);
-    simd_.top(keys_.data(), experts, p_.k, picks_.data());
+    simd_.top(keys_.data(), experts, p_.k, picks);
   }
 
   void score(const float* logits, int size, Softmax softmax, float total, float* out) const {
@@ -85,36 +117,43 @@ class RowGate {
 
   void drop_groups(const std::vector<Key>& member_keys) {
     const std::ptrdiff_t size = p_.group_size();
-    groups_.clear();
+    worths_.resize(p_.groups);
+    best_groups_.resize(p_.groups);
     for (int group = 0; group < p_.groups; ++group) {
       const auto [first, second] = simd_.best_two(&member_keys[group * size], p_.group_size());
-      groups_.push_back(rank_of(BestTwo{first, second}.worth(p_.group_score), group));
+      worths_[group] = BestTwo{first, second}.worth(p_.group_score);
     }
-    const auto dropped = groups_.begin() + p_.top_groups;
-    std::ranges::nth_element(groups_, dropped, std::greater<>());
-    for (auto group = dropped; group != groups_.end(); ++group) {
-      std::fill_n(keys_.begin() + index_in(*group) * size, size, kNoKey);
+    if (p_.top_groups <= kMaxPicks) {
+      simd_.top(worths_.data(), p_.groups, p_.top_groups, best_groups_.data());
+    } else {
+      std::iota(best_groups_.begin(), best_groups_.end(), 0);
+      std::ranges::nth_element(best_groups_, best_groups_.begin() + p_.top_groups, std::greater<>(),
+                               [&](int group) { return rank_of(worths_[group], group); });
     }
+    kept_keys_.assign(p_.experts, kNoKey);
+    for (const int group : std::span(best_groups_).first(p_.top_groups)) {
+      std::copy_n(&keys_[group * size], size, &kept_keys_[group * size]);
+    }
+    keys_.swap(kept_keys_);
   }
 
-  const GateParams p_;  // a copy, which no store through an output can alias
+  const GateParams& p_;
   const RowKernels& simd_ = row_kernels();
   std::vector<float> widened_, bias_, scores_;
-  std::vector<Key> keys_, score_keys_;
-  std::vector<Rank> groups_;
-  std::array<int, kMaxPicks> picks_{};
-  std::array<float, kMaxPicks> picked_{}, numerators_{};
-  float divisor_ = 0.0F;
+  std::vector<Key> keys_, score_keys_, kept_keys_, worths_;
+  std::vector<int> best_groups_;
+  std::array<Choice, kBatchRows> choices_{};
+  std::array<int, kBatchPicks> picks_{};
+  std::array<float, kBatchPicks> picked_{};  // logits, less the peak for softmax; then numerators
 };
 
 }  // namespace
 
 void run_on_cpu(const GateParams& params, const Threads& threads) {
-  threads.parallel_for(params.rows, rows_per_task(params.experts),
-                       [&](std::int64_t begin, std::int64_t end) {
-                         RowGate gate(params);
-                         for (std::int64_t row = begin; row < end; ++row) gate.run(row);
-                       });
+  constexpr int kRowCost = 256;  // what a row costs besides its experts, counted in experts
+  threads.parallel_for(
+      params.rows, rows_per_task(params.experts + kRowCost),
+      [&](std::int64_t begin, std::int64_t end) { RowGate(params).run(begin, end); });
 }
 
 }  // namespace moegraph::detail

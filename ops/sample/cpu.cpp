@@ -5,20 +5,33 @@
 namespace moegraph::detail {
 
 Summary HostRow::summarize(bool adjusted) {
+  // One core fetches a few distant runs at once faster than it fetches one.
+  constexpr int kRuns = 4;
   logits_.open(row_, adjusted);
   std::atomic<bool> has_nan = false;
   share_tiles(128, [&](int begin, int end) {
     TileBuffer buffer;
     bool any_nan = false;
-    for (int tile = begin; tile < end; ++tile) {
-      const std::span<const float> logits = logits_.tile(tile, buffer);
-      const Summary part = simd_.summarize(logits.data(), static_cast<int>(logits.size()));
-      peaks_[tile] = part.largest;
-      any_nan |= part.has_nan;
+    const int run = ceil_div(end - begin, kRuns);
+    for (int start = begin; start < begin + run; ++start) {
+      for (int tile = start; tile < end; tile += run) {
+        const std::span<const float> logits = logits_.tile(tile, buffer);
+        const Summary part = simd_.summarize(logits.data(), static_cast<int>(logits.size()));
+        peaks_[tile] = part.largest;
+        any_nan |= part.has_nan;
+      }
     }
     if (any_nan) has_nan = true;
   });
   return {simd_.summarize(peaks_.data(), tiles_).largest, has_nan};
+}
+
+void HostRow::cut_off(std::span<const float> logits, int first, const Prefix& prefix,
+                      float* out) const {
+  const auto size = static_cast<int>(logits.size());
+  const int split = ties_held(prefix, first, size);
+  simd_.cut_off(logits.data(), split, prefix.last_value, out);
+  simd_.cut_off(logits.data() + split, size - split, just_above(prefix.last_value), out + split);
 }
 
 void HostRow::write_filtered(Rank last) const {
@@ -33,15 +46,16 @@ void HostRow::write_filtered(Rank last) const {
       TileBuffer buffer;
       for (int tile = begin; tile < end; ++tile) {
         const int first = tile * kTileSize;
+        const int size = std::min(kTileSize, p_.vocabulary - first);
         if (peaks_[tile] < prefix.last_value) {
-          ban(first, std::min(first + kTileSize, p_.vocabulary));
+          ban(first, first + size);
           continue;
         }
-        const std::span<const float> logits = logits_.tile(tile, buffer);
-        const float above = just_above(prefix.last_value);
-        for (int i = 0; i < static_cast<int>(logits.size()); ++i) {
-          const float floor = first + i <= prefix.last_index ? prefix.last_value : above;
-          out[(first + i) * step] = stored_logit<T>(logits[i] >= floor ? logits[i] : -kInfinity);
+        cut_off(logits_.tile(tile, buffer), first, prefix, buffer.data());
+        if (step == 1 && p_.history.size == 0) {  // only a penalty can leave the dtype's range
+          simd_.narrow(buffer.data(), size, p_.filtered.dtype, out + first);
+        } else {
+          for (int i = 0; i < size; ++i) out[(first + i) * step] = stored_logit<T>(buffer[i]);
         }
       }
     });

@@ -24,19 +24,16 @@ class HostLogits {
     row_ = row;
     adjuster_.reset();
     if (adjusted) adjuster_.emplace(p_, row);
+    const bool plain = p_.logits.dtype == DType::kFloat32 && p_.logits.layout.column_stride == 1;
+    in_place_ = plain && !adjusted ? p_.logits.address<float>(row) : nullptr;
   }
 
   // In place if the tile is plain float32 already, else in `buffer`.
   std::span<const float> tile(int tile, TileBuffer& buffer) const {
     const int first = tile * kTileSize;
     const int size = std::min(kTileSize, p_.vocabulary - first);
-    const float* logits = float_run(p_.logits, row_, first, size, buffer.data());
-    if (!adjuster_) return {logits, logits + size};
-    if (logits != buffer.data()) std::copy_n(logits, size, buffer.data());
-    for (int at = 0; at < size; at += kTokensPerWord) {
-      adjust_word(*adjuster_, first + at, std::min(kTokensPerWord, size - at), &buffer[at]);
-    }
-    return std::span(buffer).first(size);
+    const float* logits = in_place_ != nullptr ? in_place_ + first : convert(first, size, buffer);
+    return {logits, logits + size};
   }
 
   float at(int token) const {
@@ -54,6 +51,15 @@ class HostLogits {
     return bits;
   }();
 
+  [[gnu::noinline]] const float* convert(int first, int size, TileBuffer& buffer) const {
+    const float* logits = float_run(p_.logits, row_, first, size, buffer.data());
+    if (logits != buffer.data()) std::copy_n(logits, size, buffer.data());
+    for (int at = 0; adjuster_ && at < size; at += kTokensPerWord) {
+      adjust_word(*adjuster_, first + at, std::min(kTokensPerWord, size - at), &buffer[at]);
+    }
+    return buffer.data();
+  }
+
   static void adjust_word(const Adjuster& adjuster, int first, int size, float* logits) {
     const Adjuster::Changes changes = adjuster.changes_from(first);
     for (int bit = 0; changes.banned != 0 && bit < size; ++bit) {
@@ -67,6 +73,7 @@ class HostLogits {
 
   const SampleParams& p_;
   std::int64_t row_ = 0;
+  const float* in_place_ = nullptr;
   std::optional<Adjuster> adjuster_;
 };
 

@@ -6,6 +6,8 @@
 
 namespace moegraph::detail {
 
+using TileNoise = std::array<RandomWords, kTileSize + kSpill>;
+
 Mass HostRow::mass(Rank last) {
   if (last == weighed_last_) return weighed_mass_;
   const Prefix prefix(last);
@@ -24,8 +26,7 @@ Mass HostRow::tile_mass(int tile, const Prefix& prefix) const {
   TileBuffer buffer;
   const std::span<const float> logits = logits_.tile(tile, buffer);
   const auto size = static_cast<int>(logits.size());
-  // Tokens up to the prefix's last index may equal its last value; those after must exceed it.
-  const int split = std::clamp(prefix.last_index + 1 - tile * kTileSize, 0, size);
+  const int split = ties_held(prefix, tile * kTileSize, size);
   if (prefix.last_value == -kLargest && split == size) {
     return simd_.mass(logits.data(), size, softmax_);
   }
@@ -39,11 +40,14 @@ Mass HostRow::tile_mass(int tile, const Prefix& prefix) const {
 Candidates HostRow::race(Rank last, int races, const Noise& noise) {
   mass(last);
   std::array<HostRace, kRaces> among_tiles;
-  for (int tile = 0; tile < tiles_; ++tile) {
-    if (tile_masses_[tile] == 0) continue;
-    const RandomWords words = noise.words(Noise::kTile, tile);
+  TileNoise words;
+  for (int first = 0; first < tiles_; first += kTileSize) {
+    const int size = std::min(kTileSize, tiles_ - first);
+    simd_.noise(noise, Noise::kTile, first, size, words.data());
     for (int race = 0; race < races; ++race) {
-      among_tiles[race].enter(tile_masses_[tile], words[race], tile);
+      for (int i = 0; i < size; ++i) {
+        among_tiles[race].enter(tile_masses_[first + i], words[i][race], first + i);
+      }
     }
   }
   Candidates winners{};
@@ -58,13 +62,14 @@ Rank HostRow::race_tokens(int tile, const Prefix& prefix, int race, const Noise&
   TileBuffer weights;
   const std::span<const float> logits = logits_.tile(tile, buffer);
   const auto size = static_cast<int>(logits.size());
-  simd_.softmax(logits.data(), size, softmax_, 1.0F, weights.data());
   const int first = tile * kTileSize;
+  cut_off(logits, first, prefix, weights.data());
+  simd_.softmax(weights.data(), size, softmax_, 1.0F, weights.data());
+  TileNoise words;
+  simd_.noise(noise, Noise::kToken, first, size, words.data());
   HostRace among_tokens;
   for (int i = 0; i < size; ++i) {
-    if (!prefix.holds(logits[i], first + i)) continue;
-    among_tokens.enter(mass_of_weight(weights[i]), noise.words(Noise::kToken, first + i)[race],
-                       first + i);
+    among_tokens.enter(mass_of_weight(weights[i]), words[i][race], first + i);
   }
   const int token = among_tokens.winner();
   return rank_of(key_of(logits[token - first]), token);

@@ -16,7 +16,7 @@ class HostRace {
  public:
   void enter(Mass mass, std::uint32_t word, int id) {
     // -log(1 - u) is at least u, and the margin is far beyond any rounding.
-    if (static_cast<float>(static_cast<std::int64_t>(mass)) < bar_ * static_cast<float>(word)) {
+    if (static_cast<float>(static_cast<std::int64_t>(mass)) <= bar_ * static_cast<float>(word)) {
       return;
     }
     const Rank entry = race_entry(mass, word, id);

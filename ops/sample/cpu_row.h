@@ -55,6 +55,9 @@ class HostRow {
     });
   }
 
+  // Copies the logits of tokens from `first` on, with -Inf for those outside the prefix.
+  void cut_off(std::span<const float> logits, int first, const Prefix& prefix, float* out) const;
+
   Mass tile_mass(int tile, const Prefix& prefix) const;
   bool is_within(Rank candidate, Mass needed);
   Rank race_tokens(int tile, const Prefix& prefix, int race, const Noise& noise) const;
@@ -85,6 +88,11 @@ class HostRow {
   int room_size_ = 0;
   std::array<Rank, kMaxShortlist> ranks_{};
 };
+
+// Of `size` tokens from `first` on, how many a prefix holds even if they only equal its last value.
+inline int ties_held(const Prefix& prefix, int first, int size) {
+  return std::clamp(prefix.last_index + 1 - first, 0, size);
+}
 
 // The least float that is above `value` once capped. NaN, which nothing reaches, if there is none.
 inline float just_above(float value) {

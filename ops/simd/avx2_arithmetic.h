@@ -84,7 +84,6 @@ class MassSum {
   static constexpr int kHighBits = 22;
   static constexpr int kLowBits = 20;
   static constexpr float kMassless = -40.0F;  // stands in for NaN and all lower exponents
-  static constexpr hn::FixedTag<Mass, kLanes / 2> kWide{};
   static_assert(Mass{1} << (kHighBits + kLowBits) == kPeakMass);
   static_assert(kMaxMassRun / kLanes < 1 << (32 - kHighBits));
 
@@ -115,16 +114,6 @@ inline Mass mass(const float* values, int size, Softmax softmax) {
   for (; i + kLanes <= size; i += kLanes) sum.add<1>({load(values + i)}, softmax);
   if (i < size) sum.add<1>({load_tail(values + i, size - i)}, softmax);
   return sum.total();
-}
-
-template <class Function>
-HWY_INLINE void transform(const float* values, int size, float* out, Function function) {
-  const int end = whole_vectors(size);
-  for (int i = 0; i < end; i += kLanes) hn::StoreU(function(load(values + i)), kF, out + i);
-  if (end == size) return;
-  Array<float, kLanes> tail;
-  hn::StoreU(function(load_tail(values + end, size - end)), kF, tail);
-  for (int i = end; i < size; ++i) out[i] = tail[i - end];
 }
 
 inline void softmax(const float* logits, int size, Softmax softmax, float total, float* out) {

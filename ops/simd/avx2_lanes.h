@@ -17,6 +17,7 @@ inline constexpr int kLanes = 8;
 inline constexpr hn::FixedTag<float, kLanes> kF;
 inline constexpr hn::FixedTag<std::int32_t, kLanes> kI;
 inline constexpr hn::FixedTag<std::uint32_t, kLanes> kU;
+inline constexpr hn::FixedTag<std::uint64_t, kLanes / 2> kWide;
 using Floats = hn::Vec<decltype(kF)>;
 using Ints = hn::Vec<decltype(kI)>;
 using Words = hn::Vec<decltype(kU)>;
@@ -38,6 +39,18 @@ HWY_INLINE Floats load_tail(const float* values, int size) {
   for (int i = 0; i < kLanes; ++i) padded[i] = i < size ? values[i] : -kInfinity;
   return load(padded);
 }
+
+template <class Function>
+HWY_INLINE void transform(const float* values, int size, float* out, Function function) {
+  const int end = whole_vectors(size);
+  for (int i = 0; i < end; i += kLanes) hn::StoreU(function(load(values + i)), kF, out + i);
+  if (end == size) return;
+  Array<float, kLanes> tail;
+  hn::StoreU(function(load_tail(values + end, size - end)), kF, tail);
+  for (int i = end; i < size; ++i) out[i] = tail[i - end];
+}
+
+HWY_INLINE auto is_number(Floats x) { return x == x; }  // NOLINT(misc-redundant-expression)
 
 // On x86, Min and Max give their second operand if either is NaN.
 HWY_INLINE Floats capped(Floats x) { return hn::Min(splat(kLargest), x); }

@@ -7,17 +7,28 @@
 
 namespace moegraph::detail::avx2 {
 
+HWY_INLINE Words key_of(Floats x) {
+  const auto bits = hn::BitCast(kI, capped(x) + splat(0));
+  const auto flip = hn::BitCast(kU, hn::BroadcastSignBit(bits)) | hn::Set(kU, kKeySign);
+  return hn::IfThenElse(hn::RebindMask(kU, is_number(x)), hn::BitCast(kU, bits) ^ flip,
+                        hn::Set(kU, kNanKey));
+}
+
 inline void keys(const float* values, int size, Key* out) {
   const int end = whole_vectors(size);
-  for (int i = 0; i < end; i += kLanes) {
-    const Floats x = load(values + i);
-    const auto bits = hn::BitCast(kI, capped(x) + splat(0));
-    const auto flip = hn::BitCast(kU, hn::BroadcastSignBit(bits)) | hn::Set(kU, kKeySign);
-    const auto number = hn::RebindMask(kU, x == x);  // NOLINT(misc-redundant-expression)
-    hn::StoreU(hn::IfThenElse(number, hn::BitCast(kU, bits) ^ flip, hn::Set(kU, kNanKey)), kU,
-               out + i);
-  }
+  for (int i = 0; i < end; i += kLanes) hn::StoreU(key_of(load(values + i)), kU, out + i);
   if (end < size) kTail.keys(values + end, size - end, out + end);
+}
+
+inline void biased_keys(const float* logits, const float* biased_scores, int size, Key* out) {
+  const int end = whole_vectors(size);
+  for (int i = 0; i < end; i += kLanes) {
+    const Floats logit = load(logits + i);
+    const Floats score = load(biased_scores + i);
+    const auto stays_down = hn::AndNot(logit > splat(-kInfinity), is_number(score));
+    hn::StoreU(key_of(hn::IfThenElse(stays_down, logit, score)), kU, out + i);
+  }
+  if (end < size) kTail.biased_keys(logits + end, biased_scores + end, size - end, out + end);
 }
 
 inline TwoKeys best_two(const Key* keys, int size) {
@@ -35,58 +46,88 @@ inline TwoKeys best_two(const Key* keys, int size) {
   return {hn::GetLane(first), hn::GetLane(second)};
 }
 
-// The positions of a few keys, best first. Each counts those ahead of it, so nothing branches.
-template <int kSize>
-HWY_INLINE void order(const Key* keys, int* positions) {
+// For each of a few keys, how many are ahead of it. Counting needs no branch, as sorting would.
+template <int kSize, bool kEarlierWinsTies>
+HWY_INLINE void count_ahead(const Array<Words, kSize / kLanes>& keys,
+                            Array<Ints, kSize / kLanes>& ahead) {
   Array<std::int32_t, kSize> signed_keys;
   for (int i = 0; i < kSize; i += kLanes) {
-    hn::StoreU(hn::BitCast(kI, load(keys + i) ^ hn::Set(kU, kKeySign)), kI, signed_keys + i);
+    hn::StoreU(hn::BitCast(kI, keys[i / kLanes] ^ hn::Set(kU, kKeySign)), kI, signed_keys + i);
+    ahead[i / kLanes] = hn::Zero(kI);
   }
-  Array<std::int32_t, kSize> places;
-  for (int i = 0; i < kSize; i += kLanes) {
-    const Ints own = hn::LoadU(kI, signed_keys + i);
-    Ints ahead = hn::Zero(kI);
-    HWY_UNROLL(16)
-    for (int other = 0; other < kSize; ++other) {
-      // An earlier key wins ties, so it counts as one more. No key is the largest integer.
-      const Ints earlier = hn::VecFromMask(kI, hn::Set(kI, other - i) < hn::Iota(kI, 0));
-      ahead -= hn::VecFromMask(kI, hn::Set(kI, signed_keys[other]) - earlier > own);
+  HWY_UNROLL(32)
+  for (int other = 0; other < kSize; ++other) {
+    for (int i = 0; i < kSize; i += kLanes) {
+      Ints rival = hn::Set(kI, signed_keys[other]);
+      // To win a tie it counts as one more. No key is the largest integer.
+      if (kEarlierWinsTies && other < i + kLanes) {
+        rival -= hn::VecFromMask(kI, hn::Set(kI, other - i) < hn::Iota(kI, 0));
+      }
+      ahead[i / kLanes] -= hn::VecFromMask(kI, rival > hn::LoadU(kI, signed_keys + i));
     }
-    hn::StoreU(ahead, kI, places + i);
   }
-  for (int i = 0; i < kSize; ++i) positions[places[i]] = i;
 }
 
-// The k-th best of the maxima of interleaved groups: at least k keys reach it, and seldom many
-// more.
+// The k-th best of the maxima of interleaved groups: k keys reach it, and seldom many more.
 template <int kGroups>
-HWY_INLINE Key bound_of(const Key* keys, int size, int k) {
-  Array<Key, kGroups> maxima;
-  for (int group = 0; group < kGroups; group += kLanes) {
-    Words best = load(keys + group);
-    for (int i = group + kGroups; i + kLanes <= size; i += kGroups) {
-      best = hn::Max(best, load(keys + i));
+HWY_INLINE Words bound_of(const Key* keys, int size, int k) {
+  constexpr int kCount = kGroups / kLanes;
+  Array<Words, kCount> maxima;
+  for (int at = 0; at < kGroups; at += kLanes) maxima[at / kLanes] = load(keys + at);
+  for (int i = kGroups; i + kGroups <= size; i += kGroups) {
+    for (int at = 0; at < kGroups; at += kLanes) {
+      maxima[at / kLanes] = hn::Max(maxima[at / kLanes], load(keys + i + at));
     }
-    hn::StoreU(best, kU, maxima + group);
   }
-  Array<int, kGroups> positions;
-  order<kGroups>(maxima, positions);
-  return maxima[positions[k - 1]];
+  Array<Ints, kCount> ahead;
+  count_ahead<kGroups, false>(maxima, ahead);
+  Words bound = hn::Set(kU, ~Key{0});
+  for (int i = 0; i < kCount; ++i) {
+    const Ints behind = hn::VecFromMask(kI, ahead[i] > hn::Set(kI, k - 1));
+    bound = hn::Min(bound, maxima[i] | hn::BitCast(kU, behind));
+  }
+  return hn::MinOfLanes(kU, bound);
 }
 
-// `indices` names `count` keys in ascending order.
-template <int kSize>
-HWY_INLINE void top_among(const Key* keys, const int* indices, int count, int k, int* picks) {
-  Array<Key, kSize> chosen;
-  for (int i = 0; i < kSize; i += kLanes) {
-    const auto live = hn::FirstN(kI, HWY_MAX(count - i, 0));
-    const Ints at = hn::IfThenElseZero(live, hn::LoadU(kI, indices + i));
-    hn::StoreU(hn::IfThenElseZero(hn::RebindMask(kU, live), hn::GatherIndex(kU, keys, at)), kU,
-               chosen + i);
+// Writes the indices of the keys that reach `bound`, and returns their number.
+HWY_INLINE int find_keys(const Key* keys, int size, Words bound, int* indices) {
+  const int end = whole_vectors(size);
+  std::size_t count = 0;
+  Ints first = hn::Zero(kI);
+  HWY_UNROLL(4)
+  for (int i = 0; i < end; i += kLanes) {
+    const unsigned set = lanes_set(kU, hn::Min(load(keys + i), bound) == bound);
+    hn::StoreU(first + packed_lanes(set), kI, indices + count);
+    count += __builtin_popcountll(set);
+    first += hn::Set(kI, kLanes);
   }
-  Array<int, kSize> positions;
-  order<kSize>(chosen, positions);
-  for (int pick = 0; pick < k; ++pick) picks[pick] = indices[positions[pick]];
+  for (int i = end; i < size; ++i) {
+    indices[count] = i;
+    count += keys[i] >= hn::GetLane(bound) ? 1 : 0;
+  }
+  return static_cast<int>(count);
+}
+
+// `indices` names `count` keys in ascending order, and has room for kSize more.
+template <int kSize>
+HWY_INLINE void top_among(const Key* keys, int* indices, int count, int k, int* picks) {
+  Array<Words, kSize / kLanes> chosen;
+  for (int i = 0; i < kSize; i += kLanes) hn::StoreU(hn::Zero(kI), kI, indices + count + i);
+  for (int i = 0; i < kSize; i += kLanes) {
+    const auto key = [&](int lane) { return static_cast<int>(keys[indices[i + lane]]); };
+    // Faster than the gather instruction, on AMD's processors by far.
+    const Words gathered{
+        _mm256_setr_epi32(key(0), key(1), key(2), key(3), key(4), key(5), key(6), key(7))};
+    const auto live = hn::Iota(kI, i) < hn::Set(kI, count);
+    chosen[i / kLanes] = hn::IfThenElseZero(hn::RebindMask(kU, live), gathered);
+  }
+  Array<Ints, kSize / kLanes> ahead;
+  count_ahead<kSize, true>(chosen, ahead);
+  Array<int, kSize> places;
+  for (int i = 0; i < kSize; i += kLanes) hn::StoreU(ahead[i / kLanes], kI, places + i);
+  Array<int, kSize> sorted;
+  for (int i = 0; i < kSize; ++i) sorted[places[i]] = indices[i];
+  for (int pick = 0; pick < kSize && pick < k; ++pick) picks[pick] = sorted[pick];
 }
 
 // For many picks, or many ties.
@@ -108,29 +149,14 @@ inline void top(Key* keys, int size, int k, int* picks) {
   constexpr int kFew = 16;
   constexpr int kMost = 32;
   if (k > kFew && size > kMost) return top_one_by_one(keys, size, k, picks);
-  Key bound = kNoKey;
+  Words bound = hn::Set(kU, kNoKey);
   if (size > kFew && k <= kFew / 2) {
     bound = bound_of<kFew>(keys, size, k);
   } else if (size > kMost) {
     bound = bound_of<kMost>(keys, size, k);
   }
-
   Array<int, kMaxExperts + kSpill> indices;
-  for (int i = 0; i < kMost; i += kLanes) hn::StoreU(hn::Zero(kI), kI, indices + i);
-  const int end = whole_vectors(size);
-  int count = 0;
-  Ints first = hn::Zero(kI);
-  for (int i = 0; i < end; i += kLanes, first += hn::Set(kI, kLanes)) {
-    const Words x = load(keys + i);
-    const unsigned set = lanes_set(kU, hn::Max(x, hn::Set(kU, bound)) == x);
-    hn::StoreU(first + packed_lanes(set), kI, indices + count);
-    count += __builtin_popcount(set);
-  }
-  for (int i = end; i < size; ++i) {
-    indices[count] = i;
-    count += keys[i] >= bound ? 1 : 0;
-  }
-
+  const int count = find_keys(keys, size, bound, indices);
   if (size <= kLanes) return top_among<kLanes>(keys, indices, count, k, picks);
   if (count <= kFew) return top_among<kFew>(keys, indices, count, k, picks);
   if (count <= kMost) return top_among<kMost>(keys, indices, count, k, picks);

@@ -20,6 +20,29 @@ inline void widen(DType dtype, const void* source, int size, float* out) {
   if (end < size) kTail.widen(dtype, halves + end, size - end, out + end);
 }
 
+inline void narrow(const float* values, int size, DType dtype, void* out) {
+  constexpr hn::FixedTag<std::uint16_t, kLanes> kHalves;
+  auto* const floats = static_cast<float*>(out);
+  auto* const halves = static_cast<std::uint16_t*>(out);
+  const int end = whole_vectors(size);
+  for (int i = 0; i < end; i += kLanes) {
+    const Floats x = hn::IfThenElse(is_number(load(values + i)), load(values + i), splat(kNan));
+    if (dtype == DType::kFloat32) {
+      hn::StoreU(x, kF, floats + i);
+    } else if (dtype == DType::kBFloat16) {
+      const Words bits = hn::BitCast(kU, x);
+      const Words odd = hn::ShiftRight<16>(bits) & hn::Set(kU, 1);
+      const Words rounded = hn::ShiftRight<16>(bits + hn::Set(kU, 0x7FFF) + odd);
+      hn::StoreU(hn::DemoteTo(kHalves, hn::BitCast(kI, rounded)), kHalves, halves + i);
+    } else {
+      const auto rounded = hn::DemoteTo(hn::FixedTag<hwy::float16_t, kLanes>(), x);
+      hn::StoreU(hn::BitCast(kHalves, rounded), kHalves, halves + i);
+    }
+  }
+  void* const rest = dtype == DType::kFloat32 ? static_cast<void*>(floats + end) : halves + end;
+  if (end < size) kTail.narrow(values + end, size - end, dtype, rest);
+}
+
 inline Summary summarize(const float* values, int size) {
   Floats even = splat(-kInfinity);
   Floats odd = even;
@@ -63,6 +86,11 @@ inline int keep(const float* values, int size, float floor, float* out) {
     count += append(capped(x), x >= splat(floor), out + count);
   }
   return end < size ? count + kTail.keep(values + end, size - end, floor, out + count) : count;
+}
+
+inline void cut_off(const float* values, int size, float floor, float* out) {
+  transform(values, size, out,
+            [=](Floats x) { return hn::IfThenElse(x >= splat(floor), x, splat(-kInfinity)); });
 }
 
 inline Sides partition(float* values, int size, float pivot, float* above) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "gate/params.h"
 #include "math/scores.h"
 #include "simd/row_kernels.h"
 
@@ -12,6 +13,12 @@ namespace {
 void widen(DType dtype, const void* source, int size, float* out) {
   with_float_type(dtype, [&]<class T>(T) {
     for (int i = 0; i < size; ++i) out[i] = to_float(static_cast<const T*>(source)[i]);
+  });
+}
+
+void narrow(const float* values, int size, DType dtype, void* out) {
+  with_float_type(dtype, [&]<class T>(T) {
+    std::transform(values, values + size, static_cast<T*>(out), from_float<T>);
   });
 }
 
@@ -68,8 +75,20 @@ Sides partition(float* values, int size, float pivot, float* above) {
   return sides;
 }
 
+void cut_off(const float* values, int size, float floor, float* out) {
+  for (int i = 0; i < size; ++i) out[i] = values[i] >= floor ? values[i] : -kInfinity;
+}
+
+void noise(const Noise& noise, Noise::Level level, int first, int size, RandomWords* out) {
+  for (int i = 0; i < size; ++i) out[i] = noise.words(level, first + i);
+}
+
 void keys(const float* values, int size, Key* out) {
   for (int i = 0; i < size; ++i) out[i] = key_of(values[i]);
+}
+
+void biased_keys(const float* logits, const float* biased_scores, int size, Key* out) {
+  for (int i = 0; i < size; ++i) out[i] = key_of(biased_rank_value(logits[i], biased_scores[i]));
 }
 
 TwoKeys best_two(const Key* keys, int size) {
@@ -93,6 +112,7 @@ void top(Key* keys, int size, int k, int* picks) {
 const RowKernels kPortableKernels = {
     .name = "portable",
     .widen = portable::widen,
+    .narrow = portable::narrow,
     .summarize = portable::summarize,
     .mass = portable::mass,
     .softmax = portable::softmax,
@@ -102,7 +122,10 @@ const RowKernels kPortableKernels = {
     .find = portable::find,
     .keep = portable::keep,
     .partition = portable::partition,
+    .cut_off = portable::cut_off,
+    .noise = portable::noise,
     .keys = portable::keys,
+    .biased_keys = portable::biased_keys,
     .best_two = portable::best_two,
     .top = portable::top,
 };

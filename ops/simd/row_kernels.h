@@ -10,6 +10,7 @@
 #include "math/order.h"
 #include "math/summary.h"
 #include "moegraph/detail/strided.h"
+#include "sample/race.h"
 
 namespace moegraph::detail {
 
@@ -34,6 +35,8 @@ struct RowKernels {
 
   // From float16 or bfloat16.
   void (*widen)(DType dtype, const void* source, int size, float* out);
+  // To float32, float16 or bfloat16, as from_float does.
+  void (*narrow)(const float* values, int size, DType dtype, void* out);
   Summary (*summarize)(const float* values, int size);
 
   Mass (*mass)(const float* values, int size, Softmax softmax);
@@ -49,8 +52,15 @@ struct RowKernels {
   int (*keep)(const float* values, int size, float floor, float* out);
   // Copies the values above `pivot` to `above`, and moves those below it to the front.
   Sides (*partition)(float* values, int size, float pivot, float* above);
+  // Copies the values, with -Inf for each that is not at or above `floor`.
+  void (*cut_off)(const float* values, int size, float floor, float* out);
+
+  // Noise::words of `size` ids from `first` on. `out` has room for kSpill more.
+  void (*noise)(const Noise& noise, Noise::Level level, int first, int size, RandomWords* out);
 
   void (*keys)(const float* values, int size, Key* out);
+  // Those of biased_rank_value.
+  void (*biased_keys)(const float* logits, const float* biased_scores, int size, Key* out);
   TwoKeys (*best_two)(const Key* keys, int size);
   // The indices of the k greatest keys, best first. At least k are not kNoKey. Spoils `keys`.
   void (*top)(Key* keys, int size, int k, int* picks);

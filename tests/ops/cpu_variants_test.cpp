@@ -87,6 +87,18 @@ TEST_F(CpuVariants, Combine) {
   }
 }
 
+// A row on its own is shared among the threads, and one in a batch is not.
+TEST_F(CpuVariants, SampleOneRow) {
+  const SampleProblem batch = SampleProblem::random(random, 18, 70001);
+  Rig rig;
+  const Sampled expected = result_of<SampleCall>(rig, batch);
+  for (std::int64_t row = 0; row < batch.rows(); ++row) {
+    const Sampled alone = result_of<SampleCall>(rig, batch.only_row(row));
+    EXPECT_EQ(alone.tokens[0], expected.tokens[row]) << "row " << row;
+    EXPECT_EQ(alone.status[0], expected.status[row]) << "row " << row;
+  }
+}
+
 TEST_F(CpuVariants, SampleAndFilterLogits) {
   for (const auto& [rows, columns] :
        {std::pair{300, 7}, {300, 41}, {200, 263}, {90, 4101}, {1, 70001}, {3, 70001}}) {

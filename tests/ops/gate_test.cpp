@@ -62,6 +62,7 @@ TEST_P(Gate, PicksFromTheBestGroups) {
                             {64, 4, 4, 6},
                             {1024, 16, 3, 8},
                             {4096, 2048, 40, 64},
+                            {400, 200, 65, 8},
                             {12, 12, 3, 3}}) {
     for (const int mode : {0, 1, 2, 3}) {
       GateProblem problem = GateProblem::random(random, 18, shape.experts, shape.k);

@@ -69,6 +69,38 @@ TEST(RowKernels, WidenEveryHalf) {
   }
 }
 
+TEST(RowKernels, NarrowAroundEveryTie) {
+  Floats values(3, kNaN);
+  for (std::uint64_t bits = 0; bits >> 32 == 0; bits += 1 << 12) {
+    for (const int nudge : {-1, 0, 1}) {
+      values.push_back(detail::float_of(static_cast<std::uint32_t>(bits + nudge)));
+    }
+  }
+  for (const DType dtype : kFloatTypes) {
+    const auto narrowed = [&](const RowKernels& kernels) {
+      std::vector<std::uint32_t> out(values.size());
+      kernels.narrow(values.data(), static_cast<int>(values.size()), dtype, out.data());
+      return out;
+    };
+    EXPECT_TRUE(narrowed(*detail::supported_row_kernels().front()) == narrowed(kPortableKernels))
+        << name_of(dtype);
+  }
+}
+
+TEST(RowKernels, NoiseIsPhilox) {
+  Random random(3);
+  for (int size = 1; size < 40; ++size) {
+    const detail::Noise noise{random.bits(), random.bits(), static_cast<std::uint32_t>(size % 3)};
+    const auto level = size % 2 == 0 ? detail::Noise::kTile : detail::Noise::kToken;
+    const int first = random.integer(0, detail::kLastIndex);
+    for (const RowKernels* kernels : detail::supported_row_kernels()) {
+      std::vector<detail::RandomWords> words(size + detail::kSpill);
+      kernels->noise(noise, level, first, size, words.data());
+      for (int i = 0; i < size; ++i) ASSERT_EQ(words[i], noise.words(level, first + i));
+    }
+  }
+}
+
 TEST(RowKernels, ScoreFloatsOfEveryMagnitude) {
   Floats logits;
   for (std::uint64_t bits = 0; bits >> 32 == 0; bits += 4099) {
@@ -113,7 +145,7 @@ TEST_F(RowKernelsTest, ScoresAndAccumulate) {
   });
 }
 
-TEST_F(RowKernelsTest, FindKeepAndPartition) {
+TEST_F(RowKernelsTest, FindKeepCutOffAndPartition) {
   expect_portable_results([](const RowKernels& kernels, const float* values, int size) {
     const float pivot = values[size / 2];
     std::vector<int> found(size);
@@ -125,7 +157,9 @@ TEST_F(RowKernelsTest, FindKeepAndPartition) {
     const detail::Sides sides = kernels.partition(below.data(), size, pivot, above.data());
     above.resize(sides.above);
     below.resize(sides.below);
-    return std::tuple(found, bits_of(kept), bits_of(above), bits_of(below));
+    Floats cut(size);
+    kernels.cut_off(values, size, pivot, cut.data());
+    return std::tuple(found, bits_of(kept), bits_of(cut), bits_of(above), bits_of(below));
   });
 }
 
@@ -133,7 +167,10 @@ TEST_F(RowKernelsTest, KeysAndBestTwo) {
   expect_portable_results([](const RowKernels& kernels, const float* values, int size) {
     const std::vector<Key> keys = keys_of(kernels, values, size);
     const auto [first, second] = kernels.best_two(keys.data(), size);
-    return std::tuple(keys, first, second);
+    const Floats scores(std::reverse_iterator(values + size), std::reverse_iterator(values));
+    std::vector<Key> biased(size);
+    kernels.biased_keys(values, scores.data(), size, biased.data());
+    return std::tuple(keys, biased, first, second);
   });
 }
 
