@@ -167,7 +167,10 @@ std::vector<Value> Call::run_first_break(const Break& work, std::size_t index) {
   std::vector<Value> buffers;
   buffers.reserve(results.size());
   for (const Value& result : results) {
-    buffers.push_back({allocate(result.tensor.dtype, padded_shape(result, rows())), result.whole});
+    const Dims shape = padded_shape(result, rows());
+    buffers.push_back({pass_ == Pass::kEager ? backend_.allocate(result.tensor.dtype, shape)
+                                             : allocate(result.tensor.dtype, shape),
+                       result.whole});
   }
   store_break_results(results, buffers, index);
   return buffers;
@@ -192,9 +195,11 @@ std::int64_t Call::live_count() const {
 }
 
 Tensor Call::allocate(DType dtype, const Dims& shape) {
-  if (pass_ == Pass::kEager) return backend_.allocate(dtype, shape);
-  if (in_break_) return backend_.allocate_transient(dtype, shape);
-  return backend_.allocate_intermediate(dtype, shape);
+  if (in_break_ && pass_ != Pass::kEager) return backend_.allocate_transient(dtype, shape);
+  if (pass_ != Pass::kEager) return backend_.allocate_intermediate(dtype, shape);
+  Tensor tensor = backend_.allocate(dtype, shape);
+  if (!in_break_) eager_intermediates_.push_back(tensor.owner);
+  return tensor;
 }
 
 void Call::mark_written(std::size_t argument) {

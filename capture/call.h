@@ -52,6 +52,8 @@ class Call final : public Frame {
   std::size_t breaks_reached_ = 0;
   bool in_break_ = false;
   bool in_segment_ = false;
+  // The pool keeps a graph's intermediates alive, so a step may hold mere views of them.
+  std::vector<std::shared_ptr<void>> eager_intermediates_;
 };
 
 }  // namespace moegraph::detail

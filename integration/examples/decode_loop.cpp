@@ -29,26 +29,30 @@ std::shared_ptr<mg::Backend> choose_backend(const mg::Threads& threads) {
   return std::make_shared<mg::HostBackend>(threads);
 }
 
+mg::TensorView view(const mg::TensorView& tensor) { return tensor; }
+
 // Runs twice for each bucket, to warm up and to record. After that only the break runs.
 mg::Outputs step(mg::Frame& frame) {
   const auto arguments = frame.arguments();  // router logits, seeds, position
   const std::int64_t rows = frame.rows();
   const mg::Padding padding{.num_valid = frame.live_rows()};
-  const auto ints = [&](const mg::Dims& shape) { return frame.allocate(kInt32, shape); };
+  const auto buffer = [&](const mg::Dims& shape, mg::DType dtype = kInt32) {
+    return view(frame.allocate(dtype, shape));  // the frame keeps the memory to the end of the call
+  };
 
   const std::int64_t slots = mg::align_capacity(rows * toy::kPicks, toy::kExperts, toy::kBlock);
-  const mg::Gating gating{.ids = ints({rows, toy::kPicks}),
-                          .weights = frame.allocate(kFloat32, {rows, toy::kPicks}),
-                          .status = frame.allocate(kUInt8, {rows})};
-  const mg::Alignment alignment{.sorted_ids = ints({slots}),
-                                .block_experts = ints({slots / toy::kBlock}),
-                                .total = ints({1}),
-                                .counts = ints({toy::kExperts}),
-                                .offsets = ints({toy::kExperts + 1}),
-                                .slots = ints({rows, toy::kPicks}),
-                                .invalid = ints({1})};
+  const mg::Gating gating{.ids = buffer({rows, toy::kPicks}),
+                          .weights = buffer({rows, toy::kPicks}, kFloat32),
+                          .status = buffer({rows}, kUInt8)};
+  const mg::Alignment alignment{.sorted_ids = buffer({slots}),
+                                .block_experts = buffer({slots / toy::kBlock}),
+                                .total = buffer({1}),
+                                .counts = buffer({toy::kExperts}),
+                                .offsets = buffer({toy::kExperts + 1}),
+                                .slots = buffer({rows, toy::kPicks}),
+                                .invalid = buffer({1})};
   mg::route(arguments[0], toy::kPicks, toy::kBlock, {.gate = {.padding = padding}}, gating,
-            alignment, ints({mg::align_workspace_size(toy::kExperts)}), frame.stream());
+            alignment, buffer({mg::align_workspace_size(toy::kExperts)}), frame.stream());
 
   const auto logits = frame.eager([=](mg::Frame& now) {
     return std::vector<mg::Value>{
@@ -60,7 +64,7 @@ mg::Outputs step(mg::Frame& frame) {
                                   .positions = arguments[2],
                                   .filters = {.top_k = std::int64_t{20}, .top_p = 0.9F},
                                   .padding = padding};
-  mg::sample(logits[0], options, {tokens, frame.allocate(kUInt8, {rows})}, frame.stream());
+  mg::sample(logits[0], options, {view(tokens), buffer({rows}, kUInt8)}, frame.stream());
   return {.values = {{tokens}}};
 }
 

@@ -86,6 +86,17 @@ TEST_P(Graphs, GiveWayToEagerRunsPastTheLimits) {
   EXPECT_THAT(counts(), ElementsAre(1, 1, 3));
 }
 
+TEST_P(Graphs, KeepAnEagerRunsIntermediatesToItsEnd) {
+  std::weak_ptr<void> intermediate;
+  const Step step = [&](Frame& frame) {
+    intermediate = doubled(frame, frame.arguments()[0]).owner;
+    EXPECT_FALSE(intermediate.expired());
+    return double_step(frame);
+  };
+  EXPECT_EQ(call(step, Ints(9, 1)), Ints(9, 2));
+  EXPECT_TRUE(intermediate.expired());
+}
+
 TEST_P(Graphs, TakeAForcedBucketThatHoldsTheCall) {
   EXPECT_THAT(call(reveal_step, {7}, {.bucket = 4}), ElementsAre(7, 0, 0, 0));
   EXPECT_THAT([&] { call(reveal_step, {7}, {.bucket = 3}); }, refused_with("3", "2, 4, 8"));

@@ -62,8 +62,9 @@ class Frame {
   // The same on the host. A graph would freeze it, so outside a break it is a CaptureError.
   virtual std::int64_t live_count() const = 0;
 
-  // Contiguous and uninitialised. Within a graph it comes from the pool and holds its values for
-  // one call. A break gets memory of its own each time, which it may keep.
+  // Contiguous and uninitialised. It lasts to the end of the call, also if only a view of it is
+  // kept; within a graph it comes from the pool. A break gets memory of its own each time, which it
+  // may keep.
   virtual Tensor allocate(DType dtype, const Dims& shape) = 0;
 
   // Ends one segment and begins the next, with `work` between them. Returns its results at fixed
