@@ -76,7 +76,7 @@ def _compiled(model: Any, new_tokens: int, cleanup: ExitStack) -> Run:
     torch.compiler.reset()
     cleanup.enter_context(fresh_cache())
     cleanup.callback(torch.compiler.reset)
-    config = CompileConfig()
+    config: Any = CompileConfig()
     config._compile_all_devices = True  # else it leaves a CPU model as it is
     model = _twin(model)
     generate = _generator(model, new_tokens, cache_implementation="static", compile_config=config)

@@ -54,12 +54,12 @@ def workspace_bytes(run: Run, argument: Tensor) -> int:
         allocated = torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before
     else:
         # The profiler that lists each allocation, and needs no Kineto, which starts slowly.
-        config = profiler_legacy.profile(profile_memory=True).config()
-        torch.autograd._enable_profiler_legacy(config)
+        config = profiler_legacy.profile(profile_memory=True).config()  # type: ignore[no-untyped-call]
+        torch._C._autograd._enable_profiler_legacy(config)
         try:
             result = run(argument)
         finally:
-            threads = torch.autograd._disable_profiler_legacy()
+            threads = torch._C._autograd._disable_profiler_legacy()
         allocated = sum(max(event.cpu_memory_usage(), 0) for events in threads for event in events)
     storages = [leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
     return int(allocated) - sum({one.data_ptr(): one.nbytes() for one in storages}.values())

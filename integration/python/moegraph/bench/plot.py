@@ -31,7 +31,7 @@ def draw(facts: dict[str, str], outcomes: Sequence[Outcome], path: Path) -> None
     panels = figure.subplots(len(lines), squeeze=False, height_ratios=lines)[:, 0]
     for axes, some in zip(panels, kinds.values(), strict=True):
         _draw_panel(axes, some, styles)
-    hardware = facts.get("GPU") or f"{facts['processor']}, {facts['threads']} threads"
+    hardware = facts.get("GPU") or f"{facts['processor']}, threads: {facts['threads']}"
     figure.suptitle(f"{hardware}, {facts['dtype']}, commit {facts['commit']}", fontsize=10)
     figure.savefig(path, dpi=110)
 

@@ -138,7 +138,7 @@ class Stopwatch:
         while rounds < LEAST_ROUNDS or spent < self.side_seconds:
             seconds = self._time(work, range(first, first + turns))
             first += turns
-            if rounds == 0 and seconds < self.round_seconds / 2:  # too short to count
+            if seconds < self.round_seconds / 2:  # too short to count
                 turns = math.ceil(turns * self.round_seconds / max(seconds, 1e-7))
                 continue
             rounds, spent = rounds + 1, spent + seconds

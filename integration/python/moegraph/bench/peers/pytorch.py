@@ -17,7 +17,7 @@ def gate(router: Router) -> Run:
         scores = logits.float().sigmoid()
         ranks = scores + router.bias  # type: ignore[operator]
         if router.groups > 1:
-            grouped = ranks.unflatten(1, (router.groups, -1))
+            grouped = ranks.view(len(ranks), router.groups, -1)
             worth = grouped.topk(2).values.sum(-1)
             kept = worth.topk(router.top_groups, sorted=False).indices
             grouped += torch.full_like(worth, -torch.inf).scatter_(1, kept, 0)[..., None]
