@@ -5,8 +5,8 @@
 namespace moegraph::detail {
 
 Summary HostRow::summarize(bool adjusted) {
-  // One core fetches a few distant runs at once faster than it fetches one.
-  constexpr int kRuns = 4;
+  // One core fetches two distant runs at once faster than it fetches one.
+  constexpr int kRuns = 2;
   logits_.open(row_, adjusted);
   std::atomic<bool> has_nan = false;
   share_tiles(128, [&](int begin, int end) {

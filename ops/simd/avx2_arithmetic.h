@@ -84,7 +84,7 @@ class MassSum {
   static constexpr int kHighBits = 22;
   static constexpr int kLowBits = 20;
   static constexpr float kMassless = -40.0F;  // stands in for NaN and all lower exponents
-  static_assert(Mass{1} << (kHighBits + kLowBits) == kPeakMass);
+  static_assert(Mass{1} << (kHighBits + kLowBits) == static_cast<Mass>(kPeakMass));
   static_assert(kMaxMassRun / kLanes < 1 << (32 - kHighBits));
 
   // Highway's conversion spends three more instructions on overflow.

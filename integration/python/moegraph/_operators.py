@@ -11,13 +11,13 @@ from torch._C import (
     _is_tracing,
     _len_torch_dispatch_stack,
 )
-from torch.autograd import _profiler_enabled
+from torch._C._autograd import _profiler_enabled
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from moegraph import _arguments
 
-_library = torch.library.Library("moegraph", "IMPL")
+_library = torch.library.Library("moegraph", "IMPL")  # type: ignore[no-untyped-call]
 
 
 def unobserved() -> bool:
@@ -57,7 +57,7 @@ def find(name: str) -> Callable[..., None]:
         with torch._C._AutoDispatchBelowAutograd():
             operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
-    _library.impl(name, refuse_gradients, "Autograd", with_keyset=True)
+    _library.impl(name, refuse_gradients, "Autograd", with_keyset=True)  # type: ignore[no-untyped-call]
     written = [at for at, argument in enumerate(operator._schema.arguments) if argument.is_write]
 
     # The stable ABI cannot tell torch of a write, and autograd and breaks both need to know.

@@ -27,7 +27,7 @@ class _Sampler(Protocol[_P]):
     """`sample` to a type checker: `logprobs` decides what it returns."""
 
     @overload
-    def __call__(
+    def __call__(  # type: ignore[overload-overlap]
         self, logits: Tensor, *, logprobs: LogprobsOf, **settings: Any
     ) -> ScoredSamples: ...
     @overload
