@@ -42,7 +42,19 @@ def _parser() -> argparse.ArgumentParser:
     compare_options.add_to(compare, _positive)
     summary = "show what is installed, and test the kernels on this machine"
     commands.add_parser("doctor", help=summary, description=summary)
+    # Its options are transformers' own, so all of them, and --help, are passed on.
+    summary = "start transformers' server, with continuous batching and moegraph on"
+    commands.add_parser("serve", help=summary, add_help=False)
     return parser
+
+
+def _serve(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> int:
+    try:
+        from moegraph.engines.transformers.serving import command
+    except ImportError as error:
+        parser.exit(2, f"moegraph serve: {error}; install moegraph[serving]\n")
+    command.main(arguments)
+    return 0
 
 
 def _bench(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
@@ -57,7 +69,10 @@ def _bench(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, or 1 if moegraph gave a wrong result. Exits with 2 if a command cannot start."""
     parser = _parser()
-    options = parser.parse_args(argv)
+    options, passed_on = parser.parse_known_args(argv)
+    if options.command == "serve":
+        return _serve(parser, passed_on)
+    options = parser.parse_args(argv)  # The other commands know all their options.
     if options.command == "doctor":
         from moegraph import doctor
 

@@ -17,7 +17,7 @@ from moegraph.bench.outcomes import Outcome
 from moegraph.bench.timing import Stopwatch, record_cuda_graph
 
 # Modules of this package. Each has `cases(setup)`, and imports an engine only to build a case.
-SUITES = ("routing", "sampling", "replay", "generation")
+SUITES = ("routing", "sampling", "replay", "generation", "serving")
 
 
 class UsageError(Exception):
