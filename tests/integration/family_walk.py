@@ -52,7 +52,10 @@ def _compare(family, model, device):
     assert graph_calls(handle) == replays | {"eager_runs": 0}
     assert torch.equal(actual.sequences, expected.sequences)
     torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-4)
-    return handle.parts()
+    parts = handle.parts()
+    if "one graph" in parts["graphs"].detail:
+        assert handle._runner._decode.stats()["segments"] == 2, "one break, which keeps the logits"
+    return parts
 
 
 def _cells(parts):

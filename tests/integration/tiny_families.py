@@ -104,7 +104,7 @@ _SETTINGS = {
     },
     "qwen3_5_moe": {**_LINEAR, **_axes(1, 1, 0, partial_rotary_factor=0.5)},
     "qwen3_next": _LINEAR,
-    "qwen3_omni_moe": _axes(2, 1, 1),
+    "qwen3_omni_moe": {**_axes(2, 1, 1), "sliding_window": None},
     "qwen3_vl_moe": _axes(2, 1, 1),
     "qwen4_exp": {
         **_axes(1, 1, 0, partial_rotary_factor=0.5),

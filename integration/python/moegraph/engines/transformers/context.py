@@ -6,8 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import Cache, masking_utils
+from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from moegraph.engines.transformers.families import Family
+
+CACHE_NAMES = {"past_key_values", "cache_params", "cache"}
+# What this version of transformers calls the cache in `generate`.
+CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"
 
 # The kind of mask for each type of layer. In a graph, the model passes these names on as masks.
 _KINDS = {
@@ -39,6 +44,10 @@ _MAKERS: dict[str, Any] = {
     "recurrent": masking_utils.create_recurrent_attention_mask,
     "padding": _padding,
 }
+if hasattr(masking_utils, "create_compression_mask"):  # Later versions give sparse attention this.
+    _MAKERS["compression"] = masking_utils.create_compression_mask
+    for _type in ("indexed", "compressed_sparse", "heavily_compressed"):
+        _KINDS[f"{_type}_attention"] = _KINDS["compression"] = "compression"
 
 
 class Context:
@@ -52,7 +61,7 @@ class Context:
         self.kinds = dict(_KINDS)
         if family.slides and config.sliding_window is not None:
             self.kinds["full_attention"] = "sliding"
-        if family.attends_by_padding:
+        if family.attends_by_padding and "compression" not in _MAKERS:
             self.kinds = dict.fromkeys(_KINDS, "padding")
         # For a model that makes one mask for all layers: in a graph it gets, and passes on, None.
         self.default_kind = self.kinds["full_attention"]
@@ -75,13 +84,12 @@ class Context:
             # Read for its shape, dtype and device only.
             "inputs_embeds": tokens.new_empty((*tokens.shape, 0), dtype=self._dtype),
             "attention_mask": padding,
-            "past_key_values": cache,
+            CACHE: cache,
             "position_ids": self.position_ids,
         }
         self.masks = {kind: _MAKERS[kind](**arguments) for kind in self._needed}
         self.given = {
-            "past_key_values": cache,
-            "cache_params": cache,
+            **dict.fromkeys(CACHE_NAMES, cache),
             "position_ids": self.position_ids,
             "conv_mask": self.masks.get("recurrent"),
             # What one layer's mixer leaves for a later one's.
@@ -101,7 +109,7 @@ class Context:
     def mask(self, kind: Any) -> Any:
         """The mask that `kind` stands for."""
         if isinstance(kind, dict):
-            return {name: self.masks[each] for name, each in kind.items()}
+            return {name: self.masks[each] for name, each in kind.items() if each in self.masks}
         return self.masks[kind or self.default_kind]
 
     def sequences(self, rows: Tensor) -> Tensor:

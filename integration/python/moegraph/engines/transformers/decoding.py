@@ -10,6 +10,7 @@ from transformers import Cache, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 import moegraph
+from moegraph.engines.transformers.context import CACHE
 from moegraph.engines.transformers.obstacles import is_media
 from moegraph.engines.transformers.past import Past
 from moegraph.engines.transformers.runner import Runner
@@ -64,9 +65,11 @@ def decode(
     processors, settings = split_processors(processors, config.do_sample, call.seeds, batch, device)
     pads_finished = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
 
-    if inputs.get("past_key_values") is None:
-        inputs["past_key_values"] = runner.network.new_cache()
-    cache, padding = inputs["past_key_values"], inputs["attention_mask"]
+    if inputs.get(CACHE) is None:
+        inputs[CACHE] = runner.network.new_cache()
+    cache, padding = inputs[CACHE], inputs["attention_mask"]
+    if padding is None:  # Later versions drop a mask that hides nothing.
+        padding = input_ids.new_ones(batch, config._mask_length)
     tokens, position_ids = _new_tokens(input_ids, padding, cache, inputs.get("position_ids"))
     has_media = any(is_media(name) and value is not None for name, value in inputs.items())
 
@@ -108,7 +111,7 @@ def decode(
         streamer.end()
     if config.return_dict_in_generate:
         outputs: dict[str, Any] = {name: tuple(each) for name, each in kept.items()}
-        return GenerateDecoderOnlyOutput(sequences=input_ids, past_key_values=cache, **outputs)
+        return GenerateDecoderOnlyOutput(sequences=input_ids, **outputs, **{CACHE: cache})
     return input_ids
 
 

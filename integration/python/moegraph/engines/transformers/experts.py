@@ -12,6 +12,9 @@ import moegraph
 
 # The batched product copies an expert's weights for each pick, so it pays only for a few rows.
 BATCHED_BYTES_LIMIT = 256 << 20
+# On a CPU, `grouped_mm` calls a product for each expert, picked or not. That costs about as much
+# as copying this many bytes.
+_CPU_GROUP_BYTES = 32 << 10
 
 # Multiplies each dispatched row [N, in] by its expert's matrix in the weights [E, out, in].
 Product = Callable[[Tensor, Tensor, moegraph.Alignment], Tensor]
@@ -62,10 +65,14 @@ def _grouped_mm_captures(weights: Tensor) -> bool:
 
 def choose_product(matrices: Matrices, picks: int) -> Product:
     weights = (*matrices.ups, matrices.down)
+    experts = len(matrices.down)
+    gathered = picks * sum(each.nbytes for each in weights) // experts
+    can_gather = gathered <= BATCHED_BYTES_LIMIT
+    if can_gather and matrices.down.is_cpu and gathered <= experts * _CPU_GROUP_BYTES:
+        return batched_product
     if all(map(_grouped_mm_captures, weights)):
         return grouped_product
-    expert_bytes = sum(each.nbytes // len(each) for each in weights)
-    return batched_product if picks * expert_bytes <= BATCHED_BYTES_LIMIT else looped_product
+    return batched_product if can_gather else looped_product
 
 
 def pick(logits: Tensor, k: int, bias: Tensor | None = None, **options: Any) -> tuple[Tensor, ...]:

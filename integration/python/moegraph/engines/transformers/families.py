@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,8 @@ class Family:
     attends_by_padding: bool = False
     # The class of its cache, where the model makes one itself.
     cache_class: str = "DynamicCache"
+    # Further keywords for its trunk.
+    options: dict[str, Any] = field(default_factory=dict)
     # Arguments of its mixers that the model derives from the cache or the mask, by their names.
     derive: Callable[..., dict[str, Any]] | None = None
 
@@ -29,9 +31,10 @@ def _qwen4_arguments(
 ) -> dict[str, Any]:
     """Its indexer rotates all past keys, and its n-grams take padding for an end of sequence."""
     axes = position_ids.expand(4, -1, -1)[1:]
-    if hasattr(cache, "position_ids"):
-        axes = torch.cat([cache.position_ids, axes], dim=-1)
-    cache.position_ids = axes
+    if "qwen_sparse_attention" in decoder.config.layer_types:  # Later versions cache rotated keys.
+        if hasattr(cache, "position_ids"):
+            axes = torch.cat([cache.position_ids, axes], dim=-1)
+        cache.position_ids = axes
     if decoder.config.ple_layer_ids and recurrent_mask is not None:
         ends = decoder.config.eos_token_id
         tokens = tokens.masked_fill(
@@ -46,7 +49,7 @@ def _qwen4_arguments(
 FAMILIES = {
     **dict.fromkeys(
         """afmoe aria axk1 axk2 cohere2_moe dbrx deepseek_ocr2 deepseek_v2 deepseek_v3 deepseek_v32
-        dots1 ernie4_5_moe ernie4_5_vl_moe exaone_moe flex_olmo gemma4 glm4_moe glm4_moe_lite
+        dots1 ernie4_5_moe ernie4_5_vl_moe exaone_moe flex_olmo glm4_moe glm4_moe_lite
         glm4v_moe glm_moe_dsa gpt_oss granitemoe granitemoe_swa granitemoehybrid granitemoeshared
         hunyuan_v1_moe hy_v3 hy_v4 inkling jamba jetmoe kimi_linear laguna lfm2_moe llama4
         longcat_flash mellum mimo_v2_flash minimax_m2 minimax_m3_vl mistral4 nemotron_h olmoe
@@ -55,6 +58,8 @@ FAMILIES = {
         Family(),
     ),
     **dict.fromkeys(("deepseek_v4", "mixtral", "phimoe", "qwen3_moe"), Family(slides=True)),
+    # Or later versions cut the last layers' rows and masks to those that give logits.
+    "gemma4": Family(options={"logits_to_keep": None}),
     "glm5_next": Family(attends_by_padding=True),
     "minimax": Family(slides=True, cache_class="MiniMaxCache"),
     "qwen4_exp": Family(derive=_qwen4_arguments),

@@ -21,12 +21,14 @@ class Formula(NamedTuple):
     method: str  # the one that it replaces
 
 
-FORMULAS: dict[str, Formula] = {}
+# A class has several where versions of transformers differ. The probe tells which one fits.
+FORMULAS: dict[str, list[Formula]] = {}
 
 
 def _formula(description: str, classes: str, method: str = "forward") -> Callable[[Method], Method]:
     def register(function: Method) -> Method:
-        FORMULAS.update(dict.fromkeys(classes.split(), Formula(description, function, method)))
+        for name in classes.split():
+            FORMULAS.setdefault(name, []).append(Formula(description, function, method))
         return function
 
     return register
@@ -57,21 +59,21 @@ def _softmax(router: Any, x: Tensor) -> tuple[Tensor, ...]:
     return logits, *pick(logits, router.top_k, renormalize=bool(router.norm_topk_prob))
 
 
+_GRANITE = "GraniteMoeTopKRouter GraniteMoeHybridTopKRouter GraniteMoeSharedTopKRouter"
+
+
 @_formula(
     "renormalised softmax",
-    """GptOssTopKRouter GraniteMoeSWATopKRouter MiniMaxTopKRouter MixtralTopKRouter
-    Qwen3_5MoeTopKRouter Qwen3VLMoeTextTopKRouter""",
+    f"""AriaTextTopKRouter GptOssTopKRouter {_GRANITE} GraniteMoeSWATopKRouter MiniMaxTopKRouter
+    MixtralTopKRouter Qwen3_5MoeTopKRouter Qwen3VLMoeTextTopKRouter""",
 )
 def _renormalized(router: Any, x: Tensor) -> tuple[Tensor, ...]:
     logits = _project(x, router.weight, getattr(router, "bias", None))
     return logits, *pick(logits, router.top_k)
 
 
-@_formula(
-    "renormalised softmax",
-    "GraniteMoeTopKRouter GraniteMoeHybridTopKRouter GraniteMoeSharedTopKRouter",
-)
-def _granite(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+@_formula("renormalised softmax", _GRANITE)
+def _ids_first(router: Any, x: Tensor) -> tuple[Tensor, ...]:
     return _renormalized(router, x)[::-1]
 
 
@@ -92,8 +94,14 @@ def _jetmoe(router: Any, x: Tensor) -> tuple[Tensor, ...]:
     return pick(_project(x, router.layer.weight), router.top_k)
 
 
+@_formula("softmax", "JambaTopKRouter")
+def _jamba(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits = _project(x, router.weight)
+    return logits, *pick(logits, router.top_k, renormalize=False)
+
+
 @_formula("softmax", "JambaSparseMoeBlock", "route_tokens_to_experts")
-def _jamba(block: Any, x: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
+def _jamba_block(block: Any, x: Tensor, logits: Tensor) -> tuple[Tensor, ...]:
     return pick(logits, block.top_k, renormalize=False)[::-1]
 
 
@@ -135,7 +143,12 @@ def _ernie(router: Any, x: Tensor) -> tuple[Tensor, ...]:
 def _longcat(router: Any, x: Tensor) -> tuple[Tensor, ...]:
     logits = _project(x, router.classifier.weight.float())
     bias, scale = router.e_score_correction_bias, router.routed_scaling_factor
-    return pick(logits, router.top_k, bias, renormalize=False, scale=scale)
+    return logits, *pick(logits, router.top_k, bias, renormalize=False, scale=scale)
+
+
+@_formula("softmax with bias, identity experts", "LongcatFlashTopkRouter")
+def _longcat_without_logits(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    return _longcat(router, x)[1:]
 
 
 @_formula("softmax with bias, an expert that skips", "ZayaRouter")
@@ -204,10 +217,10 @@ def _laguna(router: Any, x: Tensor) -> tuple[Tensor, ...]:
 
 @_formula("sigmoid with bias, normalised with the shared experts", "InklingTopkRouter")
 def _inkling(router: Any, x: Tensor) -> tuple[Tensor, ...]:
-    logits, shared = _project(x, router.weight).tensor_split([router.num_experts], dim=1)
+    logits, shared = _project(x, router.weight.float()).tensor_split([router.num_experts], dim=1)
     _, ids = pick(logits, router.top_k, router.e_score_correction_bias, scoring="sigmoid")
     shares = functional.logsigmoid(torch.cat([logits.gather(1, ids), shared], dim=1)).softmax(1)
-    shares = shares * router.route_scale * router.global_scale
+    shares = (shares * router.route_scale * router.global_scale).to(x.dtype)
     return logits, shares[:, : router.top_k], ids, shares[:, router.top_k :].contiguous()
 
 

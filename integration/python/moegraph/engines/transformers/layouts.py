@@ -93,6 +93,8 @@ _OTHERS: dict[str, Callable[..., Tensor]] = {
 
 def experts_forward(module: Any) -> Callable[..., Tensor] | None:
     """What stands in for the `forward` of `module`, if it holds experts in a known layout."""
+    if getattr(module, "has_post_expert_norm", False):
+        return None
     if all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed")):
         return _standard
     return _OTHERS.get(type(module).__name__)

@@ -10,13 +10,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 import moegraph
-from moegraph.engines.transformers.context import Context
-
-_CACHE_NAMES = {"past_key_values", "cache_params"}
+from moegraph.engines.transformers.context import CACHE_NAMES, Context
 
 
 def takes_cache(module: nn.Module) -> bool:
-    return not _CACHE_NAMES.isdisjoint(inspect.signature(module.forward).parameters)
+    return not CACHE_NAMES.isdisjoint(inspect.signature(module.forward).parameters)
 
 
 class Mixer(nn.Module):

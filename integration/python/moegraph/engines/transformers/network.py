@@ -88,6 +88,7 @@ class Network:
                 position_ids=position_ids.movedim(0, -1).unsqueeze(-2),
                 attention_mask=self.context.kinds,
                 use_cache=False,
+                **self._family.options,
             )
         finally:
             for attention in self.attentions:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, StaticCache
 
+from moegraph.engines.transformers.context import CACHE
 from moegraph.engines.transformers.swap import DTYPES
 
 _STOCK_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus")
@@ -42,6 +43,7 @@ _SERVED_ARGUMENTS = {
     "attention_mask",
     "position_ids",
     "past_key_values",
+    CACHE,
 }
 _KNOWN_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
 _MEDIA = re.compile(r"pixel_|image_|video_|audio_|input_features|feature_|mm_token_type|_patches")
@@ -74,7 +76,7 @@ def call_obstacles(model: Any, arguments: dict[str, Any]) -> Iterator[str]:
         yield f"cache_implementation={config.cache_implementation!r}"
 
     # Another cache might keep the tensors that it is given, and those belong to the graphs.
-    cache = arguments.get("past_key_values")
+    cache = arguments.get("past_key_values", arguments.get(CACHE))
     is_known = type(cache) in (DynamicCache, StaticCache) or _is_the_model_s(type(cache))
     if cache is not None and (not is_known or cache.offloading):
         yield f"past_key_values that is offloaded or a {type(cache).__name__}"

@@ -67,11 +67,16 @@ class Swap:
 
     def _router_methods(self, module: nn.Module) -> dict[str, Callable[..., Any]]:
         name = type(module).__name__
-        if formula := FORMULAS.get(name):
+        reasons = []
+        for formula in FORMULAS.get(name, ()):
+            if formula.method == "route_tokens_to_experts" and not hasattr(module, formula.method):
+                continue  # In later versions this block has a router of its own.
             if not (why := disagreement(module, formula)):
                 self.formulas.append(formula.description)
                 return {formula.method: formula.function}
-            self.kept.setdefault(name, why)
+            reasons.append(why)
+        if reasons:
+            self.kept.setdefault(name, reasons[0])
         elif _ROUTER_NAME.search(name) and name != "DbrxRouter":  # which is only a projection
             self.kept[name] = _WHY_KEPT.get(name, "moegraph does not know its formula")
         return {}
