@@ -79,9 +79,16 @@ def test_steps_replay_with_any_attention(device, family, attention, overrides):
 
 def test_layers_with_masks_of_their_own_and_attention_sinks(device):
     config = transformers.GptOssConfig(
-        vocab_size=96, hidden_size=32, intermediate_size=16, head_dim=8,
-        num_attention_heads=4, num_key_value_heads=2, num_hidden_layers=2,
-        num_local_experts=4, num_experts_per_tok=2, sliding_window=4,
+        vocab_size=96,
+        hidden_size=32,
+        intermediate_size=16,
+        head_dim=8,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_hidden_layers=2,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        sliding_window=4,
         initializer_range=0.3,
     )
     model = transformers.AutoModelForCausalLM.from_config(config).to(device).eval()

@@ -26,7 +26,7 @@ _logger = logging.getLogger("moegraph")
 @contextmanager
 def hooked() -> Iterator[None]:
     """A server that starts within gets moegraph, between loading its model and listening."""
-    build_app = server.build_server
+    build_app: Any = server.build_server
 
     def build_with_moegraph(models: Any, *args: Any, generation_state: Any, **kwargs: Any) -> Any:
         try:
@@ -37,7 +37,7 @@ def hooked() -> Iterator[None]:
         for handler in (*args, *kwargs.values()):
             if isinstance(handler, BaseHandler):
                 _extend(handler)
-        app: Any = build_app(models, *args, generation_state=generation_state, **kwargs)
+        app = build_app(models, *args, generation_state=generation_state, **kwargs)
         app.get("/moegraph/stats")(manager.stats)
         app.add_exception_handler(RequestError, lambda _, error: error.response)
         return app

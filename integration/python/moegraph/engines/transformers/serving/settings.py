@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from transformers import LogitsProcessorList, RepetitionPenaltyLogitsProcessor
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from moegraph.engines.transformers.sampling import checked_seeds, split_processors
 
@@ -47,8 +47,8 @@ class Settings:
     seed: int
     top_k: int
     fractions: Fractions
-    # What the sampler has no setting for, such as logit_bias. They run before it, in a break.
-    processors: LogitsProcessorList
+    # A LogitsProcessorList of what the sampler has no setting for. It runs first, in a break.
+    processors: Any
     stop_strings: tuple[str, ...]
 
     @property
@@ -111,14 +111,15 @@ def read(model: Any, config: Any, prompt: list[int]) -> Settings:
     )
 
 
-def _number(name: str, value: object) -> float | None:
+def _number(name: str, value: Any) -> float | None:
     if value is None:
         return None
     low, high = _RANGES[name]
-    kinds, kind = ((int,), "an integer") if name in _INTEGERS else ((int, float), "a number")
-    if isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high:
+    kind = "an integer" if name in _INTEGERS else "a number"
+    types = [int] if name in _INTEGERS else [int, float]
+    if type(value) not in types or not low <= value <= high:
         raise ValueError(f"{name} is {value!r}; accepted is {kind} from {low:g} to {high:g}")
-    return value if name in _INTEGERS else float(value)
+    return int(value) if name in _INTEGERS else float(value)
 
 
 def _eos_tokens(ids: object, device: torch.device) -> torch.Tensor | None:
@@ -129,16 +130,14 @@ def _eos_tokens(ids: object, device: torch.device) -> torch.Tensor | None:
     return torch.tensor(tokens, device=device) if tokens else None
 
 
-def _stop_strings(stop: object) -> tuple[str, ...]:
+def _stop_strings(stop: Any) -> tuple[str, ...]:
     strings = stop if isinstance(stop, list) else [] if stop is None else [stop]
     if not all(isinstance(string, str) and string for string in strings):
         raise ValueError(f"stop is {stop!r}; accepted is a string or a list of them, none empty")
     return tuple(strings)
 
 
-def _try_out(
-    processors: LogitsProcessorList, prompt: list[int], vocab_size: int, device: torch.device
-) -> None:
+def _try_out(processors: Any, prompt: list[int], vocab_size: int, device: torch.device) -> None:
     """Most processors check their tokens against the vocabulary only when they first run."""
     if processors:
         tokens = torch.tensor([prompt], device=device)
