@@ -30,7 +30,7 @@ TensorView plain_view(nb::handle tensor) {
   DirectCall::require(!aoti_torch_grad_mode_is_enabled() ||
                       nb::getattr(tensor, imports.requires_grad).is(Py_False));
   References references;
-  return TensorView(to_tensor(tensor, references));
+  return to_tensor(tensor, references);  // NOLINT(*-slicing): the call's arguments own it
 }
 
 // malloc maps a block of this size anew each time, and faulting it in 4 KiB at a time takes longer
