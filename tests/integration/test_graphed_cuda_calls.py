@@ -89,6 +89,7 @@ def cuda(monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: Graph(cuda))
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", itertools.count().__next__)
     monkeypatch.setattr(torch.cuda, "memory_snapshot", cuda.memory_snapshot)
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
     # A real pool keeps the memory that a graph's tensors address.
     unclaimed, mapped = CudaBackend._unclaimed, []
     monkeypatch.setattr(
@@ -195,6 +196,24 @@ def test_a_pool_past_the_budget_goes_with_all_its_graphs(cuda):
     for rows in (1, 2):
         step(torch.ones(rows))
     assert (cuda.pools, step.stats()["bytes"]) == ([0, 0, 1], 1004)
+
+
+def test_a_borrowed_result_keeps_the_graphs_that_keep_its_memory_mapped(cuda):
+    step = moegraph.graphed(torch.neg, borrow=True)
+    step(torch.ones(1))
+    borrowed = step(torch.ones(1))
+    step.reset()
+    gc.collect()
+    assert len(cuda.graphs) == 1
+    del borrowed
+    assert len(cuda.graphs) == 0
+
+
+def test_an_allocator_without_graph_pools_is_refused(cuda, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
+    with pytest.raises(moegraph.CaptureError, match="allocator is cudaMallocAsync"):
+        moegraph.graphed(torch.neg)(torch.ones(1))
+    assert cuda.log == []
 
 
 SYNCHRONISES_THEN_GOES_ON = """

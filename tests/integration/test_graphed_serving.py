@@ -68,6 +68,51 @@ def test_what_a_break_keeps_lasts_until_a_later_break_of_the_call(device):
         assert torch.equal(step(x), fn(x))
 
 
+def test_a_break_may_let_go_of_one_argument_and_keep_another(device):
+    box = []
+    swap, take = moegraph.eager(lambda *xs: box.__init__(xs[-1:])), moegraph.eager(box.pop)
+
+    def fn(x):
+        first = x + 1
+        swap(first)
+        swap(first, x + 2)
+        return (x * 5 + 2) * (x * 7) + take()
+
+    step = moegraph.graphed(fn, (2,))
+    assert all(torch.equal(step(x), fn(x)) for x in torch.randn(3, 2, device=device))
+
+
+@pytest.mark.parametrize("keep", [torch.Tensor.contiguous, torch.squeeze, torch.detach])
+def test_a_break_that_keeps_nothing_ahead_of_time_cannot_hand_on_reused_memory(device, keep):
+    sent = []
+    send = moegraph.eager(lambda x: sent.append(keep(x)) if moegraph.live_count() != 0 else None)
+    receive = moegraph.eager(lambda x: sent.pop() if sent else x)
+
+    def fn(x):
+        send(x + 1)
+        return (x * 5 + 2) * (x * 7) + receive(x)
+
+    step, batches = moegraph.graphed(fn, (2,)), torch.randn(3, 2, device=device)
+    step.capture(batches[0], progress=False)
+    step(batches[0, :0])
+    with refused(r"keeps a tensor.*send\(x \+ 1\)"):
+        step(batches[0])
+    assert all(torch.equal(step(x), fn(x)) for x in batches)
+
+
+def test_returned_views_and_garbage_are_not_kept_arguments(device):
+    @moegraph.eager
+    def view(x):
+        if moegraph.live_count():
+            cycle = [x]
+            cycle.append(cycle)
+        return x[: moegraph.live_count()]
+
+    step, x = moegraph.graphed(lambda x: view(view(x + 1) * 2), (2,)), torch.ones(1, device=device)
+    step.capture(x, progress=False)
+    assert [step(x).item(), step(x * 2).item()] == [4, 6]
+
+
 def test_a_borrowed_result_of_a_break_can_be_the_next_argument(device):
     step = moegraph.graphed(moegraph.eager(lambda x: x.flip(1) + 1), (2, 4), borrow=True)
     x = torch.arange(8.0, device=device).view(4, 2)

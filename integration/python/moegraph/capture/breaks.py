@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 import torch
 
 from moegraph._native import Frame, places
-from moegraph.capture.errors import refusal
+from moegraph.capture.errors import Fault, refusal
 from moegraph.capture.guard import Guard
-from moegraph.capture.rules import RESHAPES
+from moegraph.capture.loans import Loan
+from moegraph.capture.rules import reshaped
 from moegraph.capture.scope import scope
 from moegraph.capture.structure import (
     Structure,
@@ -65,6 +66,10 @@ class Break:
         """`staged` are the aliases of the step's arguments that the break may write to."""
         self.line = line
         self.returns: Returns | None = None
+        self.earlier: Break | None = None  # the one before it in its graph
+        self.unclaimed: list[int] = []  # its tensors whose memory later segments may reuse
+        self._loan: Loan | None = None
+        self._is_untried = guard is not None  # no replay with live rows has reached it yet
         self._fn = fn
         self._arguments = arguments
         self._tensors = tensors
@@ -77,6 +82,8 @@ class Break:
         self._returns_one_tensor = self._returns_none = False  # the usual results, once seen
 
     def run(self, frame: Frame) -> Sequence[Value | torch.Tensor]:
+        if self._is_untried:
+            self._watch_loans(frame)
         args, kwargs = self._call or join(self._arguments, self._tensors)
         state = scope.__dict__
         outer = state["in_segment"], state["in_break"]
@@ -88,7 +95,7 @@ class Break:
             if places(self._tensors) != self._places:
                 if self._guard:
                     self._guard.spoil()
-                raise refusal(RESHAPES.format("the break", "that it receives"), self.line)
+                raise reshaped("the break", "that it receives", self.line)
         state["last_line"] = self.line
         for at, tensor, version in self._unwritten:
             if tensor._version != version:
@@ -102,6 +109,26 @@ class Break:
             return (returned,)
         return self._split_result(returned)
 
+    def _watch_loans(self, frame: Frame) -> None:
+        """A capture ahead of time has no live rows, so a break may not have shown what it keeps."""
+        if self.earlier:
+            self.earlier._check_loan()
+        if frame.live_count or not frame.rows:
+            self._loan = Loan([self._tensors[at] for at in self.unclaimed])
+            self._is_untried = False
+
+    def _check_loan(self) -> None:
+        loan, self._loan = self._loan, None
+        if self._guard and loan and loan.is_kept():
+            self._guard.spoil()
+            raise refusal(
+                "the break keeps a tensor that it receives, but did not when it was captured, so "
+                "the graph has reused that memory",
+                "keep a clone(), or keep it in every call, also without live rows",
+                Fault.STALE_ADDRESS,
+                self.line,
+            )
+
     def _split_result(self, returned: Any) -> list[Value]:
         values: list[Value] = []
         result = split(returned, values)
@@ -110,7 +137,9 @@ class Break:
         elif result != self.returns.structure:
             raise refusal(
                 f"the break returned {result!r}, but {self.returns.structure!r} when it was "
-                "captured; all but the values in its tensors must stay the same",
+                "captured",
+                "all but the values in its tensors must stay the same",
+                Fault.FROZEN_STATE,
                 self.line,
             )
         self._returns_one_tensor = isinstance(returned, torch.Tensor)
@@ -126,7 +155,9 @@ class Break:
         ):
             raise refusal(
                 "the break changes a list or dict of tensors that it receives, but its arguments "
-                "are frozen at capture; let it reach that state by closure",
+                "are frozen at capture",
+                "let it reach that state by closure",
+                Fault.FROZEN_STATE,
                 self.line,
             )
         self._leaves_containers = True

@@ -11,6 +11,7 @@ from typing import Any, cast
 import torch
 
 from moegraph.capture.backend import Backend
+from moegraph.capture.errors import refusal
 
 # torch's generators and allocator bear one recording at a time in a process, and no graph may be
 # destroyed during it.
@@ -95,6 +96,12 @@ class CudaBackend(Backend):
         self._last_caller = caller
 
     def begin_capture(self) -> None:
+        # The others have no pools that keep what one graph allocates mapped for the next.
+        if (allocator := torch.cuda.get_allocator_backend()) != "native":
+            raise refusal(
+                f"torch's CUDA allocator is {allocator}, under which graphs cannot share memory",
+                "use the native one, which is the default of PYTORCH_CUDA_ALLOC_CONF",
+            )
         self._has_recorded = False
         caller = torch.cuda.current_stream(self.device)
         with ExitStack() as cleanup:

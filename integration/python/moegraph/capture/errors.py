@@ -1,6 +1,7 @@
 """Builds the errors of the capture layer, each with the user's line that is to blame."""
 
 import contextlib
+import enum
 import inspect
 import itertools
 import linecache
@@ -9,7 +10,7 @@ import sys
 import traceback
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,7 +22,27 @@ _LIBRARIES = (
     contextlib.__file__,
     "<frozen ",
 )
-_PREFIX = "cannot capture "
+USE_A_BREAK = "move it into a @moegraph.eager function"
+
+
+class Fault(enum.Enum):
+    """What a replay would have got wrong."""
+
+    HOST_READ = enum.auto()
+    HOST_DATA = enum.auto()
+    HOST_DRAW = enum.auto()
+    FROZEN_STATE = enum.auto()
+    STALE_ADDRESS = enum.auto()
+    OTHER = enum.auto()
+
+
+class Refusal(NamedTuple):
+    """The parts of a `CaptureError`'s message."""
+
+    fault: Fault
+    cause: str
+    remedy: str
+    line: str
 
 
 def is_library(frame: FrameType) -> bool:
@@ -42,17 +63,26 @@ def definition_line(fn: Any) -> str:
     return f"{code.co_filename}:{code.co_firstlineno}" if code else user_line()
 
 
-def refusal(cause: str, line: str | None = None) -> CaptureError:
-    line = line or user_line()
+def source_at(line: str) -> str:
     path, _, number = line.rpartition(":")
-    source = linecache.getline(path, int(number)).strip() if number.isdigit() else ""
-    return CaptureError(f"{_PREFIX}{line}: {cause}" + (f"\n    {source}" if source else ""))
+    return linecache.getline(path, int(number)).strip() if number.isdigit() else ""
+
+
+def refusal(
+    cause: str, remedy: str = "", fault: Fault = Fault.OTHER, line: str | None = None
+) -> CaptureError:
+    line = line or user_line()
+    message = f"cannot capture {line}: {cause}" + (f"; {remedy}" if remedy else "")
+    source = source_at(line)
+    error = CaptureError(message + (f"\n    {source}" if source else ""))
+    vars(error)["_refusal"] = Refusal(fault, cause, remedy, line)
+    return error
+
+
+def refusal_of(error: CaptureError) -> Refusal | None:
+    """None for the errors of the C++ manager, which knows nothing of Python's frames."""
+    return vars(error).get("_refusal")
 
 
 def with_line(error: CaptureError, line: str | None) -> CaptureError:
-    return error if names_a_line(error) else refusal(str(error), line)
-
-
-def names_a_line(error: CaptureError) -> bool:
-    """False for the errors of the C++ manager, which knows nothing of Python's frames."""
-    return str(error).startswith(_PREFIX)
+    return error if refusal_of(error) else refusal(str(error), line=line)

@@ -12,7 +12,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from moegraph._native import places, same_entries
-from moegraph.capture.errors import is_library, refusal, user_line
+from moegraph.capture.errors import Fault, is_library, refusal, user_line
 
 
 class Guard:
@@ -63,7 +63,9 @@ class Guard:
             if places([reference]) != place:
                 raise refusal(
                     "the step replaces a tensor that it reads here, and a replay would go on "
-                    "reading the old one; update it in place, with copy_()",
+                    "reading the old one",
+                    "update it in place, with copy_()",
+                    Fault.STALE_ADDRESS,
                     line,
                 )
         for module in {inner for outer in self._called for inner in outer.modules()}:
@@ -84,8 +86,9 @@ class Guard:
         for key, (reference, place, line) in zip(self._lines, self._records(), strict=True):
             if key in self._late and places([reference]) != place:
                 raise refusal(
-                    "a break replaced the tensor read here, so the replay read the old one; let "
-                    "the break return it, or update it in place",
+                    "a break replaced the tensor read here, so the replay read the old one",
+                    "let the break return it, or update it in place",
+                    Fault.STALE_ADDRESS,
                     line,
                 )
 

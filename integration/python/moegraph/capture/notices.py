@@ -1,7 +1,5 @@
 """What a step tells its operator: a warning when a limit is met, and the progress of a capture."""
 
-import inspect
-import itertools
 import sys
 import warnings
 from collections import defaultdict
@@ -11,6 +9,7 @@ from typing import Any, TypeAlias
 
 from moegraph._native import WarningCause
 from moegraph.capture.errors import is_library
+from moegraph.capture.parameters import name_of, positional_names
 from moegraph.capture.structure import Structure, parts_of, positional_tensors
 
 # What selects a graph beside the tensors' layouts: the form of the arguments, and autocast's dtype.
@@ -31,7 +30,7 @@ def warn(
     level, frame = 1, sys._getframe()
     while is_library(frame) and frame.f_back:
         level, frame = level + 1, frame.f_back
-    warnings.warn(f"{message} (in {_name(fn)})", RuntimeWarning, stacklevel=level)
+    warnings.warn(f"{message} (in {name_of(fn)})", RuntimeWarning, stacklevel=level)
 
 
 def _blame(fn: Callable[..., Any], key: Key, others: list[Key]) -> str:
@@ -50,14 +49,8 @@ def _blame(fn: Callable[..., Any], key: Key, others: list[Key]) -> str:
 
 
 def _named_parts(fn: Callable[..., Any], key: Key) -> dict[str, object]:
-    try:
-        parameters = inspect.signature(getattr(fn, "forward", fn)).parameters.values()
-        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    except ValueError:  # built in
-        names = []
-    unnamed = (f"args[{at}]" for at in itertools.count(len(names)))
     call = positional_tensors(key[0]) if isinstance(key[0], int) else key[0]
-    return dict(parts_of(call, itertools.chain(names, unnamed)))
+    return dict(parts_of(call, positional_names(fn)))
 
 
 @contextmanager
@@ -68,14 +61,10 @@ def progress_bar(fn: Callable[..., Any], shown: bool) -> Iterator[Callable[[int,
         return
     from tqdm import tqdm  # type: ignore[import-untyped]
 
-    with tqdm(desc=f"Capturing {_name(fn)}", unit="bucket") as bar:
+    with tqdm(desc=f"Capturing {name_of(fn)}", unit="bucket") as bar:
 
         def show(done: int, total: int) -> None:
             bar.total, bar.n = total, done
             bar.refresh()
 
         yield show
-
-
-def _name(fn: Callable[..., Any]) -> str:
-    return getattr(fn, "__name__", type(fn).__name__)

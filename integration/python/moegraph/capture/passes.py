@@ -10,10 +10,11 @@ import torch
 from moegraph import _native
 from moegraph.capture.backend import Backend
 from moegraph.capture.breaks import Break, Returns
-from moegraph.capture.errors import definition_line, refusal, user_line
+from moegraph.capture.errors import Fault, definition_line, refusal, user_line
 from moegraph.capture.guard import Guard
+from moegraph.capture.loans import Loan
 from moegraph.capture.operators import Args, Kwargs, Operator, storage_id
-from moegraph.capture.rules import RESHAPES
+from moegraph.capture.rules import reshaped
 from moegraph.capture.scope import scope
 from moegraph.capture.streams import StreamRules
 from moegraph.capture.structure import Structure, Value, alias, join, split
@@ -54,7 +55,7 @@ class Call(NamedTuple):
             if frame.kind != _native.Pass.RECORD or isinstance(error, _native.CaptureError):
                 raise
             cause = f"this ran in the warm-up, but recording it raised {error!r}"
-            raise refusal(cause, user_line(error)) from error
+            raise refusal(cause, line=user_line(error)) from error
 
 
 class Pass:
@@ -65,6 +66,7 @@ class Pass:
         self._guard = Guard() if self._recording else None
         self._streams = StreamRules(call.backend.device) if self._recording else None
         self._breaks_passed = 0
+        self._last_break: Break | None = None
         self._tracer: Tracer | None = None
         if frame.kind != _native.Pass.EAGER:
             launch = call.backend.warm_up
@@ -98,6 +100,9 @@ class Pass:
                 stack.enter_context(tracer.tracing())
             returned = fn(*args, **kwargs)
         scope.last_line = definition_line(fn)
+        if self._recording and (missed := self._call.warm_breaks[self._breaks_passed :]):
+            cause = "the step reaches this break on its first run, but not on its second"
+            raise _other_path(cause, missed[0].line)
 
         for (at, tensor), version in zip(self._staged, versions, strict=True):
             if tensor._version != version or (tracer and storage_id(tensor) in tracer.written):
@@ -119,16 +124,18 @@ class Pass:
                 first = self._next_warm_break()
                 work = self._make_break(fn, arguments, values, first.keeps_arguments)
                 work.returns = first.returns
+                if not first.keeps_arguments:
+                    work.unclaimed = [at for at, v in enumerate(values) if self._has_made(v.tensor)]
+                work.earlier, self._last_break = self._last_break, work
                 buffers = self._frame.eager(work.run)
             else:
-                storages = [value.tensor.untyped_storage() for value in values]
-                users = _count_users(storages)
+                loan = Loan([value.tensor for value in values])
                 work = self._make_break(fn, arguments, values, True)
                 buffers = self._frame.eager(work.run)
                 line, returns = work.line, work.returns
                 assert returns is not None
                 del work
-                first = WarmBreak(line, returns, _count_users(storages) > users)
+                first = WarmBreak(line, returns, loan.is_outstanding())
                 self._call.warm_breaks.append(first)
             results = zip(buffers, first.returns.whole, strict=True)
             return join(first.returns.structure, [self._hand_over(*r, made=True) for r in results])
@@ -147,10 +154,10 @@ class Pass:
 
     def _next_warm_break(self) -> WarmBreak:
         if self._breaks_passed == len(self._call.warm_breaks):
-            raise refusal("the step reaches this break on its second run, but not on its first")
+            raise _other_path("the step reaches this break on its second run, but not on its first")
         first = self._call.warm_breaks[self._breaks_passed]
         if first.line != user_line():
-            raise refusal(f"the step's first run reached the break at {first.line} instead")
+            raise _other_path(f"the step's first run reached the break at {first.line} instead")
         self._breaks_passed += 1
         return first
 
@@ -161,6 +168,9 @@ class Pass:
             self._tracer.adopt(tensor, made=made)
         return tensor
 
+    def _has_made(self, tensor: torch.Tensor) -> bool:
+        return self._tracer is not None and self._tracer.has_made(tensor)
+
     def _hold(self, tensor: torch.Tensor, whole: bool = False, claim: bool = False) -> torch.Tensor:
         """What a graph keeps of a result or a break's argument: the memory, not the object.
 
@@ -169,13 +179,13 @@ class Pass:
         if self._tracer is None:
             return tensor
         self._tracer.read(tensor)
-        if not claim and self._tracer.has_made(tensor):
+        if not claim and self._has_made(tensor):
             return self._call.backend.pin(tensor, whole)
         return alias(tensor, whole)
 
 
-def _count_users(storages: list[torch.UntypedStorage]) -> int:
-    return sum(torch._C._storage_Use_Count(storage._cdata) for storage in storages)
+def _other_path(cause: str, line: str | None = None) -> _native.CaptureError:
+    return refusal(cause, fault=Fault.FROZEN_STATE, line=line)
 
 
 def _record(
@@ -192,7 +202,7 @@ def _fixed_in_place(fn: Callable[..., Any], arguments: list[torch.Tensor]) -> It
         yield
     finally:
         if _native.places(arguments) != before:
-            raise refusal(RESHAPES.format("the step", "argument"), definition_line(fn))
+            raise reshaped("the step", "argument", definition_line(fn))
 
 
 def _check_recording(tracer: Tracer, guard: Guard) -> None:

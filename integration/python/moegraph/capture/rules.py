@@ -10,17 +10,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from moegraph.capture.errors import refusal
+from moegraph._native import CaptureError
+from moegraph.capture.errors import USE_A_BREAK, Fault, refusal
 from moegraph.capture.operators import Args, Kwargs, Operator
-
-_USE_A_BREAK = "; move it into a @moegraph.eager function"
-READS_ON_HOST = "reads a tensor's values on the host" + _USE_A_BREAK
-UPLOADS = "copies host data to the device; make the tensor outside the step, or use torch.full"
-RESHAPES = (
-    "{} changes the shape or storage of a tensor {}, whose place is fixed; "
-    "take a view or a clone of it instead"
-)
-_SHAPE_FROM_VALUES = "gives a result whose shape depends on a tensor's values" + _USE_A_BREAK
 
 # Their CUDA kernels wait for the device, which no tag tells.
 _SYNCHRONISING = {"aten::_linalg_check_errors", "aten::_linalg_svd", "aten::_linalg_eigh"}
@@ -28,22 +20,42 @@ _INDEXED_WRITES = {"aten::index_put", "aten::index_put_", "aten::_index_put_impl
 _HOST_READERS = {"tolist", "numpy", "__array__", "__repr__", "__format__", "__reduce_ex__"}
 
 
-def objection(op: Operator, args: Args, kwargs: Kwargs) -> str | None:
-    """Why this call cannot be replayed, or None if it can."""
+def check_operator(op: Operator, args: Args, kwargs: Kwargs) -> None:
+    """Raises if this call cannot be replayed."""
     name = op._schema.name
     if torch.Tag.data_dependent_output in op.tags:
-        return "item(), or the use of a tensor as a Python number or condition, " + READS_ON_HOST
+        raise _reads_on_host("item(), or the use of a tensor as a Python number or condition,")
     if name in _SYNCHRONISING or _synchronises_on_cuda(op, args):
-        return f"{op} {READS_ON_HOST}"
+        raise _reads_on_host(str(op))
     if name == "aten::lift_fresh" and (args[0].dim() > 0 or args[0].is_cuda):
-        return "building a tensor from a Python list or an array " + UPLOADS
+        raise _uploads("building a tensor from a Python list or an array")
     if name == "aten::index":
-        return "indexing by a mask " + _SHAPE_FROM_VALUES if has_mask(args[1]) else None
-    if name in _INDEXED_WRITES and has_mask(args[1]) and not _is_masked_fill(*args[1:4]):
-        return "assignment through a mask counts the mask on the host; use torch.where"
-    if torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None:
-        return f"{op} {_SHAPE_FROM_VALUES}"
-    return None
+        if has_mask(args[1]):
+            raise _shape_from_values("indexing by a mask")
+    elif name in _INDEXED_WRITES and has_mask(args[1]) and not _is_masked_fill(*args[1:4]):
+        cause = "assignment through a mask counts the mask on the host"
+        raise refusal(cause, "use torch.where", Fault.HOST_READ)
+    elif torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None:
+        raise _shape_from_values(str(op))
+
+
+def reshaped(who: str, which: str, line: str) -> CaptureError:
+    cause = f"{who} changes the shape or storage of a tensor {which}, whose place is fixed"
+    return refusal(cause, "take a view or a clone of it instead", Fault.STALE_ADDRESS, line)
+
+
+def _reads_on_host(what: str) -> CaptureError:
+    return refusal(f"{what} reads a tensor's values on the host", USE_A_BREAK, Fault.HOST_READ)
+
+
+def _shape_from_values(what: str) -> CaptureError:
+    cause = f"{what} gives a result whose shape depends on a tensor's values"
+    return refusal(cause, USE_A_BREAK, Fault.HOST_READ)
+
+
+def _uploads(what: str) -> CaptureError:
+    remedy = "make the tensor outside the step, or use torch.full"
+    return refusal(f"{what} copies host data to the device", remedy, Fault.HOST_DATA)
 
 
 def _synchronises_on_cuda(op: Operator, args: Args) -> bool:
@@ -84,14 +96,14 @@ class FunctionRules(TorchFunctionMode):
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         if name in _HOST_READERS and not self._is_constant(args[0]):
-            raise refusal(f"{name}() {READS_ON_HOST}")
-        if name in ("tensor", "as_tensor", "new_tensor") and self._uploads(name, args, kwargs):
-            raise refusal(f"{name}() {UPLOADS}")
+            raise _reads_on_host(f"{name}()")
+        if name in ("tensor", "as_tensor", "new_tensor") and self._is_upload(name, args, kwargs):
+            raise _uploads(f"{name}()")
         if func is torch.nn.functional.one_hot:
             return _one_hot(*args, **kwargs)
         return func(*args, **kwargs)
 
-    def _uploads(self, name: str, args: Args, kwargs: Kwargs) -> bool:
+    def _is_upload(self, name: str, args: Args, kwargs: Kwargs) -> bool:
         device = kwargs.get("device")
         if name == "new_tensor":
             device, args = device or args[0].device, args[1:]
@@ -104,5 +116,5 @@ class FunctionRules(TorchFunctionMode):
 def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     """one_hot as a GPU runs it: the CPU's version first reads the ids to check them."""
     if num_classes < 0:
-        raise refusal("one_hot() without num_classes " + _SHAPE_FROM_VALUES)
+        raise _shape_from_values("one_hot() without num_classes")
     return input.new_zeros((*input.shape, num_classes)).scatter_(-1, input.unsqueeze(-1), 1)

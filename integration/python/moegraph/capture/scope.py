@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from moegraph._native import Frame
-from moegraph.capture.errors import refusal
+from moegraph.capture.errors import Fault, refusal
 
 if TYPE_CHECKING:
     from moegraph.capture.passes import Pass
@@ -34,7 +34,8 @@ def live_count() -> int | None:
     """Within a break, the count of real rows, without a synchronisation; None outside a step."""
     if scope.in_segment:
         raise refusal(
-            "live_count() outside a break would be frozen in the graph; use live_rows(), or call "
-            "it in a @moegraph.eager function"
+            "live_count() outside a break would be frozen in the graph",
+            "use live_rows(), or call it in a @moegraph.eager function",
+            Fault.FROZEN_STATE,
         )
     return scope.in_break.live_count if scope.in_break else None

@@ -1,11 +1,10 @@
 """`graphed`: a function whose calls replay graphs."""
 
 import functools
-import inspect
 import itertools
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 import torch
 
@@ -14,6 +13,7 @@ from moegraph.capture.backend import Backend
 from moegraph.capture.errors import refusal, with_line
 from moegraph.capture.notices import Key, progress_bar, warn
 from moegraph.capture.operators import Args, Kwargs
+from moegraph.capture.parameters import pads_by_place
 from moegraph.capture.passes import Call, Companion
 from moegraph.capture.pool import Pool
 from moegraph.capture.scope import scope
@@ -30,6 +30,14 @@ P = ParamSpec("P")
 R = TypeVar("R")
 _RunPass = Callable[[_native.Frame], tuple[list[Value], Companion]]
 _CPU = torch.device("cpu")
+
+
+class Definition(NamedTuple):
+    """What decides the results of a step."""
+
+    fn: Callable[..., Any]
+    buckets: tuple[int, ...]
+    pad_values: dict[str, float]
 
 
 class Step(Generic[P, R]):
@@ -56,8 +64,9 @@ class Step(Generic[P, R]):
             )
         functools.update_wrapper(self, fn, updated=())
         self._fn = fn
-        self._options = tuple(buckets), max_graphs, memory_budget, bool(debug)
-        self._pads = _pads_by_place(fn, pad_values)
+        self._definition = Definition(fn, tuple(buckets), dict(pad_values))
+        self._options = self._definition.buckets, max_graphs, memory_budget, bool(debug)
+        self._pads = pads_by_place(fn, pad_values)
         self._pool = pool
         self._borrow = borrow
         self._managers: dict[torch.device, tuple[Backend, _native.Manager]] = {}
@@ -77,7 +86,7 @@ class Step(Generic[P, R]):
         written to. With `progress`, a bar is shown on stderr.
         """
         if scope.in_segment:
-            raise refusal("capture() is called within a step; call it before")
+            raise refusal("capture() is called within a step", "call it before")
         manager, call, values, key = self._prepare(examples, named)
         scope.last_line = None
         with torch.no_grad(), progress_bar(self._fn, progress) as show:
@@ -105,8 +114,8 @@ class Step(Generic[P, R]):
         if scope.in_segment:  # it becomes part of the graph of the step that calls it
             if self._pads:
                 raise refusal(
-                    "a step with pad_values is called within another, which does the padding; "
-                    "give them to the outer step and call the plain function"
+                    "a step with pad_values is called within another, which does the padding",
+                    "give them to the outer step and call the plain function",
                 )
             return self._fn(*args, **kwargs)
         manager, call, values, key = self._prepare(args, kwargs)
@@ -161,30 +170,16 @@ class Step(Generic[P, R]):
         return self._managers.setdefault(device, (backend, manager))
 
 
+def definition_of(step: Step[..., Any]) -> Definition:
+    return step._definition
+
+
 def _add_up(counts: list[dict[Any, Any]]) -> dict[Any, Any]:
     totals = {}
     for name in dict.fromkeys(itertools.chain(*counts)):
         parts = [each[name] for each in counts if name in each]
         totals[name] = _add_up(parts) if isinstance(parts[0], dict) else sum(parts)
     return totals
-
-
-def _pads_by_place(fn: Callable[..., Any], pads: Mapping[str, float]) -> dict[int | str, float]:
-    """`pads`, by position too."""
-    if not pads:
-        return {}
-    signature = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
-    parameters = signature.parameters.values()
-    names = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    takes_any_name = any(p.kind == p.VAR_KEYWORD for p in parameters)
-    for name, pad in pads.items():
-        if name not in names and not (takes_any_name and isinstance(name, str)):
-            raise ValueError(f"moegraph.graphed: pad_values has {name!r}; expected one of {names}")
-        if not isinstance(pad, int | float):
-            raise TypeError(f"moegraph.graphed: pad_values[{name!r}] is {pad!r}; expected a number")
-    positional = itertools.takewhile(lambda p: p.kind <= p.POSITIONAL_OR_KEYWORD, parameters)
-    by_position = ((at, pads[p.name]) for at, p in enumerate(positional) if p.name in pads)
-    return dict(itertools.chain(pads.items(), by_position))
 
 
 @overload

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from moegraph.capture.errors import refusal, user_line
+from moegraph.capture.errors import USE_A_BREAK, Fault, refusal, user_line
 
 _Clock = Counter[Any]  # by stream: how much of its work comes before
 
@@ -54,7 +54,8 @@ class StreamRules:
         elif self._device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
             raise refusal(
                 "this runs on a side stream that has not waited for the step's stream since the "
-                "last break, so the graph would miss it; begin with side.wait_stream(main)"
+                "last break, so the graph would miss it",
+                "begin with side.wait_stream(main)",
             )
 
     def end_segment(self) -> None:
@@ -64,8 +65,9 @@ class StreamRules:
         if late:
             raise refusal(
                 "this runs on a side stream that is not joined before the next break or the end "
-                "of the step; end with main.wait_stream(side)",
-                late[0],
+                "of the step",
+                "end with main.wait_stream(side)",
+                line=late[0],
             )
 
     def _join(self) -> None:
@@ -89,10 +91,8 @@ class StreamRules:
         self._clocks[waiter] |= self._clocks[stream]
 
     def on_synchronize(self, *_: object, **__: object) -> None:
-        raise refusal(
-            "this waits for the device, or asks how far it is; move it into a @moegraph.eager "
-            "function"
-        )
+        cause = "this waits for the device, or asks how far it is"
+        raise refusal(cause, USE_A_BREAK, Fault.HOST_READ)
 
 
 _Hook = tuple[Any, str, Callable[..., None]]

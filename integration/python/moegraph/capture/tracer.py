@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from moegraph.capture.errors import refusal, user_line
+from moegraph.capture.errors import USE_A_BREAK, Fault, refusal, user_line
 from moegraph.capture.guard import Guard
 from moegraph.capture.operators import (
     COMPOSITE,
@@ -21,7 +21,7 @@ from moegraph.capture.operators import (
     traits_of,
     written_tensors,
 )
-from moegraph.capture.rules import FunctionRules, has_mask, objection
+from moegraph.capture.rules import FunctionRules, check_operator, has_mask, reshaped
 
 # The argument that these would upload, were it a host scalar.
 _UPLOADED_AT = {"aten::copy_": 1, "aten::index_put_": 2, "aten::index_put": 2}
@@ -90,9 +90,10 @@ class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
             gc.collect()  # garbage in a cycle is not kept
         if line := self._kept_line():
             raise refusal(
-                "the step keeps the tensor made here, and a replay would not renew that reference; "
+                "the step keeps the tensor made here, and a replay would not renew that reference",
                 "copy_() it into a tensor made outside the step, return it, or pass it to the "
                 "break as an argument",
+                Fault.STALE_ADDRESS,
                 line,
             )
 
@@ -140,21 +141,22 @@ class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
             self.read(tensor)
         reshapes = torch.Tag.inplace_view in op.tags and op._opname != "detach_"
         if reshapes and self._is_by_closure(args[0]):
-            raise refusal(f"{op} changes the shape or storage of a tensor made outside the step")
+            raise reshaped(str(op), "made outside the step", user_line())
 
         target = kwargs.get("device") or (written[0].device if written else None)
         arrives = target is not None and _names(target, self._device)
         if not arrives and all(tensor.device != self._device for tensor in inputs):
             if torch.Tag.nondeterministic_seeded in op.tags:
-                raise refusal(f"{op} draws on the host, so every replay would get the same numbers")
+                cause = f"{op} draws on the host, so every replay would get the same numbers"
+                raise refusal(cause, "draw on the step's device", Fault.HOST_DRAW)
             return not inputs and target is None
-        if cause := objection(op, args, kwargs):
-            raise refusal(cause)
+        check_operator(op, args, kwargs)
         if (target is not None and not arrives) or any(
             tensor.device != self._device and (tensor.dim() > 0 or op._opname == "_to_copy")
             for tensor in inputs
         ):
-            raise refusal(f"{op} copies between devices; move it into a @moegraph.eager function")
+            fault = Fault.HOST_DATA if arrives or target is None else Fault.HOST_READ
+            raise refusal(f"{op} copies between devices", USE_A_BREAK, fault)
         return True
 
     def _without_upload(self, op: Operator, args: Args) -> Args:

@@ -1,11 +1,10 @@
 """Replays a series of calls, and explains why it could not be captured or went another way."""
 
 import itertools
-import re
 from collections.abc import Iterator
 
 from moegraph._native import CaptureError
-from moegraph.capture.errors import user_line
+from moegraph.capture.errors import Fault, Refusal, refusal_of, user_line
 from moegraph.checking.blame import Drift, drifts, has_new_generator
 from moegraph.checking.comparison import Comparison, Difference
 from moegraph.checking.report import Finding, Kind
@@ -28,33 +27,22 @@ _REMEDIES: dict[Kind, str] = {
     ),
     "uncapturable": "see the rules in docs/capture.md",
 }
-# The manager's refusals, by a phrase of theirs.
-_REFUSALS: dict[str, Kind] = {
-    "draws on the host": "frozen randomness",
-    "on the host": "host read",
-    "depends on a tensor's values": "host read",
-    "keeps the tensor": "stale address",
-    "replaces a tensor": "stale address",
-    "replaced the tensor": "stale address",
-    "shape or storage of a tensor": "stale address",
-    "host data": "frozen Python state",
-    "frozen": "frozen Python state",
-    "the break returned": "frozen Python state",
-    "first run": "frozen Python state",
-    "second run": "frozen Python state",
-    "while recording": "frozen Python state",
+_KINDS: dict[Fault, Kind] = {
+    Fault.HOST_READ: "host read",
+    Fault.HOST_DATA: "frozen Python state",
+    Fault.HOST_DRAW: "frozen randomness",
+    Fault.FROZEN_STATE: "frozen Python state",
+    Fault.STALE_ADDRESS: "stale address",
+    Fault.OTHER: "uncapturable",
 }
 
 
 def from_refusal(error: CaptureError, reference: Run) -> Finding:
-    parts = re.match(r"cannot capture (.*?:\d+|an unknown line): (.*)", str(error))
-    line, text = parts.groups() if parts else (user_line(error), str(error))
-    kinds = [kind for phrase, kind in _REFUSALS.items() if phrase in text]
-    kind: Kind = kinds[0] if kinds else "uncapturable"
-    cause, _, remedy = text.partition("; ")
-    if "host data" in text and any(outcome.drew_on_host for outcome in reference.outcomes):
+    refused = refusal_of(error) or Refusal(Fault.OTHER, str(error), "", user_line(error))
+    kind, remedy = _KINDS[refused.fault], refused.remedy
+    if refused.fault is Fault.HOST_DATA and any(call.drew_on_host for call in reference.outcomes):
         kind, remedy = "frozen randomness", ""
-    return Finding(kind, cause, line, remedy or _REMEDIES[kind])
+    return Finding(kind, refused.cause, refused.line, remedy or _REMEDIES[kind])
 
 
 def replay_findings(comparison: Comparison, compare_values: bool) -> Iterator[Finding]:

@@ -1,10 +1,11 @@
 """What `check` returns."""
 
-import linecache
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
+
+from moegraph.capture.errors import source_at
 
 Kind = Literal[
     "host read",
@@ -28,8 +29,7 @@ class Finding:
     remedy: str
 
     def __str__(self) -> str:
-        path, _, number = self.line.rpartition(":")
-        source = linecache.getline(path, int(number)).strip() if number.isdigit() else ""
+        source = source_at(self.line)
         parts = [f"    {source}"] if source else []
         parts += [f"  cause:  {self.cause}", f"  remedy: {self.remedy}"]
         return "\n".join([f"{self.kind} at {self.line}", *parts])

@@ -1,6 +1,5 @@
 """The function under test, and the arguments made for it from the examples."""
 
-import inspect
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -9,7 +8,8 @@ import torch
 
 from moegraph.capture.errors import definition_line
 from moegraph.capture.operators import Args, Kwargs
-from moegraph.capture.step import Step, _pads_by_place, graphed
+from moegraph.capture.parameters import body_of, name_of, pads_by_place, positional_names
+from moegraph.capture.step import Step, definition_of, graphed
 from moegraph.capture.structure import Value, split, split_call
 from moegraph.checking.reach import Named
 
@@ -51,22 +51,22 @@ class Subject:
             fn = fn.__func__
         self.pad_values = dict(pad_values or {})
         if isinstance(fn, Step):
-            buckets = fn._options[0] if buckets is None else buckets
-            declared = {name: pad for name, pad in fn._pads.items() if isinstance(name, str)}
-            fn, self.pad_values = fn._fn, declared | self.pad_values
+            fn, own_buckets, declared = definition_of(fn)
+            buckets = own_buckets if buckets is None else buckets
+            self.pad_values = declared | self.pad_values
         if not callable(fn):
             raise TypeError(f"moegraph.check: fn is {type(fn).__name__}; expected a callable")
         self.fn = fn
-        self.name = getattr(fn, "__name__", type(fn).__name__)
-        self.line = definition_line(fn.forward if isinstance(fn, torch.nn.Module) else fn)
+        self.name = name_of(fn)
+        self.line = definition_line(body_of(fn))
 
         self.examples: list[Value] = []
-        pads = _pads_by_place(fn, self.pad_values)
+        pads = pads_by_place(fn, self.pad_values)
         self.structure = split_call(args, kwargs, self.examples, pads)
         self.names: list[str] = []
         self.roots: list[Named] = [("self", fn)]
         self._declared: list[bool] = []
-        places = [*zip(_parameter_names(fn, len(args)), range(len(args)), args, strict=True)]
+        places = [*zip(positional_names(fn), range(len(args)), args, strict=False)]
         for name, place, argument in places + [(key, key, arg) for key, arg in kwargs.items()]:
             values: list[Value] = []
             split(argument, values)
@@ -131,12 +131,3 @@ class Subject:
                 )
             rows = len(value.tensor)
         return rows
-
-
-def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
-    try:
-        signature = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn)
-        names = [p.name for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
-    except ValueError:  # built in
-        names = []
-    return (names + [f"args[{at}]" for at in range(len(names), count)])[:count]
