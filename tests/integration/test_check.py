@@ -83,6 +83,13 @@ def test_what_could_not_be_checked_is_noted():
     assert "the result was not compared" in str(report)
 
 
+def test_a_lazy_module_stays_lazy():
+    layer, x = torch.nn.LazyLinear(2), torch.randn(2, 3)
+    assert moegraph.check(layer, x, buckets=(2,))
+    assert layer.has_uninitialized_params()
+    assert layer(x[:, :1]).shape == (2, 2)
+
+
 def test_an_error_on_the_examples_is_raised_with_the_state_restored():
     def fn(x):
         global CALLS

@@ -137,6 +137,19 @@ def counter_that_a_break_reads(x):
 
 
 @faulty("frozen Python state")
+def break_in_every_other_call(x):
+    calls, negate = itertools.count(), moegraph.eager(torch.neg)
+    return lambda x: negate(x) if next(calls) % 2 else x, x  # fault
+
+
+@faulty("frozen Python state")
+def break_result_that_reads_like_another_refusal(x):
+    calls = itertools.count()
+    describe = moegraph.eager(lambda: f"{next(calls)} draws on the host; so far")
+    return lambda x: (x, describe())[0], x  # fault
+
+
+@faulty("frozen Python state")
 def live_count_in_a_segment(x):
     return lambda x: x * moegraph.live_count(), x  # fault
 
@@ -273,6 +286,12 @@ def product_with_a_mask(x):
 
 
 @faulty("padding leak")
+def routers_load_masked_by_a_product(x):
+    router = torch.randn(EXPERTS, EXPERTS, device=x.device)
+    return lambda x: x + ((x @ router).softmax(-1) * is_live(x)[:, None]).sum(0), x  # fault
+
+
+@faulty("padding leak")
 def maximum_that_ignores_nan(x):
     return lambda x: x / x.nan_to_num(0).abs().amax(), x  # fault
 
@@ -352,6 +371,17 @@ def rows_left_in_a_workspace(x):
         return x + workspace.sum(0)  # fault
 
     return fn, x
+
+
+@faulty("padding leak")
+def break_with_metadata_that_takes_all_rows(x):
+    weights = torch.ones_like(x)
+
+    @moegraph.eager
+    def attend(x):
+        return x[: moegraph.live_count()] * weights + x.sum(0)  # fault
+
+    return lambda x: attend(x), x
 
 
 @faulty("padding leak")

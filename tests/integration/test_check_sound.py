@@ -276,6 +276,63 @@ def step_within_a_break(x, state):
     return lambda x: call(x + 1) - 1, x
 
 
+@sound
+def state_of_each_row_and_layer(x, state):
+    state["cache"] = x.new_zeros(2, 16, WIDTH)
+    return lambda x: state["cache"][1, : len(x)].add_(x) * 2, x
+
+
+@sound
+def causal_attention_among_the_rows(x, state):
+    def fn(x):
+        heads = x[None, None]
+        return functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)[0, 0]
+
+    return fn, x
+
+
+@sound
+def causal_attention_written_out_in_float16(x, state):
+    def fn(x):
+        return (x @ x.T + x.new_full((len(x), len(x)), -torch.inf).triu(1)).softmax(-1) @ x
+
+    return fn, x.half()
+
+
+@sound
+def attention_that_masks_the_spare_slot(x, state):
+    state["cache"] = torch.randn(9, WIDTH, device=x.device)
+
+    @moegraph.graphed(pad_values={"slots": 8})
+    def step(x, slots):
+        state["cache"][slots] = x
+        table = functional.pad(slots[:, None], (0, 1), value=8)
+        keys = state["cache"][table]
+        scores = torch.einsum("td,tkd->tk", x, keys).masked_fill(table == 8, -1e30)
+        return torch.einsum("tk,tkd->td", scores.softmax(-1), keys)
+
+    return step, x, slots_for(x)
+
+
+@sound
+def break_with_metadata_of_the_examples(x, state):
+    state["cache"], slots = x.new_zeros(8, WIDTH), slots_for(x)
+
+    @moegraph.eager
+    def attend(x):
+        state["cache"][slots] = x[: moegraph.live_count()]
+        return state["cache"][slots]
+
+    return lambda x: attend(x.tanh()) + 1, x
+
+
+@sound
+def break_that_counts_rows_by_its_metadata(x, state):
+    lengths = slots_for(x[:2])[:2, None]
+    attend = moegraph.eager(lambda x: x[: len(lengths)] * lengths)
+    return lambda x: attend(x.tanh()), x[:2]
+
+
 def frozen(state):
     return {
         name: value.get_state() if isinstance(value, torch.Generator) else copy.deepcopy(value)

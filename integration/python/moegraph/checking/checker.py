@@ -86,23 +86,44 @@ class _Checker:
             raise as_given.error
 
         buckets = sorted(set(self._subject.buckets)) if rows else [0]
+        fixed_live = rows if rows and self._needs_the_examples_live_count() else None
+        if fixed_live:
+            self.notes.append(f"every call had {rows} live rows: a break takes no other number")
+            buckets = [bucket for bucket in buckets if bucket >= rows]
+            if not buckets:
+                return
         own = next((bucket for bucket in buckets if bucket >= rows), buckets[-1])
         found: list[Finding] = []
         for bucket in sorted(buckets, key=lambda bucket: bucket != own):
-            found += self._check_bucket(bucket, bucket == own)
+            found += self._check_bucket(bucket, bucket == own, fixed_live)
         yield from found
         checked = sorted(self.buckets)
         if len(checked) > 1 and not found:  # graphs that share state and memory take turns
             sizes = [checked[0]] * 2 + [checked[-1]] * 2 + [checked[0], checked[-1]]
-            run = self._runner.eager([Batch(at, size, size) for at, size in enumerate(sizes)])
+            turns = [Batch(at, fixed_live or size, size) for at, size in enumerate(sizes)]
+            run = self._runner.eager(turns)
             if run.outcomes:
                 yield from replay_findings(self._against(run), compare_values=True)
 
-    def _check_bucket(self, bucket: int, is_own: bool) -> Iterator[Finding]:
+    def _needs_the_examples_live_count(self) -> bool:
+        """As a break does whose metadata, reached by closure, describes the examples' batch."""
+
+        def runs(live: int, bucket: int) -> bool:
+            outcomes = self._runner.eager([Batch(0, live, bucket)]).outcomes
+            return bool(outcomes) and not outcomes[0].has_misfit
+
+        rows = self._subject.rows
+        others = [live for live in (rows + 1, rows - 1) if live > 1]  # a single row broadcasts
+        return not any(runs(live, live) for live in others) and runs(rows, rows + 1)
+
+    def _check_bucket(self, bucket: int, is_own: bool, fixed_live: int | None) -> Iterator[Finding]:
         # Rows only ever leave a series: the state of a padded row need not be fit to use again.
         fewer = [max(bucket - 1, 1), 1] if bucket else [0, 0]
+        full = fixed_live or bucket
+        if fixed_live:
+            fewer = [fixed_live] * 2
         calls = _LONG_SERIES if is_own else _SHORT_SERIES
-        series = _series(bucket, [bucket, bucket, *fewer[:1] * (calls - 3), fewer[1]])
+        series = _series(bucket, [full, full, *fewer[:1] * (calls - 3), fewer[1]])
         reference = self._runner.eager(series)
         if reference.error:
             yield from self._explain_error(reference, series, is_own)

@@ -107,7 +107,7 @@ class Comparison:
         return any(
             live <= places[:, axis].min() and places[:, axis].max() < bucket
             for axis, size in enumerate(wrong.shape)
-            if axis == 0 or size == bucket
+            if axis == 0 or size == bucket or axis in seen.row_axes
         )
 
     def _in_use(self, name: str, like: torch.Tensor, seen: Seen) -> torch.Tensor:

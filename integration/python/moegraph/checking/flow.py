@@ -23,6 +23,7 @@ class Flow:
         self.scratch: set[int] = set()  # overwritten, then read, by this call's segments
         # Integers derived from scores [T, E] are a choice among E: that width, and the last line.
         self.choices: weakref.WeakKeyDictionary[Any, tuple[int, str]] = weakref.WeakKeyDictionary()
+        self._row_strides: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
         self._batch = Batch(0, 0, 0)
         self._overwritten_first: dict[int, bool] = {}
 
@@ -51,6 +52,17 @@ class Flow:
                 self._overwritten_first.setdefault(storage, overwrites)
             elif self._overwritten_first.setdefault(storage, False):
                 self.scratch.add(storage)
+
+    def follow_writes(self, written: list[torch.Tensor]) -> None:
+        for view in written:
+            axes = zip(view.shape, view.stride(), strict=True)
+            strides = self._row_strides.setdefault(view.untyped_storage(), set())
+            strides.update(stride for size, stride in axes if size == self._batch.bucket)
+
+    def row_axes(self, state: torch.Tensor) -> tuple[int, ...]:
+        """Those that were cut to the bucket for a write, as in `cache[layer, : len(x)] = x`."""
+        strides = self._row_strides.get(state.untyped_storage(), ())
+        return tuple(axis for axis, stride in enumerate(state.stride()) if stride in strides)
 
     def _width(self, tensor: torch.Tensor) -> int:
         if not tensor.is_floating_point():

@@ -31,6 +31,7 @@ class EagerFrame:
         self.live_rows = torch.full((1,), live, dtype=torch.int32, device=device)
         self.choices: list[Choice] = []
         self.lent: list[tuple[torch.Tensor, Event]] = []  # to breaks
+        self.has_misfit = False  # a break's result with neither the live nor the bucket's rows
         self._rows = rows
         self._watcher = watcher
 
@@ -59,6 +60,7 @@ class EagerFrame:
 
     def _padded(self, value: Value) -> torch.Tensor:
         tensor = value.tensor.clone(memory_format=torch.contiguous_format)
+        self.has_misfit |= has_rows(value) and len(tensor) not in (self.live_count, self._rows)
         if has_rows(value) and len(tensor) == self.live_count < self._rows:
             zeros = tensor.new_zeros((self._rows - len(tensor), *tensor.shape[1:]))
             return torch.cat([tensor, zeros])

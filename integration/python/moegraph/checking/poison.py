@@ -1,13 +1,16 @@
 """Fills padded rows and fresh buffers with poison, and looks for where it comes out."""
 
+import math
 from collections.abc import Iterator
+
+import torch
 
 from moegraph.checking.blame import origin
 from moegraph.checking.comparison import Comparison, Difference
 from moegraph.checking.indices import OutOfRange
 from moegraph.checking.report import Finding
 from moegraph.checking.runs import Run
-from moegraph.checking.subject import POISONS
+from moegraph.checking.subject import POISONS, Filling
 from moegraph.checking.watcher import Event
 
 _WRITE_IT_ALL = "write every element in every call, or allocate with torch.zeros or torch.full"
@@ -51,6 +54,8 @@ def padding_findings(comparison: Comparison, also_unpadded: bool) -> Iterator[Fi
     if stray := _stray_choice(comparison, comparison.reference, "in a padded row"):
         yield stray
     leaks: list[Finding] = []
+    events = [event for outcome in comparison.reference.outcomes for event in outcome.events]
+    excused = _beyond_masks(comparison.reference, events)
     for poison in POISONS:
         run, when = runner.eager(batches, poison), f"with {poison} in the padded rows"
         if isinstance(run.error, OutOfRange):
@@ -59,19 +64,44 @@ def padding_findings(comparison: Comparison, also_unpadded: bool) -> Iterator[Fi
             comparison.note(f"nothing was compared {when}, which raise {run.error!r}")
         elif stray := _stray_choice(comparison, run, when):
             yield stray
-        if not leaks and (difference := comparison.first_difference(run)):
+        difference = None if leaks else comparison.first_difference(run)
+        if difference and poison in excused:
+            comparison.note(f"attention's mask would not stop {poison} in the padded rows")
+        elif difference:
             leaks = list(
                 _leak(comparison, runner.eager(batches, poison, detailed=True), difference, when)
             )
             yield from leaks
 
     # Padded rows can also count by their mere number. Random draws depend on it by right.
-    events = (event for outcome in comparison.reference.outcomes for event in outcome.events)
     if also_unpadded and not leaks and not any(event.is_random for event in events):
         unpadded = runner.eager(batches, padded=False)
         if difference := comparison.first_difference(unpadded, same_shapes=False):
             detailed = runner.eager(batches, padded=False, detailed=True)
             yield from _leak(comparison, detailed, difference, "without padding")
+
+
+def _beyond_masks(reference: Run, events: list[Event]) -> set[Filling]:
+    """Attention's mask stops neither a NaN nor an overflow, which the pad values do not bring."""
+    if not _has_attention(events):
+        return set()
+    overflows = reference.precision == torch.finfo(torch.float16).eps
+    return {"NaN", "large values"} if overflows else {"NaN"}
+
+
+def _has_attention(events: list[Event]) -> bool:
+    """A fused kernel, or the softmax of a matrix product that is not a router's."""
+    scores, has_weights = 0, False  # of the last product
+    for event in events:
+        shapes = [shape for shape, _, _ in event.layouts]
+        if event.name.startswith("_scaled_dot_product"):
+            return True
+        if event.name in ("mm", "bmm", "baddbmm"):
+            scores, has_weights = math.prod(shapes[-2][:-1]) * shapes[-1][-1], bool(event.outside)
+        of_scores = event.name in ("_softmax", "_safe_softmax") and math.prod(shapes[0]) == scores
+        if of_scores and (len(shapes[0]) > 2 or not has_weights):
+            return True
+    return False
 
 
 def _leak(

@@ -25,6 +25,7 @@ class Seen(NamedTuple):
     is_fresh: bool = False  # state that began as `torch.empty`, and may be unwritten in part
     is_scattered: bool = False
     is_scratch: bool = False
+    row_axes: tuple[int, ...] = ()  # along which a write took just the bucket's rows
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Outcome:
     events: list[Event] = field(default_factory=list)
     choices: list[Choice] = field(default_factory=list)
     keeper: Event | None = None  # a break that holds on to memory of the graph
+    has_misfit: bool = False
     drew_on_host: bool = False
     generators: torch.Tensor = field(default_factory=torch.Tensor)  # their states afterwards
 
@@ -80,7 +82,7 @@ class Runner:
                 returned = frame.run_segments(self.subject.fn, args, kwargs)
             outcome = self._observe(batch, returned, tensors, watcher)
             outcome.events, outcome.choices = watcher.events, frame.choices
-            outcome.keeper = self._keeper(outcome, frame)
+            outcome.keeper, outcome.has_misfit = self._keeper(outcome, frame), frame.has_misfit
             outcome.drew_on_host = randomness != self.snapshot.host_randomness()
             outcome.generators = self.snapshot.torch_randomness()
             return outcome
@@ -158,6 +160,7 @@ class Runner:
                     is_fresh=storage in watcher.flow.fresh,
                     is_scattered=storage in watcher.flow.scattered,
                     is_scratch=seen.storage in watcher.flow.scratch,
+                    row_axes=watcher.flow.row_axes(tensor),
                 )
             outcome.tensors[name] = seen
 

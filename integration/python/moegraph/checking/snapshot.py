@@ -138,6 +138,9 @@ class Snapshot:
             self._undo.append(functools.partial(_rebind, node, self._remember(name, node)))
             if not isinstance(node, torch.nn.Parameter):
                 self.save_storage(node)
+        elif isinstance(node, torch.nn.parameter.UninitializedTensorMixin):
+            self._undo.append(functools.partial(setattr, node, "data", node.data))  # type: ignore[attr-defined]
+            self._undo.append(functools.partial(_reclass, node, type(node)))
         elif isinstance(node, torch.Generator):
             self.save_generator(node)
         elif isinstance(node, random.Random) and not isinstance(node, random.SystemRandom):
@@ -181,10 +184,17 @@ def _undo_changes(node: Any) -> Iterator[Undo]:
     elif isinstance(node, Variables):
         yield functools.partial(_reassign, node, node.read())
     if has_own_state(node):
+        yield functools.partial(_reclass, node, type(node))
         attributes = attributes_of(node)
         yield functools.partial(_refill_dict, attributes, dict(attributes), list(attributes))
         for name, value in slots_of(node).items():
             yield functools.partial(object.__setattr__, node, name, value)
+
+
+def _reclass(node: Any, kind: type) -> None:
+    """A lazy module and its parameters change their class in their first call."""
+    if type(node) is not kind:
+        node.__class__ = kind
 
 
 def _same(now: Any, before: Any) -> bool:

@@ -108,6 +108,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
             self._fill(made[0], event.line)
         if traits.launches:
             self.flow.follow_values(func, event.line, inputs, made + written)
+            self.flow.follow_writes(written)
             if not self.in_break:
                 self.flow.follow_accesses(func, inputs, written)
             if self._detailed:
