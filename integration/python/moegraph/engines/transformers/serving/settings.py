@@ -18,7 +18,7 @@ _ASK_FOR_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _HOST = torch.device("cpu")
 _INT64 = 1 << 63
 _FLOAT32 = torch.finfo(torch.float32)
-_RANGES = {
+_RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, _FLOAT32.max),
     "top_k": (-math.inf, math.inf),
     "top_p": (0, 1),
