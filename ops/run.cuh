@@ -35,12 +35,9 @@ class Run {
     return values;
   }
 
-  // Rounds `values` to T and writes those before `size`.
-  MOEGRAPH_DEVICE static void store(const std::array<float, N>& values, T* row, std::int64_t stride,
+  // Writes those before `size`.
+  MOEGRAPH_DEVICE static void store(const std::array<T, N>& elements, T* row, std::int64_t stride,
                                     std::int64_t first, std::int64_t size) {
-    std::array<T, N> elements;
-    MOEGRAPH_UNROLL
-    for (int i = 0; i < N; ++i) elements[i] = from_float<T>(values[i]);
     if (stride == 1 && first + N <= size && is_aligned(row + first)) {
       const auto vectors = std::bit_cast<Vectors>(elements);
       MOEGRAPH_UNROLL

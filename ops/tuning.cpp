@@ -13,7 +13,7 @@ struct Entry {
   std::string name;
   int Tuning::* field;
   std::vector<std::string> operations;
-  std::vector<int> candidates;  // the only values accepted, so the tests can run them all
+  std::vector<int> candidates;  // the only values accepted: the kernels are sized for these
 };
 
 const std::vector<Entry>& entries() {
@@ -26,8 +26,11 @@ const std::vector<Entry>& entries() {
       {MOEGRAPH_FIELD(align_pairs_per_block), {"align"}, {256, 512, 1024, 2048, 4096}},
       {MOEGRAPH_FIELD(align_outputs_per_block), {"align", "route"}, {2048, 4096, 16384, 65536}},
       {MOEGRAPH_FIELD(align_one_launch_up_to_pairs), {"align"}, {4096, 8192, 16384, 32768, 65536}},
+      {MOEGRAPH_FIELD(align_most_blocks), {"align", "route"}, {32, 64, 128}},
       {MOEGRAPH_FIELD(route_cluster_up_to_rows), {"route"}, {64, 128, 256, 512, 1024}},
       {MOEGRAPH_FIELD(route_block_up_to_rows), {"route"}, {16, 32, 64, 128}},
+      {MOEGRAPH_FIELD(route_warps_per_block), {"route"}, {2, 4, 8, 16}},
+      {MOEGRAPH_FIELD(sample_threads), {"sample"}, {256, 320, 384}},
       {MOEGRAPH_FIELD(sample_tokens_per_block), {"sample"}, {2048, 4096, 8192, 16384, 32768}},
       {MOEGRAPH_FIELD(move_blocks_per_multiprocessor), {"dispatch", "combine"}, {4, 8, 16, 32}},
   };

@@ -14,13 +14,16 @@ struct Tuning {
   int align_pairs_per_block = 1024;
   int align_outputs_per_block = 16384;
   int align_one_launch_up_to_pairs = 16384;
+  int align_most_blocks = 128;  // in two launches; each block of the second reads all their counts
 
   // One launch, by one cluster or failing that one block, up to so many rows.
   int route_cluster_up_to_rows = 256;
   int route_block_up_to_rows = 64;
+  int route_warps_per_block = 16;  // that gate; fewer spread the rows over more multiprocessors
 
   // A row spreads over a cluster while each block keeps this many tokens.
   int sample_tokens_per_block = 8192;
+  int sample_threads = 384;
 
   // Dispatch and combine stride over their output with at most this many blocks.
   int move_blocks_per_multiprocessor = 16;

@@ -25,6 +25,7 @@ set(test_sources
   ops/sample_test.cpp
   ops/sampling_refusals_test.cpp
   ops/tally_test.cpp
+  ops/thresholds_test.cpp
   ops/wide_offsets_test.cpp
   runtime/checker_test.cpp
   runtime/float16_test.cpp

@@ -11,7 +11,9 @@ struct AlignLaunch {
 
 __global__ void __launch_bounds__(kAlignMaxWarps* kWarpSize)
     align_kernel(const __grid_constant__ AlignLaunch call) {
-  AlignChunk(call.params, call.plan).run_first_launch();
+  const AlignChunk chunk(call.params, call.plan);
+  chunk.clear_outputs();
+  chunk.run_first_launch();
 }
 
 __global__ void __launch_bounds__(kAlignMaxWarps* kWarpSize)

@@ -70,7 +70,10 @@ __global__ void __launch_bounds__(kThreads)
                     MOEGRAPH_UNROLL
                     for (int i = 0; i < kCombineRun; ++i) sums[i] += weight * values[i];
                   }
-                  Run<T, kCombineRun>::store(sums, p.out.address<T>(row),
+                  std::array<T, kCombineRun> rounded;
+                  MOEGRAPH_UNROLL
+                  for (int i = 0; i < kCombineRun; ++i) rounded[i] = from_float<T>(sums[i]);
+                  Run<T, kCombineRun>::store(rounded, p.out.address<T>(row),
                                              p.out.layout.column_stride, first, p.width);
                 });
 }

@@ -12,12 +12,17 @@ struct GateLaunch {
   int rows_per_block;
 };
 
+// A tournament waits on shuffles, and needs other warps to fill the gaps.
 template <class Row>
-__global__ void __launch_bounds__(kGateMaxWarps* kWarpSize, 4)
+constexpr int kResidentBlocks = 3;
+template <int Width>
+constexpr int kResidentBlocks<TournamentRow<Width>> = 5;
+
+template <class Row>
+__global__ void __launch_bounds__(kGateMaxWarps* kWarpSize, kResidentBlocks<Row>)
     gate_kernel(const __grid_constant__ GateLaunch call) {
-  const std::int64_t begin = std::int64_t{block_id()} * call.rows_per_block;
-  gate_rows<Row>(call.params, call.plan, begin,
-                 std::min(begin + call.rows_per_block, call.params.rows));
+  gate_rows<Row>(call.params, call.plan, std::int64_t{block_id()} * call.rows_per_block,
+                 call.params.rows);
 }
 
 }  // namespace

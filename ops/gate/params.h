@@ -89,6 +89,7 @@ struct GateParams {
   MOEGRAPH_HD bool is_forced_id_valid(std::int64_t row, int pick) const {
     const std::int64_t id = forced_ids.integer(row, pick);
     bool valid = id >= 0 && id < experts;
+    MOEGRAPH_NO_UNROLL
     for (int earlier = 0; earlier < pick; ++earlier)
       valid &= forced_ids.integer(row, earlier) != id;
     return valid;

@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <utility>
 
+#include "gate/keys.cuh"
+#include "gate/plan.h"
 #include "gate/team.cuh"
-#include "run.cuh"
+#include "row_reader.cuh"
 
 namespace moegraph::detail {
 
@@ -49,40 +51,52 @@ MOEGRAPH_DEVICE void sort_descending(std::array<std::uint64_t, N>& values) {
 template <int N>
 class RegisterRow {
  public:
-  MOEGRAPH_DEVICE RegisterRow(const GateParams& params, Team team, std::int64_t source,
+  MOEGRAPH_DEVICE static Team team(const GatePlan& plan) { return {plan.lanes_per_row}; }
+
+  // Waits for no load, so the logits, the bias and the caller's padding arrive together.
+  MOEGRAPH_DEVICE RegisterRow(const GateParams& params, const GatePlan& plan, std::int64_t row,
                               Key* /*scratch*/)
-      : p_(params), team_(team), first_(team.lane() * N) {
-    const int size = source < 0 ? 0 : p_.experts;
-    const std::int64_t row = source < 0 ? 0 : source;
-    if (p_.logits.dtype == DType::kBFloat16) {
-      logits_ = load(p_.logits.address<BFloat16>(row), p_.logits.layout.column_stride, size);
-    } else if (p_.logits.dtype == DType::kFloat16) {
-      logits_ = load(p_.logits.address<Float16>(row), p_.logits.layout.column_stride, size);
-    } else {
-      logits_ = load(p_.logits.address<float>(row), p_.logits.layout.column_stride, size);
-    }
+      : p_(params),
+        plan_(plan),
+        first_(team(plan).lane() * N),
+        row_(params.logits, row, params.experts),
+        bias_(params.bias, params.bias ? params.experts : 0) {
+    load(row);
+    bias_.load(pending_bias_, first_);
   }
 
-  template <class Visit>
-  MOEGRAPH_DEVICE void for_each_own_logit(const Visit& visit) const {
+  MOEGRAPH_DEVICE void load(std::int64_t row) {
+    row_ = RowReader<N>(p_.logits, row, p_.experts);
+    row_.load(pending_logits_, first_);
+  }
+
+  MOEGRAPH_DEVICE float logit(int expert) const { return row_.at(expert); }
+
+  // Comes first.
+  MOEGRAPH_DEVICE Summary own_summary() {
+    logits_ = row_.values(pending_logits_, first_);
+    return summary_of(logits_);
+  }
+
+  MOEGRAPH_DEVICE Mass own_mass(const Softmax& softmax) const {
+    Mass mass = 0;
     MOEGRAPH_UNROLL
-    for (int i = 0; i < N; ++i) visit(logits_[i]);
+    for (int i = 0; i < N; ++i) mass += softmax.mass(logits_[i]);
+    return mass;
   }
 
   MOEGRAPH_DEVICE void pick_best(const Scorer& scorer, int* picks) const {
-    std::array<float, N> scores{};
-    if (p_.ranks_by_score()) scores = biased_scores(scorer);
+    const Team lanes = team(plan_);
+    BestTwo best;
+    const std::array<Key, N> keys =
+        keys_of_run(p_, scorer, first_, logits_,
+                    p_.bias ? bias_.values(pending_bias_, first_) : Floats{}, best);
+    const bool eligible = p_.groups == 1 || lanes.is_group_kept(p_, best, plan_.lanes_per_group);
 
     std::array<std::uint64_t, N> sorted;
-    BestTwo best;
     MOEGRAPH_UNROLL
-    for (int i = 0; i < N; ++i) {
-      const ExpertKeys keys = keys_of_expert(p_, logits_[i], scores[i]);
-      const Key rank = first_ + i < p_.experts ? keys.rank : kNoKey;
-      sorted[i] = std::uint64_t{rank} << 32 | static_cast<unsigned>(N - 1 - i);
-      best.add({keys.group});
-    }
-    const bool eligible = p_.groups == 1 || is_group_kept(best);
+    for (int i = 0; i < N; ++i)
+      sorted[i] = std::uint64_t{keys[i]} << 32 | static_cast<unsigned>(N - 1 - i);
     sort_descending<N>(sorted);
 
     std::array<Key, N> queue;
@@ -94,61 +108,26 @@ class RegisterRow {
     }
     if (!eligible) queue[0] = kNoKey;
 
+    MOEGRAPH_NO_UNROLL
     for (int pick = 0; pick < p_.k; ++pick) {
-      const Key top = warp_max(queue[0], team_.width);
-      if (lowest_bit(team_.ballot(queue[0] == top)) != team_.lane()) continue;
-      picks[pick] = first_ + N - 1 - static_cast<int>(places & 15);
-      places >>= 4;
+      const bool wins = lanes.is_first(queue[0] == warp_max(queue[0], lanes.width));
+      if (wins) picks[pick] = first_ + N - 1 - static_cast<int>(places & 15);
+      places >>= wins ? 4 : 0;
       MOEGRAPH_UNROLL
-      for (int i = 0; i + 1 < N; ++i) queue[i] = queue[i + 1];
-      queue[N - 1] = kNoKey;
+      for (int i = 0; i + 1 < N; ++i) queue[i] = wins ? queue[i + 1] : queue[i];
+      queue[N - 1] = wins ? kNoKey : queue[N - 1];
     }
   }
 
  private:
-  template <class T>
-  MOEGRAPH_DEVICE std::array<float, N> load(const T* row, std::int64_t stride, int size) const {
-    Run<T, N> run;
-    run.load(row, stride, first_, size);
-    return run.values();
-  }
-
-  MOEGRAPH_OUT_OF_LINE static std::array<float, N> converted_bias(AnyStrided bias, int first,
-                                                                  int size) {
-    std::array<float, N> values;
-    MOEGRAPH_UNROLL
-    for (int i = 0; i < N; ++i) values[i] = first + i < size ? bias.real(first + i) : 0.0F;
-    return values;
-  }
-
-  MOEGRAPH_DEVICE std::array<float, N> biased_scores(const Scorer& scorer) const {
-    std::array<float, N> scores{};
-    if (p_.bias && p_.bias.dtype == DType::kFloat32) {
-      scores = load(p_.bias.address<float>(0), p_.bias.layout.row_stride, p_.experts);
-    } else if (p_.bias) {
-      scores = converted_bias(p_.bias, first_, p_.experts);
-    }
-    MOEGRAPH_UNROLL
-    for (int i = 0; i < N; ++i) scores[i] += scorer.score(logits_[i]);
-    return scores;
-  }
-
-  MOEGRAPH_DEVICE bool is_group_kept(BestTwo own) const {
-    const int lanes = p_.group_size() / N;
-    const int own_group = team_.lane() / lanes;
-    const Key worth = merge_best_two(own, lanes).worth(p_.group_score);
-    int ahead = 0;
-    for (int group = 0; group < p_.groups; ++group) {
-      const Key other = __shfl_sync(kFullWarp, worth, group * lanes, team_.width);
-      ahead += rank_of(other, group) > rank_of(worth, own_group) ? 1 : 0;
-    }
-    return ahead < p_.top_groups;
-  }
+  using Floats = std::array<float, N>;
 
   const GateParams& p_;
-  Team team_;
+  const GatePlan& plan_;
   int first_;
-  std::array<float, N> logits_;
+  RowReader<N> row_, bias_;
+  typename RowReader<N>::Pending pending_logits_{}, pending_bias_{};
+  Floats logits_{};
 };
 
 }  // namespace moegraph::detail

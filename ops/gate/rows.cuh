@@ -8,32 +8,30 @@
 #include "gate/plan.h"
 #include "gate/register_row.cuh"
 #include "gate/shared_row.cuh"
+#include "gate/tournament_row.cuh"
 
 namespace moegraph::detail {
 
 // Gates `row`. A team that is not `active` only keeps step with its warp.
 template <class Row>
-MOEGRAPH_DEVICE void gate_row(const GateParams& p, Team team, std::int64_t row, bool active,
-                              Key* scratch) {
-  auto* picks = reinterpret_cast<int*>(scratch);
+MOEGRAPH_DEVICE void gate_row(const GateParams& p, const GatePlan& plan, std::int64_t row,
+                              bool active, Key* keys, int* picks) {
+  const Team team = Row::team(plan);
   auto* numerators = reinterpret_cast<float*>(picks + p.k);
-  const std::int64_t source = active ? p.source_of(row) : -1;
-  const Row logits(p, team, source, reinterpret_cast<Key*>(numerators + p.k));
+  // A row is loaded before it is known to be live, or its loads would wait for the padding's.
+  Row logits(p, plan, row, keys);
+  const std::int64_t source = p.source_of(row);
+  if (source >= 0 && source != row) logits.load(source);
 
-  Summary summary;
-  logits.for_each_own_logit([&](float logit) { summary.add(logit); });
-  summary = team.merge(summary);
-  Status found = summary.status();
+  const Summary summary = team.merge(logits.own_summary());
+  Status found = source < 0 ? Status::kEmpty : summary.status();
 
   Scorer scorer{p.scoring, {summary.peak()}};
-  if (p.needs_total()) {
-    Mass mass = 0;
-    logits.for_each_own_logit([&](float logit) { mass += scorer.softmax.mass(logit); });
-    scorer.set_total(warp_sum(mass, team.width));
-  }
+  if (p.needs_total()) scorer.set_total(warp_sum(logits.own_mass(scorer.softmax), team.width));
 
   if (p.forced_ids) {
     bool valid = true;
+    MOEGRAPH_NO_UNROLL
     for (int pick = team.lane(); pick < p.k; pick += team.width) {
       valid = valid && source >= 0 && p.is_forced_id_valid(source, pick);
       picks[pick] = valid ? static_cast<int>(p.forced_ids.integer(source, pick)) : pick;
@@ -44,32 +42,37 @@ MOEGRAPH_DEVICE void gate_row(const GateParams& p, Team team, std::int64_t row, 
   }
   __syncwarp();
 
+  MOEGRAPH_NO_UNROLL
   for (int pick = team.lane(); pick < p.k; pick += team.width) {
-    numerators[pick] =
-        found == Status::kEmpty ? 0.0F : scorer.numerator(p.logits.real(source, picks[pick]));
+    numerators[pick] = found == Status::kEmpty ? 0.0F : scorer.numerator(logits.logit(picks[pick]));
   }
   __syncwarp();
 
   const float divisor = p.divisor(scorer, numerators);
+  MOEGRAPH_NO_UNROLL
   for (int pick = team.lane(); active && pick < p.k; pick += team.width) {
     p.write_pick(row, pick, source != row, found, picks[pick], numerators[pick], divisor);
   }
   __syncwarp();  // the next row reuses the scratch
 }
 
-// The block gates rows [begin, end), with plan.bytes_per_warp() of shared memory for each warp.
+// The block gates a row for each of its teams, from `begin` on and before `end`, with
+// plan.bytes_per_warp() of shared memory for each warp. Returns the next row.
 template <class Row>
-MOEGRAPH_DEVICE void gate_rows(const GateParams& p, const GatePlan& plan, std::int64_t begin,
-                               std::int64_t end) {
-  const Team team{plan.lanes_per_row};
-  const int team_in_warp = lane_id() / team.width;
-  const int first_team = warp_id() * plan.rows_per_warp();
-  const int teams = block_warps() * plan.rows_per_warp();
-  const int scratch_offset = (first_team + team_in_warp) * plan.words_per_row;
-  Key* scratch = reinterpret_cast<Key*>(shared_memory()) + scratch_offset;
-  for (std::int64_t first = begin + first_team; first < end; first += teams) {
-    gate_row<Row>(p, team, first + team_in_warp, first + team_in_warp < end, scratch);
+MOEGRAPH_DEVICE std::int64_t gate_rows(const GateParams& p, const GatePlan& plan,
+                                       std::int64_t begin, std::int64_t end) {
+  const int log_width = lowest_bit(Row::team(plan).width);
+  const int team = thread_id() >> log_width;
+  const int teams = block_size() >> log_width;
+  Key* scratch = reinterpret_cast<Key*>(shared_memory());
+  const int keys = team * plan.key_words;
+  const int picks = teams * plan.key_words + team * plan.pick_words;
+  const std::int64_t row = begin + team;
+  if (row - (lane_id() >> log_width) < end) {
+    gate_row<Row>(p, plan, std::min(row, end - 1), row < end, scratch + keys,
+                  reinterpret_cast<int*>(scratch + picks));
   }
+  return begin + teams;
 }
 
 // Calls `visit` with the type of row that the plan names.
@@ -82,6 +85,10 @@ void with_row_type(const GatePlan& plan, const Visit& visit) {
       return visit(std::type_identity<RegisterRow<8>>());
     case 16:
       return visit(std::type_identity<RegisterRow<16>>());
+    case kColumnKeys:
+      if (plan.lanes_per_row == 4) return visit(std::type_identity<TournamentRow<4>>());
+      if (plan.lanes_per_row == 8) return visit(std::type_identity<TournamentRow<8>>());
+      return visit(std::type_identity<TournamentRow<16>>());
     default:
       return visit(std::type_identity<SharedRow>());
   }

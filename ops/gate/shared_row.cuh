@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "gate/keys.cuh"
+#include "gate/plan.h"
 #include "gate/team.cuh"
+#include "row_reader.cuh"
 
 namespace moegraph::detail {
 
@@ -11,13 +14,28 @@ namespace moegraph::detail {
 // each pick, taking the best rank below the last one: distinct and in range by construction.
 class SharedRow {
  public:
-  MOEGRAPH_DEVICE SharedRow(const GateParams& params, Team /*whole warp*/, std::int64_t source,
-                            Key* scratch)
-      : p_(params), source_(source), keys_(scratch), worths_(scratch + params.experts) {}
+  MOEGRAPH_DEVICE static Team team(const GatePlan& /*plan*/) { return {kWarpSize}; }
 
-  template <class Visit>
-  MOEGRAPH_DEVICE void for_each_own_logit(const Visit& visit) const {
-    for (int e = lane_id(); e < p_.experts; e += kWarpSize) visit(logit(e));
+  MOEGRAPH_DEVICE SharedRow(const GateParams& params, const GatePlan& /*plan*/, std::int64_t row,
+                            Key* scratch)
+      : p_(params),
+        row_(params.logits, row, params.experts),
+        keys_(scratch),
+        worths_(scratch + params.experts) {}
+
+  MOEGRAPH_DEVICE void load(std::int64_t row) { row_ = RowReader<4>(p_.logits, row, p_.experts); }
+  MOEGRAPH_DEVICE float logit(int expert) const { return row_.at(expert); }
+
+  MOEGRAPH_DEVICE Summary own_summary() const {
+    Summary summary;
+    for (int e = lane_id(); e < p_.experts; e += kWarpSize) summary.add(logit(e));
+    return summary;
+  }
+
+  MOEGRAPH_DEVICE Mass own_mass(const Softmax& softmax) const {
+    Mass mass = 0;
+    for (int e = lane_id(); e < p_.experts; e += kWarpSize) mass += softmax.mass(logit(e));
+    return mass;
   }
 
   MOEGRAPH_DEVICE void pick_best(const Scorer& scorer, int* picks) const {
@@ -36,10 +54,6 @@ class SharedRow {
   }
 
  private:
-  MOEGRAPH_DEVICE float logit(int expert) const {
-    return source_ < 0 ? -kInfinity : p_.logits.real(source_, expert);
-  }
-
   MOEGRAPH_DEVICE void store_keys(const Scorer& scorer) const {
     const int size = p_.group_size();
     for (int group = 0; group < p_.groups; ++group) {
@@ -77,7 +91,7 @@ class SharedRow {
   }
 
   const GateParams& p_;
-  std::int64_t source_;
+  RowReader<4> row_;
   Key* keys_;
   Key* worths_;
 };

@@ -6,6 +6,16 @@
 
 namespace moegraph::detail {
 
+// Over each aligned run of `width` lanes.
+MOEGRAPH_DEVICE BestTwo merge_best_two(BestTwo best, int width) {
+  MOEGRAPH_NO_UNROLL
+  for (int step = 1; step < width; step *= 2) {
+    best.add({__shfl_xor_sync(kFullWarp, best.first, step),
+              __shfl_xor_sync(kFullWarp, best.second, step)});
+  }
+  return best;
+}
+
 // The lanes that share a row. The teams of a warp stay in step, so collectives use the full mask.
 struct Team {
   int width;
@@ -18,28 +28,28 @@ struct Team {
     return votes & (kFullWarp >> (kWarpSize - width));
   }
 
+  // Whether this is the team's lowest lane to vote yes.
+  MOEGRAPH_DEVICE bool is_first(bool vote) const {
+    const unsigned own = 1U << lane_id();
+    const unsigned up_to_own = 2 * own - (own >> lane());
+    return (__ballot_sync(kFullWarp, vote) & up_to_own) == own;
+  }
+
   MOEGRAPH_DEVICE Summary merge(const Summary& own) const {
     return {value_of(warp_max(key_of(own.largest), width)), ballot(own.non_finite()) != 0};
   }
-};
 
-// Over each aligned run of `width` lanes.
-MOEGRAPH_DEVICE BestTwo merge_best_two(BestTwo best, int width) {
-  for (int step = 1; step < width; step *= 2) {
-    best.add({__shfl_xor_sync(kFullWarp, best.first, step),
-              __shfl_xor_sync(kFullWarp, best.second, step)});
+  // A group is `lanes` neighbours, a power of two, and each brings its two best keys.
+  MOEGRAPH_DEVICE bool is_group_kept(const GateParams& p, BestTwo own, int lanes) const {
+    const int own_leader = lane() & -lanes;
+    const Key worth = merge_best_two(own, lanes).worth(p.group_score);
+    int ahead = 0;
+    for (int group = 0; group < p.groups; ++group) {
+      const Key other = __shfl_sync(kFullWarp, worth, group * lanes, width);
+      ahead += other > worth || (other == worth && group * lanes < own_leader) ? 1 : 0;
+    }
+    return ahead < p.top_groups;
   }
-  return best;
-}
-
-struct ExpertKeys {
-  Key rank;   // what the expert is picked by
-  Key group;  // what it brings to its group's worth
 };
-
-MOEGRAPH_DEVICE ExpertKeys keys_of_expert(const GateParams& p, float logit, float biased_score) {
-  const Key rank = key_of(p.bias ? biased_rank_value(logit, biased_score) : logit);
-  return {rank, p.sums_groups() ? key_of(biased_score) : rank};
-}
 
 }  // namespace moegraph::detail

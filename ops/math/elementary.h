@@ -32,12 +32,19 @@ struct OneLane {
   MOEGRAPH_HD static float fma(float a, float b, float c) { return fmaf(a, b, c); }
 };
 
+// exp(x) * 2^Power for an even Power, where that is a normal float.
+template <int Power>
+MOEGRAPH_HD float scaled_exp(float x) {
+  constexpr float kShift = kRoundingShift + Power;
+  const float shifted = fmaf(x, kLog2E, kShift);
+  const float power = shifted - kShift;
+  const float r = fmaf(power, -kLn2Low, fmaf(power, -kLn2High, x));
+  return float_of(bits_of(exp_series(OneLane{}, r)) + (bits_of(shifted) << 23));
+}
+
 // For x <= 0. Gives 0 below 2^-126, and for NaN.
 MOEGRAPH_HD float exp_nonpositive(float x) {
-  const float shifted = fmaf(x, kLog2E, kRoundingShift);
-  const float power = shifted - kRoundingShift;
-  const float r = fmaf(power, -kLn2Low, fmaf(power, -kLn2High, x));
-  const float result = float_of(bits_of(exp_series(OneLane{}, r)) + (bits_of(shifted) << 23));
+  const float result = scaled_exp<0>(x);
   return x >= kExpUnderflow ? result : 0.0F;
 }
 

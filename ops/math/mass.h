@@ -12,7 +12,8 @@ namespace moegraph::detail {
 using Mass = std::uint64_t;
 
 // The best token's mass. 2^20 such fit in 62 bits, and truncating them all loses under 2^-22.
-inline constexpr float kPeakMass = 0x1p42F;
+inline constexpr int kPeakMassBits = 42;
+inline constexpr float kPeakMass = Mass{1} << kPeakMassBits;
 
 struct Softmax {
   float peak;  // the row's largest logit, capped
@@ -24,7 +25,14 @@ struct Softmax {
 
   // In [0, 1]; 0 for NaN and -Inf.
   MOEGRAPH_HD float weight(float logit) const { return exp_nonpositive(exponent(logit)); }
-  MOEGRAPH_HD Mass mass(float logit) const { return static_cast<Mass>(weight(logit) * kPeakMass); }
+
+  // weight(logit) * kPeakMass, rounded down.
+  MOEGRAPH_HD Mass mass(float logit) const { return mass_of_capped(capped(logit)); }
+  MOEGRAPH_HD Mass mass_of_capped(float logit) const {
+    constexpr float kMassless = -40.0F;
+    const float x = larger(kMassless, (logit - peak) * inverse_temperature);
+    return static_cast<Mass>(scaled_exp<kPeakMassBits>(x));
+  }
 };
 
 }  // namespace moegraph::detail

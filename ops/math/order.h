@@ -2,6 +2,7 @@
 
 // The one order in which experts and tokens are ranked: by value, then by lower index.
 
+#include <cmath>
 #include <cstdint>
 
 #include "moegraph/detail/float16.h"
@@ -11,16 +12,30 @@ namespace moegraph::detail {
 // +Inf counts as the largest float. NaN passes.
 MOEGRAPH_HD float capped(float value) { return value > kLargest ? kLargest : value; }
 
+MOEGRAPH_HD bool is_finite(float value) { return fabsf(value) <= kLargest; }
+
+// Passes over a NaN `value`; either zero may win. For a signalling NaN, glibc's fmaxf returns NaN.
+MOEGRAPH_HD float larger(float known, float value) {
+#ifdef __CUDA_ARCH__
+  return fmaxf(known, value);
+#else
+  return value > known ? value : known;
+#endif
+}
+
 // A float as an integer of the same order.
 using Key = std::uint32_t;
 inline constexpr Key kNoKey = 0;   // out of the running: picked already, or beyond the row
 inline constexpr Key kNanKey = 1;  // below every number, yet it can still be picked
 inline constexpr Key kKeySign = 0x80000000U;
 
+MOEGRAPH_HD Key key_of_finite(float value) {
+  const std::uint32_t bits = bits_of(value + 0.0F);  // the addition turns -0 into +0
+  return bits ^ (static_cast<Key>(static_cast<std::int32_t>(bits) >> 31) | kKeySign);
+}
+
 MOEGRAPH_HD Key key_of(float value) {
-  const std::uint32_t bits = bits_of(capped(value) + 0.0F);  // the addition turns -0 into +0
-  if (is_nan(value)) return kNanKey;
-  return (bits & kKeySign) != 0 ? ~bits : bits | kKeySign;
+  return is_nan(value) ? kNanKey : key_of_finite(capped(value));
 }
 
 // NaN for kNoKey and kNanKey.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "math/order.h"
 #include "moegraph/rows.h"
 
@@ -10,13 +12,12 @@ struct Summary {
   float largest = -kInfinity;  // of those that are not NaN
   bool has_nan = false;
 
-  // Not fmaxf: for a signalling NaN, glibc's returns NaN and a GPU's the other value.
   MOEGRAPH_HD void add(float logit) {
-    largest = logit > largest ? logit : largest;
+    largest = larger(largest, logit);
     has_nan |= is_nan(logit);
   }
   MOEGRAPH_HD void add(const Summary& other) {
-    add(other.largest);
+    largest = larger(largest, other.largest);
     has_nan |= other.has_nan;
   }
 
@@ -27,5 +28,18 @@ struct Summary {
     return non_finite() ? Status::kNonFinite : Status::kOk;
   }
 };
+
+// Two instructions a logit on a GPU: a sum of magnitudes is NaN only if one of them is.
+template <std::size_t N>
+MOEGRAPH_HD Summary summary_of(const std::array<float, N>& logits) {
+  float largest = -kInfinity;
+  float magnitudes = 0.0F;
+  MOEGRAPH_UNROLL
+  for (std::size_t i = 0; i < N; ++i) {
+    largest = larger(largest, logits[i]);
+    magnitudes += fabsf(logits[i]);
+  }
+  return {largest, is_nan(magnitudes)};
+}
 
 }  // namespace moegraph::detail

@@ -16,7 +16,11 @@ template <class Row>
 __global__ void __launch_bounds__(kAlignMaxWarps* kWarpSize, 1)
     route_kernel(const __grid_constant__ RouteLaunch call) {
   const AlignChunk chunk(call.params.align, call.plan.align);
-  gate_rows<Row>(call.params.gate, call.plan.gate, chunk.begin_row(), chunk.end_row());
+  MOEGRAPH_NO_UNROLL
+  for (std::int64_t row = chunk.begin_row(); row < chunk.end_row();) {
+    row = gate_rows<Row>(call.params.gate, call.plan.gate, row, chunk.end_row());
+  }
+  chunk.clear_outputs();
   __syncthreads();
   chunk.run_first_launch();
 }

@@ -5,11 +5,10 @@
 #include <cmath>
 #include <cstdint>
 
+#include "math/order.h"
 #include "sample/params.h"
 
 namespace moegraph::detail {
-
-MOEGRAPH_HD bool is_finite(float value) { return fabsf(value) <= kLargest; }
 
 // A logit as filter_logits stores it: a penalty may have taken it past what 16 bits can hold.
 template <class T>

@@ -12,12 +12,10 @@ struct SampleLaunch {
   Cluster cluster;
 };
 
-template <class T>
 __global__ void __launch_bounds__(kSampleMaxThreads, 1)
     sample_kernel(const __grid_constant__ SampleLaunch call) {
   const int index = block_id() / call.cluster.size;
-  DeviceRow<T> row(call.params, index, call.cluster,
-                   *reinterpret_cast<SampleShared*>(shared_memory()));
+  DeviceRow row(call.params, index, call.cluster);
   sample_row(row, call.params, index);
   call.cluster.sync();  // no block may leave while another can still read its shared memory
 }
@@ -27,11 +25,8 @@ __global__ void __launch_bounds__(kSampleMaxThreads, 1)
 void run_on_gpu(const SampleParams& params, Stream stream) {
   const LaunchShape shape = plan_sample(params.rows, params.vocabulary,
                                         gpu_traits(stream.device().index), current_tuning());
-  with_float_type(params.logits.dtype, [&](auto element) {
-    launch(params.filtered ? "moegraph.filter_logits" : "moegraph.sample",
-           sample_kernel<decltype(element)>, shape, stream,
-           SampleLaunch{params, {shape.cluster_size}});
-  });
+  launch(params.filtered ? "moegraph.filter_logits" : "moegraph.sample", sample_kernel, shape,
+         stream, SampleLaunch{params, {shape.cluster_size}});
 }
 
 }  // namespace moegraph::detail

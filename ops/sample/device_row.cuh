@@ -4,10 +4,10 @@
 #include <array>
 #include <cstdint>
 
+#include "sample/filtered.cuh"
 #include "sample/policy.h"
 #include "sample/radix_select.cuh"
 #include "sample/shortlist.cuh"
-#include "sample/tiles.cuh"
 
 namespace moegraph::detail {
 
@@ -15,20 +15,20 @@ struct SampleShared {
   Crew::Shared crew;
   std::array<Key, kSampleMaxThreads> peaks;  // of each thread's tokens
   Gathered gathered;
+  DeviceShortlist::Shared shortlist;
   RadixHistogram histogram;
 };
 
 // The passes of policy.h for a crew. Every thread gets each result, so all take the same branches.
-template <class T>
+// Those that the policy calls from many places are out of line, which keeps the kernel small.
 class DeviceRow {
  public:
-  MOEGRAPH_DEVICE DeviceRow(const SampleParams& params, int row, Cluster cluster,
-                            SampleShared& shared)
-      : p_(params),
-
-        shared_(shared),
-        crew_(cluster, shared.crew),
-        tiles_{params, row, crew_.warp(), crew_.warps()} {}
+  MOEGRAPH_DEVICE DeviceRow(const SampleParams& params, int row, Cluster cluster)
+      : crew_(cluster, shared().crew),
+        tiles_{&params, LaneReader(params.logits, row, params.vocabulary), row,
+               crew_.thread() * kTokensPerLane, crew_.threads() * kTokensPerLane} {
+    if (thread_id() == 0) shared().gathered.sizes = {};
+  }
 
   MOEGRAPH_DEVICE bool is_writer() const { return crew_.thread() == 0; }
   MOEGRAPH_DEVICE float logit(int token) const { return tiles_.at(token); }
@@ -37,124 +37,146 @@ class DeviceRow {
     raced_last_ = 0;
   }
 
-  // The one pass that must come from memory. Top-k and greedy need no other over the whole row.
+  // Top-k and greedy need no other pass over the whole row.
   MOEGRAPH_DEVICE Summary summarize(bool adjusted) {
-    tiles_.adjusted = adjusted;
-    Summary own;
-    tiles_.template for_each_run<4>([&](int, const LaneLogits& run) {
-      MOEGRAPH_UNROLL
-      for (int i = 0; i < kTokensPerLane; ++i) own.add(run[i]);
-    });
-    own_peak_ = own.peak();
-    shared_.peaks[thread_id()] = key_of(own_peak_);
-    if (thread_id() == 0) shared_.gathered.sizes = {};
-    const auto all = crew_.max(Crew::Words<2>{key_of(own_peak_), own.non_finite() ? 1U : 0U});
-    return {value_of(static_cast<Key>(all[0])), all[1] != 0};
+    tiles_.adjusts = adjusted;
+    const OwnSummary own = own_summary(tiles_);
+    tiles_.peaks = own.peaks;
+    const Key peak = key_of(own.peaks.best);
+    shared().peaks[thread_id()] = peak;
+    const auto all = crew_.reduce<2>(std::array<Key, 2>{peak, own.non_finite ? 1U : 0U});
+    const bool may_hold_infinity = value_of(all[0]) == kLargest;
+    tiles_.plain_end = adjusted || may_hold_infinity ? 0 : tiles_.reader.dense();
+    return {value_of(all[0]), all[1] != 0};
   }
 
   MOEGRAPH_DEVICE Rank best() {
     const Key peak = key_of(softmax_.peak);
     Rank own = 0;
-    tiles_.revisit(Prefix(rank_of(peak, kLastIndex)), own_peak_,
-                   [&](int token, float) { own = std::max(own, rank_of(peak, token)); });
+    tiles_.for_each_in(Prefix(rank_of(peak, kLastIndex)),
+                       [&](int token, float) { own = std::max(own, rank_of(peak, token)); });
     return crew_.max(own);
   }
 
   MOEGRAPH_DEVICE Mass mass(Rank last) {
-    if (last == raced_last_) return crew_.sum(raced_mass_);
-    Mass own = 0;
-    tiles_.for_each_in(Prefix(last), [&](int, float logit) { own += softmax_.mass(logit); });
-    return crew_.sum(own);
+    return last == raced_last_ ? raced_mass_ : crew_.sum(own_mass(tiles_, softmax_, last));
   }
 
-  MOEGRAPH_DEVICE Rank last_by_count(int k) {
-    return radix_select(crew_, tiles_, shared_.histogram, kLastFinite, k, [](float) { return 1; });
+  MOEGRAPH_DEVICE Rank last_by_count(int k) const {
+    return select_cut(tiles_, crew_.cluster, softmax_, false, kLastFinite, k);
   }
 
-  MOEGRAPH_DEVICE Rank last_by_mass(Mass needed, Rank last) {
-    return radix_select(crew_, tiles_, shared_.histogram, last, needed,
-                        [&](float logit) { return softmax_.mass(logit); });
+  MOEGRAPH_DEVICE Rank last_by_mass(Mass needed, Rank last) const {
+    return select_cut(tiles_, crew_.cluster, softmax_, true, last, needed);
   }
 
   // Ties can put more above the bound than there are threads; then the exact cut is found first.
   MOEGRAPH_DEVICE DeviceShortlist shortlist(int k) {
+    Gathered& gathered = *crew_.cluster.peer(&shared().gathered, 0);
+    if (attempts_ > 0) crew_.cluster.sync();  // another block may still be copying the last list
     Rank last = bound_for(k);
     MOEGRAPH_NO_UNROLL
     while (true) {
-      const int size = gather(last, attempts_++);
-      if (size <= block_size()) return {crew_, shared_.gathered, size, k};
+      int& size = gathered.sizes[attempts_++];
+      tiles_.for_each_in(Prefix(last), [&](int token, float logit) {
+        const int slot = atomicAdd(&size, 1);
+        if (slot < block_size()) gathered.ranks[slot] = rank_of(key_of(logit), token);
+      });
+      crew_.cluster.sync();
+      const Rank rank = gathered.ranks[thread_id()];
+      if (size <= block_size()) return {shared().shortlist, softmax_, rank, size, k};
       last = last_by_count(k);
     }
   }
 
   MOEGRAPH_DEVICE Candidates race(Rank last, int races, const Noise& noise) {
-    const Prefix prefix(last);
+    const TileRace own = race_tiles(tiles_, softmax_, last, noise);
+    const auto tiles = crew_.reduce<kRaces>(by_race<kRaces + 1>(own.leader, own.mass));
     raced_last_ = last;
-    Candidates winners = crew_.max(race_tiles(prefix, races, noise));
-    MOEGRAPH_UNROLL
-    for (int race = 0; race < kRaces; ++race) {
-      const int first = index_in(winners[race]) * kTileSize;
-      const int end = race < races ? std::min(first + kTileSize, p_.vocabulary) : 0;
-      winners[race] = 0;
-      // Each race starts at other threads, so that they run side by side.
-      const int own = (crew_.thread() + race * kTileSize) % crew_.threads();
-      MOEGRAPH_NO_UNROLL
-      for (int token = first + own; token < end; token += crew_.threads()) {
-        const float logit = tiles_.at(token);
-        const Mass mass = prefix.holds(logit, token) ? softmax_.mass(logit) : 0;
-        winners[race] = std::max(winners[race], token_entry(race, noise, token, mass));
-      }
+    raced_mass_ = tiles[kRaces];
+
+    const Prefix prefix(last);
+    const int first = index_in(select(tiles, own_race())) * kTileSize;
+    const int end = own_race() < races ? std::min(first + kTileSize, tiles_.reader.size()) : 0;
+    Rank leader = 0;
+    MOEGRAPH_NO_UNROLL
+    for (int token = first + crew_.thread() / kRaces; token < end;
+         token += crew_.threads() / kRaces) {
+      const float logit = tiles_.at(token);
+      const Mass mass = prefix.holds(logit, token) ? softmax_.mass(logit) : 0;
+      leader = std::max(leader, entry_of(noise, Noise::kToken, own_race(), token, mass));
     }
-    winners = crew_.max(winners);
+    const int token = index_in(select(crew_.reduce<kRaces>(by_race<kRaces>(leader)), own_race()));
+    const Rank winner = own_race() < races ? rank_of(key_of(tiles_.at(token)), token) : 0;
+    Candidates winners;
     MOEGRAPH_UNROLL
-    for (int race = 0; race < kRaces; ++race) {
-      const int token = index_in(winners[race]);
-      if (race < races) winners[race] = rank_of(key_of(tiles_.at(token)), token);
-    }
+    for (int race = 0; race < kRaces; ++race) winners[race] = __shfl_sync(kFullWarp, winner, race);
     return winners;
   }
 
   MOEGRAPH_DEVICE Rank first_within(const Candidates& candidates, Mass needed) {
-    Rank worst = candidates[0];
+    Candidates just_above;
     MOEGRAPH_UNROLL
-    for (int race = 1; race < kRaces; ++race) worst = std::min(worst, candidates[race]);
-    Crew::Words<kRaces> ahead{};
-    tiles_.for_each_in(Prefix(worst), [&](int token, float logit) {
-      const Rank rank = rank_of(key_of(logit), token);
-      const Mass mass = softmax_.mass(logit);
-      MOEGRAPH_UNROLL
-      for (int race = 0; race < kRaces; ++race) ahead[race] += rank > candidates[race] ? mass : 0;
-    });
-    ahead = crew_.sum(ahead);
-    Rank accepted = 0;
-    MOEGRAPH_UNROLL
-    for (int race = kRaces - 1; race >= 0; --race)
-      accepted = ahead[race] < needed ? candidates[race] : accepted;
-    return accepted;
+    for (int race = 0; race < kRaces; ++race) just_above[race] = candidates[race] + 1;
+    const Rank own = select(candidates, own_race());
+    const auto ahead = crew_.reduce<0>(own_masses(tiles_, softmax_, just_above));
+    const unsigned within = __ballot_sync(kFullWarp, select(ahead, own_race()) < needed);
+    return within != 0 ? __shfl_sync(kFullWarp, own, lowest_bit(within)) : 0;
   }
 
-  MOEGRAPH_DEVICE void write_filtered(Rank last) const {
-    const Prefix prefix(last);
-    MOEGRAPH_NO_UNROLL
-    for (std::int64_t i = crew_.thread(); i < p_.columns; i += crew_.threads()) {
-      const auto token = static_cast<int>(i);
-      const float value = i < p_.vocabulary ? logit(token) : -kInfinity;
-      *p_.filtered.address<T>(tiles_.row, i) =
-          stored_logit<T>(prefix.holds(value, token) ? value : -kInfinity);
-    }
-  }
+  MOEGRAPH_DEVICE void write_filtered(Rank last) const { write_filtered_runs(tiles_, last); }
 
  private:
+  struct OwnSummary {
+    RunPeaks peaks;
+    bool non_finite;
+  };
+
+  MOEGRAPH_DEVICE static SampleShared& shared() {
+    return *reinterpret_cast<SampleShared*>(shared_memory());
+  }
+
+  MOEGRAPH_OUT_OF_LINE static OwnSummary own_summary(Tiles tiles) {
+    const Summary summary = tiles.summarize();
+    return {tiles.peaks, summary.non_finite()};
+  }
+
+  MOEGRAPH_OUT_OF_LINE static Mass own_mass(Tiles tiles, Softmax softmax, Rank last) {
+    return own_masses(tiles, softmax, std::array{last})[0];
+  }
+
+  MOEGRAPH_OUT_OF_LINE static Rank select_cut(Tiles tiles, Cluster cluster, Softmax softmax,
+                                              bool by_mass, Rank last, std::uint64_t needed) {
+    return radix_select(cluster, tiles, shared().histogram, last, needed,
+                        [&](float logit) { return by_mass ? softmax.mass(logit) : 1; });
+  }
+
+  // This lane's entry in the place of its race, and `extra` after the races.
+  template <int N>
+  MOEGRAPH_DEVICE static std::array<Rank, N> by_race(Rank entry, std::uint64_t extra = 0) {
+    std::array<Rank, N> words;
+    MOEGRAPH_UNROLL
+    for (int i = 0; i < N; ++i) words[i] = i == kRaces ? extra : (i == own_race() ? entry : 0);
+    return words;
+  }
+
   // A rank that k tokens reach, and few more: the threads of one index form a group, and a value
   // that k groups' peaks reach is found bit by bit.
   MOEGRAPH_DEVICE Rank bound_for(int k) const {
     Key group_peak = 0;
-    for (int block = 0; block < crew_.cluster.size; ++block) {
-      group_peak = std::max(group_peak, *crew_.cluster.peer(&shared_.peaks[thread_id()], block));
+    MOEGRAPH_UNROLL
+    for (int block = 0; block < kMaxClusterSize; ++block) {
+      const int peer = block < crew_.cluster.size ? block : 0;  // no branch between the loads
+      group_peak = std::max(group_peak, *crew_.cluster.peer(&shared().peaks[thread_id()], peer));
     }
+    // 16-bit logits have nothing in the 13 low bits to tell ties apart by.
+    const bool narrow = !tiles_.reader.holds(DType::kFloat32) && !tiles_.adjusts;
+    const Key last_bit = narrow ? 1U << 13 : 1U;
+    const Key peak = key_of(softmax_.peak);
     Key bound = 0;
     MOEGRAPH_NO_UNROLL
-    for (Key bit = kKeySign; bit != 0; bit >>= 1) {
+    for (Key bit = kKeySign; bit >= last_bit; bit >>= 1) {
+      if ((bound | bit) > peak) continue;
       const int reach = __syncthreads_count(group_peak >= (bound | bit) ? 1 : 0);
       if (reach < k) continue;
       bound |= bit;
@@ -163,57 +185,12 @@ class DeviceRow {
     return std::max(rank_of(bound, kLastIndex), Rank{kLastFinite});
   }
 
-  // Returns the size of the prefix, all of which was gathered if the first block has a thread for
-  // each.
-  MOEGRAPH_DEVICE int gather(Rank last, int attempt) {
-    Gathered& gathered = *crew_.cluster.peer(&shared_.gathered, 0);
-    tiles_.revisit(Prefix(last), own_peak_, [&](int token, float logit) {
-      const int slot = atomicAdd(&gathered.sizes[attempt], 1);
-      if (slot >= block_size()) return;
-      gathered.ranks[slot] = rank_of(key_of(logit), token);
-      gathered.masses[slot] = softmax_.mass(logit);
-    });
-    crew_.cluster.sync();
-    return gathered.sizes[attempt];
-  }
-
-  // A warp sums a tile and leaves it with one lane, so noise is made for 32 tiles at once.
-  MOEGRAPH_DEVICE Candidates race_tiles(const Prefix& prefix, int races, const Noise& noise) {
-    Candidates leaders{};
-    Mass held_mass = 0;
-    int held_tile = 0;
-    int turn = 0;
-    raced_mass_ = 0;
-    tiles_.template for_each_run<1>([&](int token, const LaneLogits& run) {
-      Mass own = 0;
-      MOEGRAPH_UNROLL
-      for (int i = 0; i < kTokensPerLane; ++i)
-        own += prefix.holds(run[i], token + i) ? softmax_.mass(run[i]) : 0;
-      raced_mass_ += own;
-      const Mass mass = warp_sum(own);
-      const int tile = token / kTileSize;
-      if (turn == lane_id()) {
-        held_mass = mass;
-        held_tile = tile;
-      }
-      turn = (turn + 1) % kWarpSize;
-      if (turn != 0 && tile + tiles_.step < tiles_.count()) return;
-      enter_tile(leaders, races, noise, held_tile, held_mass);
-      held_mass = 0;
-    });
-    return leaders;
-  }
-
-  const SampleParams& p_;
-
-  SampleShared& shared_;
   Crew crew_;
-  Tiles<T> tiles_;
-  float own_peak_ = -kInfinity;
+  Tiles tiles_;
   int attempts_ = 0;
   Softmax softmax_{};
   Rank raced_last_ = 0;  // a race sums its prefix on the way, and top-p often asks for that next
-  Mass raced_mass_ = 0;  // this thread's share
+  Mass raced_mass_ = 0;
 };
 
 }  // namespace moegraph::detail

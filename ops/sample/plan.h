@@ -9,11 +9,11 @@
 
 namespace moegraph::detail {
 
-// With 512, a thread would have 128 registers, and the float32 kernel would spill on sm_100.
+// With 512, a thread would have 128 registers, and the kernel would spill on sm_120.
 inline constexpr int kSampleMaxThreads = 384;
 inline constexpr int kSampleMaxWarps = kSampleMaxThreads / kWarpSize;
 
-inline constexpr int kSampleSharedBytes = 25 * 1024;
+inline constexpr int kSampleSharedBytes = 29 * 1024;
 
 // A row spreads over a cluster while multiprocessors would otherwise idle.
 inline LaunchShape plan_sample(std::int64_t rows, int vocabulary, const GpuTraits& gpu,
@@ -24,7 +24,7 @@ inline LaunchShape plan_sample(std::int64_t rows, int vocabulary, const GpuTrait
     blocks *= 2;
   }
   return {.blocks = rows * blocks,
-          .threads = std::min(round_up(vocabulary, kWarpSize), kSampleMaxThreads),
+          .threads = std::min(round_up(vocabulary, kWarpSize), tuning.sample_threads),
           .shared_bytes = kSampleSharedBytes,
           .cluster_size = blocks};
 }

@@ -27,6 +27,20 @@ inline constexpr int kMaxShortlist = 256;
 
 inline constexpr Mass kAllMass = ~Mass{0};
 
+// Read before the logits, so that a GPU waits for all of them once and not for each in turn.
+struct RowSettings {
+  float temperature, top_p, min_p;
+  std::int64_t seed, position, top_k;
+
+  MOEGRAPH_HD RowSettings(const SampleParams& p, std::int64_t row)
+      : temperature(p.temperature(row)),
+        top_p(p.top_p(row)),
+        min_p(p.min_p(row)),
+        seed(p.seeds(row)),
+        position(p.positions(row)),
+        top_k(p.top_k(row)) {}
+};
+
 // One row's settings, with every value that a tensor can hold given its meaning.
 struct RowFilters {
   bool greedy;
@@ -37,17 +51,17 @@ struct RowFilters {
   Rank min_p_last = kLastFinite;
   Softmax softmax{};
 
-  MOEGRAPH_HD RowFilters(const SampleParams& p, std::int64_t row, float peak)
-      : top_p(p.top_p(row)), top_p_over(p.top_p_over) {
-    const std::int64_t k = p.top_k(row);
-    const float requested = p.temperature(row);
+  MOEGRAPH_HD RowFilters(const SampleParams& p, const RowSettings& settings, float peak)
+      : top_p(settings.top_p), top_p_over(p.top_p_over) {
+    const std::int64_t k = settings.top_k;
+    const float requested = settings.temperature;
     top_k = k > 0 && k < p.vocabulary ? static_cast<int>(k) : 0;
     has_top_p = top_p < 1.0F;
     greedy = is_nan(requested) || requested < 1e-5F || top_k == 1 || top_p <= 0.0F;
     const float temperature = greedy ? 1.0F : fminf(requested, 1e30F);
     softmax = {peak, 1.0F / temperature};
 
-    const float min_p = p.min_p(row);
+    const float min_p = settings.min_p;
     if (min_p > 0.0F)
       min_p_last =
           last_at_or_above(double{peak} + double{temperature} * log_positive(fminf(min_p, 1.0F)));
@@ -118,12 +132,12 @@ MOEGRAPH_DEVICE int draw(Row& row, const RowFilters& filters, Noise noise) {
     const Candidates candidates = row.race(last, exact ? 1 : kRaces, noise);
     if (exact) return index_in(candidates[0]);
     const Mass needed = filters.needed(row.mass(filters.base_last(by_count)));
-    const Rank accepted = row.first_within(candidates, needed);
-    if (accepted != 0) return index_in(accepted);
-    // The cut lies above every rejected candidate.
+    // If all are rejected, the cut lies above them. Taken early, this frees their registers.
     MOEGRAPH_UNROLL
     for (int race = 0; race < kRaces; ++race)
       last = candidates[race] > last ? candidates[race] : last;
+    const Rank accepted = row.first_within(candidates, needed);
+    if (accepted != 0) return index_in(accepted);
     last = row.last_by_mass(needed, last);
   }
 }
@@ -148,33 +162,32 @@ MOEGRAPH_DEVICE float log_probability(Row& row, const SampleParams& p, int token
 template <class Row>
 MOEGRAPH_DEVICE void sample_row(Row& row, const SampleParams& p, std::int64_t index) {
   constexpr Rank kNothing = rank_of(kNanKey, 0);  // as a Prefix, it holds no value
+  const RowSettings settings(p, index);
   const bool padded = !p.filtered && p.mask.padded(index);
   const bool scored = p.logprobs.data != nullptr;
   const Summary summary = padded ? Summary{} : row.summarize(p.adjusts());
   if (!p.filtered && row.is_writer()) {
     p.status(index) = padded ? Status::kPadded : summary.status();
   }
-  Rank last = kNothing;
-  int token = 0;
-  float logprob = 0.0F;
-  if (summary.status() != Status::kEmpty) {
-    const RowFilters filters(p, index, summary.peak());
-    row.set_softmax(filters.softmax);
-    if (!p.filtered) {
-      token = draw(row, filters,
-                   {static_cast<std::uint64_t>(p.seeds(index)),
-                    static_cast<std::uint64_t>(p.positions(index))});
-    }
-    if (p.filtered || (scored && p.logprobs_of == LogprobsOf::kProcessed))
-      last = last_kept(row, filters);
-    if (scored) logprob = log_probability(row, p, token, summary, filters.softmax, last);
-  }
-  if (p.filtered) {
-    row.write_filtered(last);
-  } else if (row.is_writer()) {
+  const auto write_sample = [&](int token, float logprob) {
+    if (!row.is_writer()) return;
     p.tokens(index) = token;
     if (scored) p.logprobs(index) = logprob;
+  };
+  if (summary.status() == Status::kEmpty) {
+    return p.filtered ? row.write_filtered(kNothing) : write_sample(0, 0.0F);
   }
+
+  const RowFilters filters(p, settings, summary.peak());
+  row.set_softmax(filters.softmax);
+  const Noise noise{static_cast<std::uint64_t>(settings.seed),
+                    static_cast<std::uint64_t>(settings.position)};
+  const int token = p.filtered ? 0 : draw(row, filters, noise);
+  const bool needs_last = p.filtered || (scored && p.logprobs_of == LogprobsOf::kProcessed);
+  const Rank last = needs_last ? last_kept(row, filters) : kNothing;
+  if (p.filtered) return row.write_filtered(last);
+  write_sample(token,
+               scored ? log_probability(row, p, token, summary, filters.softmax, last) : 0.0F);
 }
 
 }  // namespace moegraph::detail

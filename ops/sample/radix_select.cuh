@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 
+#include "sample/plan.h"
 #include "sample/tiles.cuh"
 
 namespace moegraph::detail {
@@ -15,6 +16,7 @@ struct RadixHistogram {
   // In halves, since shared memory adds 32 bits natively and 64 by a contended loop.
   std::array<unsigned, kBins> low, high;
   std::array<std::uint64_t, kSampleMaxWarps> scan;
+  std::uint64_t crossing_digit, still_needed;
 
   MOEGRAPH_DEVICE void clear() {
     MOEGRAPH_NO_UNROLL
@@ -42,8 +44,8 @@ struct RadixHistogram {
 
 // The first rank at which the weights, from the best token on, sum to `needed`; `last` if its
 // prefix weighs less. Five passes, whatever the logits are.
-template <class T, class Weight>
-MOEGRAPH_DEVICE Rank radix_select(Crew& crew, const Tiles<T>& tiles, RadixHistogram& histogram,
+template <class Weight>
+MOEGRAPH_DEVICE Rank radix_select(Cluster cluster, const Tiles& tiles, RadixHistogram& histogram,
                                   Rank last, std::uint64_t needed, const Weight& weight_of) {
   constexpr int kBits = RadixHistogram::kDigitBits;
   constexpr int kBins = RadixHistogram::kBins;
@@ -61,24 +63,25 @@ MOEGRAPH_DEVICE Rank radix_select(Crew& crew, const Tiles<T>& tiles, RadixHistog
                         if (digits >> kBits == found)
                           histogram.add(static_cast<int>(~digits % kBins), weight_of(logit));
                       });
-    crew.cluster.sync();
+    cluster.sync();
 
+    if (thread_id() == 0) histogram.still_needed = 0;
     std::uint64_t own = 0;
     MOEGRAPH_NO_UNROLL
-    for (int bin = begin; bin < end; ++bin) own += histogram.over(crew.cluster, bin);
+    for (int bin = begin; bin < end; ++bin) own += histogram.over(cluster, bin);
     std::uint64_t ahead = block_exclusive_sum(own, histogram.scan.data()).before;
-    Crew::Words<2> crossing{};  // the digit, and what is still needed within it
     MOEGRAPH_NO_UNROLL
     for (int bin = begin; ahead < needed && needed - ahead <= own; ++bin) {
-      crossing = {static_cast<std::uint64_t>(kBins - 1 - bin), needed - ahead};
-      const std::uint64_t weight = histogram.over(crew.cluster, bin);
+      histogram.crossing_digit = static_cast<std::uint64_t>(kBins - 1 - bin);
+      histogram.still_needed = needed - ahead;
+      const std::uint64_t weight = histogram.over(cluster, bin);
       ahead += weight;
       own -= weight;
     }
-    crossing = crew.max(crossing);
-    if (crossing[1] == 0) return last;
-    found = found << kBits | crossing[0];
-    needed = crossing[1];
+    cluster.sync();  // each block found the same crossing, and none reads the others any more
+    if (histogram.still_needed == 0) return last;
+    found = found << kBits | histogram.crossing_digit;
+    needed = histogram.still_needed;
   }
   return found;
 }

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "sample/crew.cuh"
+#include "sample/masses.cuh"
 
 namespace moegraph::detail {
 
@@ -10,46 +11,58 @@ namespace moegraph::detail {
 // computed from them depends on it.
 struct Gathered {
   std::array<Rank, kSampleMaxThreads> ranks;
-  std::array<Mass, kSampleMaxThreads> masses;
   // One for each attempt, so that none is cleared while in use: two for the draw, and two for
   // its log-probability.
   std::array<int, 4> sizes;
 };
 
-// The k best of the gathered tokens, one a thread of the first block.
+// The k best of the gathered tokens, one a thread. Each block of a cluster works on a copy of its
+// own, since its barriers are much cheaper than the cluster's.
 class DeviceShortlist {
  public:
-  MOEGRAPH_DEVICE DeviceShortlist(Crew& crew, const Gathered& gathered, int size, int k)
-      : crew_(crew) {
-    if (crew.thread() >= size) return;
-    const Rank own = gathered.ranks[thread_id()];
+  struct alignas(16) Entry {
+    Rank rank;
+    Mass mass;
+  };
+  struct Shared {
+    std::array<Entry, kSampleMaxThreads> entries;
+    Crew::Shared block;
+  };
+
+  // The first `size` threads each bring a rank.
+  MOEGRAPH_DEVICE DeviceShortlist(Shared& shared, const Softmax& softmax, Rank rank, int size,
+                                  int k)
+      : block_(Cluster{1}, shared.block) {
+    const bool listed = thread_id() < size;
+    const Entry own{rank, listed ? softmax.mass_of_capped(value_of(key_in(rank))) : 0};
+    shared.entries[thread_id()] = own;
+    __syncthreads();
+    if (!listed) return;
     int place = 0;
-    for (int other = 0; other < size; ++other) {
-      const bool better = gathered.ranks[other] > own;
-      place += better ? 1 : 0;
-      ahead_ += better ? gathered.masses[other] : 0;
+    for (int i = 0; i < size; ++i) {
+      const Entry other = shared.entries[i];
+      if (other.rank <= rank) continue;
+      ++place;
+      ahead_ += other.mass;
     }
-    if (place >= k) return;
-    rank_ = own;
-    mass_ = gathered.masses[thread_id()];
+    if (place < k) own_ = own;
   }
 
-  MOEGRAPH_DEVICE Mass mass(Rank last) { return crew_.sum(rank_ >= last ? mass_ : 0); }
+  MOEGRAPH_DEVICE Mass mass(Rank last) { return block_.sum(own_.rank >= last ? own_.mass : 0); }
 
   MOEGRAPH_DEVICE void keep(Mass needed, Rank last) {
-    if (ahead_ >= needed || rank_ < last) rank_ = mass_ = 0;
+    if (ahead_ >= needed || own_.rank < last) own_ = {};
   }
 
-  MOEGRAPH_DEVICE Rank last() { return ~crew_.max(rank_ != 0 ? ~rank_ : 0); }
+  MOEGRAPH_DEVICE Rank last() { return ~block_.max(own_.rank != 0 ? ~own_.rank : 0); }
 
   MOEGRAPH_DEVICE int race(const Noise& noise) {
-    return index_in(crew_.max(token_entry(0, noise, index_in(rank_), mass_)));
+    return index_in(block_.max(entry_of(noise, Noise::kToken, 0, index_in(own_.rank), own_.mass)));
   }
 
  private:
-  Crew& crew_;
-  Rank rank_ = 0;  // 0 without an entry
-  Mass mass_ = 0;
+  Crew block_;
+  Entry own_{};  // zeros without an entry
   Mass ahead_ = 0;
 };
 

@@ -10,6 +10,7 @@
 #include <numeric>
 #include <optional>
 #include <random>
+#include <span>
 #include <vector>
 
 #include "fibers.h"
@@ -57,9 +58,13 @@ struct Block {
   GuardedMemory shared;
   bool started = false;
   int votes = 0;  // at its last barrier
+  int barriers_passed = 0;
   Barrier barrier;
   std::array<Barrier, 32> warp_barriers;
 };
+
+Counts tally;
+std::span<const std::byte> watched;
 
 class Grid;
 Grid* running = nullptr;
@@ -88,6 +93,9 @@ class Grid {
       run_cluster(cluster);
     }
     end_.depart();
+    ++tally.launches;
+    tally.block_barriers += most_block_barriers_;
+    tally.cluster_barriers += most_cluster_barriers_;
   }
 
   // The rest of the public part is for the running thread.
@@ -142,10 +150,13 @@ class Grid {
     while (std::ssize(blocks_) < shape_.cluster_size) blocks_.emplace_back(shape_.shared_bytes);
     for (Block& block : blocks_) {
       block.started = false;
+      block.barriers_passed = 0;
       if (has_peers()) block.shared.close();
     }
     std::optional<Stop> stop;
+    int barriers = 0;
     do {
+      most_cluster_barriers_ = std::max(most_cluster_barriers_, barriers++);
       stop.reset();
       for (const int rank : shuffled(shape_.cluster_size)) {
         rank_ = rank;
@@ -165,7 +176,9 @@ class Grid {
       start_.arrive();
     }
     Stop stop = run_warps(block);
-    while (stop.kind == Stop::kBlock) stop = run_warps(block);
+    for (; stop.kind == Stop::kBlock; stop = run_warps(block)) {
+      most_block_barriers_ = std::max(most_block_barriers_, ++block.barriers_passed);
+    }
     if (stop.kind == Stop::kExit) {
       if (!block.shared.margins_intact()) fault("a write outside the block's shared memory");
       if (has_peers()) block.shared.close();
@@ -221,6 +234,8 @@ class Grid {
   MeetingPoint start_;
   MeetingPoint end_;
   std::unique_ptr<Barrier> cluster_barrier_ = std::make_unique<Barrier>();
+  int most_block_barriers_ = 0;
+  int most_cluster_barriers_ = 0;
   int fiber_sets_ = 1;
   int fiber_set_ = 0;
   int rank_ = 0;
@@ -251,6 +266,13 @@ void run_grid(const detail::LaunchShape& shape, const Kernel& kernel) {
   grid->run();
   running = nullptr;
 }
+
+void watch(const void* begin, std::size_t bytes) {
+  watched = {static_cast<const std::byte*>(begin), bytes};
+  tally = {};
+}
+
+Counts counts() { return tally; }
 
 std::uint64_t schedule_seed() {
   const char* text = std::getenv("MOEGRAPH_EMULATOR_SEED");  // NOLINT(concurrency-mt-unsafe)
@@ -288,6 +310,14 @@ void* map_shared(const void* local, unsigned rank) {
 }
 
 }  // namespace moegraph::emulator
+
+void moegraph::detail::note_read(const void* address, std::size_t bytes) {
+  const auto offset = reinterpret_cast<std::uintptr_t>(address) -
+                      reinterpret_cast<std::uintptr_t>(emulator::watched.data());
+  if (offset >= emulator::watched.size()) return;
+  emulator::tally.bytes_read += static_cast<std::int64_t>(bytes);
+  emulator::tally.loads += static_cast<std::int64_t>(ceil_div<std::size_t>(bytes, 16));
+}
 
 std::byte* moegraph::detail::shared_memory() {
   return emulator::running->own_block().shared.bytes().data();

@@ -51,6 +51,31 @@ TEST(Math, LogIsWithinOneAndAHalfUlps) {
   EXPECT_EQ(detail::log_positive(1), 0);
 }
 
+TEST(Math, SigmoidsQuotientIsCorrectlyRounded) {
+  const auto differs = [](float numerator, float decay) {
+    return detail::sigmoid_quotient(numerator, 1 + decay) != numerator / (1 + decay) ? 1 : 0;
+  };
+  // Every decay from 1/2 up, where rounding is hardest, and a spread of the rest.
+  int wrong = differs(0, 0) + differs(1, 0);
+  for (auto bits = detail::bits_of(0x1p-126F); bits <= detail::bits_of(1);) {
+    const float decay = detail::float_of(bits);
+    wrong += differs(1, decay) + differs(decay, decay);
+    bits += decay < 0x1p-24F ? 4096 : (decay < 0x1p-1F ? 64 : 1);
+  }
+  EXPECT_EQ(wrong, 0);
+  for (const float x : {0.0F, -0.0F, 3.0F, -90.0F, kInf, -kInf, kNaN}) {
+    EXPECT_EQ(bits_of({detail::sigmoid_by_fma(x)}), bits_of({detail::sigmoid(x)})) << x;
+  }
+}
+
+TEST(Math, MassIsTheScaledWeightRoundedDown) {
+  const detail::Softmax softmax{0};
+  for (auto bits = detail::bits_of(-0.0F); bits < ~0U - 1009; bits += 1009) {
+    const float x = detail::float_of(bits);
+    ASSERT_EQ(softmax.mass(x), static_cast<detail::Mass>(softmax.weight(x) * 0x1p42F)) << x;
+  }
+}
+
 TEST(Math, ScoresAreWithinThreeUlps) {
   const auto sigmoid = [](double x) { return 1 / (1 + std::exp(-x)); };
   const auto sqrt_softplus = [](double x) {

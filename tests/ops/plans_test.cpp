@@ -3,6 +3,7 @@
 #include "ops/adjusted_calls.h"
 #include "ops/verify.h"
 #include "support/backend_test.h"
+#include "support/overridden_thresholds.h"
 #include "tuning.h"
 
 namespace moegraph::test {
@@ -47,6 +48,16 @@ TEST_P(Plans, OfGate) {
   const auto check = [&](const GateProblem& problem) { verify(*this, problem); };
   for (const int experts : kExpertCounts) for_each_gating(9, experts, check);
   for_each_gating(kTuning.gate_warp_per_row_up_to + 1, 16, check);
+}
+
+// Tournaments of 4, 8 and 16 lanes.
+TEST_P(Plans, OfLargeBatches) {
+  const OverriddenThresholds overridden({{"gate_warp_per_row_up_to", 0}});
+  for (const int experts : {128, 256, 512}) {
+    for_each_gating(11, experts, [&](const GateProblem& problem) { verify(*this, problem); });
+    const GateProblem problem = GateProblem::random(random, 11, experts, 4);
+    verify_route(*this, problem, alignment_for(random, problem));
+  }
 }
 
 TEST_P(Plans, OfAlign) {

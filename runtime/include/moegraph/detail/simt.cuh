@@ -30,14 +30,24 @@ MOEGRAPH_DEVICE std::byte* shared_memory() {
 }
 #else
 std::byte* shared_memory();
+void note_read(const void* address, std::size_t bytes);
 #endif
+
+// A plain load. Logits go through it, so that the emulator can count the passes over them.
+template <class T>
+MOEGRAPH_DEVICE T read_input(const T* address) {
+#ifndef __CUDACC__
+  note_read(address, sizeof(T));
+#endif
+  return *address;
+}
 
 MOEGRAPH_DEVICE int thread_id() { return static_cast<int>(threadIdx.x); }
 MOEGRAPH_DEVICE int block_id() { return static_cast<int>(blockIdx.x); }
 MOEGRAPH_DEVICE int block_size() { return static_cast<int>(blockDim.x); }
-MOEGRAPH_DEVICE int lane_id() { return thread_id() % kWarpSize; }
-MOEGRAPH_DEVICE int warp_id() { return thread_id() / kWarpSize; }
-MOEGRAPH_DEVICE int block_warps() { return block_size() / kWarpSize; }
+MOEGRAPH_DEVICE int lane_id() { return static_cast<int>(threadIdx.x % kWarpSize); }
+MOEGRAPH_DEVICE int warp_id() { return static_cast<int>(threadIdx.x / kWarpSize); }
+MOEGRAPH_DEVICE int block_warps() { return static_cast<int>(blockDim.x / kWarpSize); }
 MOEGRAPH_DEVICE std::int64_t grid_thread_id() {
   return std::int64_t{block_id()} * block_size() + thread_id();
 }
@@ -60,15 +70,17 @@ MOEGRAPH_DEVICE std::uint64_t warp_max(std::uint64_t value) {
   return std::uint64_t{top} << 32 | warp_max(high == top ? static_cast<std::uint32_t>(value) : 0U);
 }
 
+// Values have `Bits` bits at most.
+template <int Bits = 64>
 MOEGRAPH_DEVICE std::uint64_t warp_sum(std::uint64_t value, int width = kWarpSize) {
   if (width < kWarpSize) {
     for (int step = 1; step < width; step *= 2) value += __shfl_xor_sync(kFullWarp, value, step);
     return value;
   }
-  constexpr int kLimbBits = 22;  // three cover 64 bits, and 32 of one cannot overflow
+  constexpr int kLimbBits = 27;  // 32 of them cannot overflow
   std::uint64_t sum = 0;
   MOEGRAPH_UNROLL
-  for (int shift = 0; shift < 64; shift += kLimbBits) {
+  for (int shift = 0; shift < Bits; shift += kLimbBits) {
     const auto limb = static_cast<std::uint32_t>(value >> shift) & ((1U << kLimbBits) - 1);
     sum += std::uint64_t{__reduce_add_sync(kFullWarp, limb)} << shift;
   }

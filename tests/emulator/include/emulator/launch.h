@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 
@@ -17,5 +18,19 @@ std::int64_t grids_run();
 
 // How many calls have allocated, freed, or waited for a device.
 std::int64_t blocking_calls();
+
+// What the grids have done that costs time on a GPU, whatever its speed.
+struct Counts {
+  std::int64_t launches = 0;
+  // For each launch, those of the block that passed the most; summed over launches.
+  std::int64_t block_barriers = 0;
+  std::int64_t cluster_barriers = 0;
+  std::int64_t bytes_read = 0;  // of the watched memory, through detail::read_input
+  std::int64_t loads = 0;       // that read them; one of over 16 bytes counts as several
+};
+
+// Both are for times when no stream has work pending. The first also starts the counts anew.
+void watch(const void* begin, std::size_t bytes);
+Counts counts();
 
 }  // namespace moegraph::emulator

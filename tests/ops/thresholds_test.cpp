@@ -1,0 +1,109 @@
+// A sweep may give any threshold any of its candidates.
+
+#include <algorithm>
+#include <set>
+
+#include "ops/verify.h"
+#include "route/plan.h"
+#include "support/backend_test.h"
+#include "support/overridden_thresholds.h"
+
+namespace moegraph::test {
+namespace {
+
+using detail::PlanQuery;
+
+class Thresholds : public BackendTest {
+ protected:
+  // Calls `check` once for each plan that the candidates give. Only a threshold that names the
+  // operation may move it.
+  template <class Check>
+  void for_each_plan(const PlanQuery& query, const Check& check) {
+    std::set<std::string> plans{describe_plan(query, traits())};
+    check();
+    for (const detail::Threshold& threshold : detail::thresholds()) {
+      for (const int value : threshold.candidates) {
+        const OverriddenThresholds overridden({{threshold.name, value}});
+        const std::string plan = describe_plan(query, traits());
+        if (!plans.insert(plan).second) continue;
+        SCOPED_TRACE(plan);
+        EXPECT_THAT(threshold.operations, testing::Contains(query.operation));
+        check();
+      }
+    }
+    EXPECT_GE(plans.size(), 3);
+  }
+
+  detail::GpuTraits traits() const {
+    if constexpr (detail::kWithCuda) return detail::gpu_traits(device().index);
+    return {};
+  }
+
+  Random random{5};
+};
+MOEGRAPH_TEST_ON_GPUS(Thresholds);
+
+TEST_P(Thresholds, LeaveTheGateAlone) {
+  const GateProblem problem = GateProblem::random(random, 37, 256, 8);
+  for_each_plan({"gate", 37, 256}, [&] { verify(*this, problem); });
+}
+
+TEST_P(Thresholds, LeaveTheAlignmentAlone) {
+  const AlignProblem problem = AlignProblem::random(random, 1100, 40, 8);
+  for_each_plan({"align", 1100, 40}, [&] { verify(*this, problem); });
+}
+
+TEST_P(Thresholds, LeaveTheRouteAlone) {
+  for (const int rows : {21, 150}) {
+    const GateProblem problem = GateProblem::random(random, rows, 128, 8);
+    const AlignProblem aligning = alignment_for(random, problem);
+    for_each_plan({"route", rows, 128}, [&] { verify_route(*this, problem, aligning); });
+  }
+}
+
+TEST_P(Thresholds, LeaveTheSamplesAlone) {
+  const SampleProblem problem = SampleProblem::random(random, 8, 17000);
+  for_each_plan({"sample", 8, 17000}, [&] { verify(*this, problem); });
+}
+
+// The plans of large batches, on few enough rows to try every kind of option.
+TEST_P(Thresholds, FewLanesARowGateLikeAWarp) {
+  const OverriddenThresholds overridden({{"gate_warp_per_row_up_to", 0}});
+  for (const int experts : {8, 60, 64, 65, 128, 160, 256, 384, 509, 512}) {
+    for (int repeat = 0; repeat < 12; ++repeat) {
+      const int groups = experts % 32 == 0 ? pick(random, std::array{1, 2, experts / 32}) : 1;
+      const int top_groups = random.integer(1, groups);
+      const int k =
+          random.integer(1, std::min(repeat % 2 == 0 ? 8 : 64, experts / groups * top_groups));
+      GateProblem problem = GateProblem::random(random, 19, experts, k);
+      problem.settings.groups = groups;
+      problem.settings.top_groups = top_groups;
+      if (random.chance(0.3)) problem.settings.group_score = GroupScore::kMax;
+      if (random.chance(0.2)) problem.settings.bias = hostile_logits(random, 1, experts);
+      verify(*this, problem);
+    }
+  }
+}
+
+// A plan's blocks each leave a row of counts. The sampler and the gate have no workspace.
+TEST(Workspace, HoldsEveryPlanOfTheGridInAMebibyte) {
+  detail::RouteParams p{};
+  p.gate.groups = 1;
+  p.gate.k = p.align.k = 8;
+  for (const int experts : {8, 128, 256, 384, 2047, 4096}) {
+    const std::int64_t words = align_workspace_size(experts);
+    EXPECT_LE(words * 4, 1 << 20);
+    p.gate.experts = p.align.experts = experts;
+    for (int rows = 1; rows <= 1 << 20; rows *= 2) {
+      p.gate.rows = p.align.rows = rows;
+      p.align.sorted_size = align_capacity(p.align.pairs(), experts, 128, false);
+      for (const detail::GpuTraits gpu : {detail::kH100, {108, 1}}) {
+        EXPECT_LE(plan_route(p, gpu, {}).align.chunks() * p.align.columns(), words);
+        EXPECT_LE(plan_align(p.align, gpu, {}).chunks() * p.align.columns(), words);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace moegraph::test
