@@ -15,7 +15,7 @@ CXX_FILES = $(shell find $(SOURCE_FOLDERS) -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-engines soak lint lint-quick tidy format gpu-bundle gpu-rehearsal clean configure module
+.PHONY: demo test test-engines soak readings lint lint-quick tidy format gpu-bundle gpu-rehearsal clean configure module
 .DEFAULT_GOAL := module
 .NOTPARALLEL:
 
@@ -46,6 +46,11 @@ build/engines/%/installed: pyproject.toml | $(BIN)/uv
 soak: configure
 	$(BIN)/cmake --build --preset $(PRESET) --parallel $(JOBS) --target moegraph_soak
 	MOEGRAPH_SOAK_MINUTES=$(MINUTES) MOEGRAPH_SOAK_SEED=$(SEED) $(BUILD)/tests/moegraph_soak
+
+readings: configure
+	$(BIN)/python tests/emulator/read_kernels.py $(ARGS)
+	$(BIN)/cmake --build --preset $(PRESET) --parallel $(JOBS) --target moegraph_tests_emulated
+	$(BUILD)/tests/moegraph_tests_emulated --gtest_filter='Counts.*' --gtest_brief=1
 
 lint: lint-quick tidy
 

@@ -30,7 +30,8 @@ list(REMOVE_ITEM test_cuda_sources ${kernels})
 moegraph_emulate(moegraph_emulated_kernels ${kernels})
 moegraph_emulate(moegraph_emulated_tests
   ${test_cuda_sources} ../runtime/gpu_support_test.cu
-  kernel_checks_test.cu runtime_rules_test.cu)
+  counts_test.cpp kernel_checks_test.cu runtime_rules_test.cu)
+target_link_libraries(moegraph_emulated_tests PRIVATE fmt::fmt-header-only)
 target_compile_options(moegraph_emulated_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 # x86 forgives a misaligned access and a GPU does not, so the compiler adds that check.
 foreach(objects moegraph_emulated_kernels moegraph_emulated_tests)
