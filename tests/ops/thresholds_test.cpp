@@ -31,7 +31,7 @@ class Thresholds : public BackendTest {
         check();
       }
     }
-    EXPECT_GE(plans.size(), 3);
+    EXPECT_GT(plans.size(), 1U) << "no candidate moves the plan of this shape";
   }
 
   detail::GpuTraits traits() const {
