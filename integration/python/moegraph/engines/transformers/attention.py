@@ -94,7 +94,7 @@ class Attention:
             output, _ = self._function(self._module, query, keys, values, slot.mask, **options)
             return torch.squeeze(output, 1)
         # The heads that share a key pass for its queries, so that no key is repeated.
-        grouped = query[:, :, 0].unflatten(1, (keys.shape[1], -1))
+        grouped = torch.unflatten(query[:, :, 0], 1, (keys.shape[1], -1))
         return functional.scaled_dot_product_attention(
             grouped, keys, values, slot.mask, scale=options.get("scaling")
         ).flatten(1, 2)

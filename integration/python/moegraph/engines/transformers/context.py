@@ -77,7 +77,7 @@ class Context:
     def begin(self, tokens: Tensor, position_ids: Tensor, padding: Tensor, cache: Cache) -> None:
         """`position_ids` are [batch, length], after an axis of their own in multimodal models."""
         self.shape = tokens.shape
-        self.cache = cache
+        self.cache: Any = cache
         self.position_ids = position_ids if position_ids.dim() == 2 else position_ids[0]
         arguments = {
             "config": self._decoder.config,
@@ -88,7 +88,7 @@ class Context:
             "position_ids": self.position_ids,
         }
         self.masks = {kind: _MAKERS[kind](**arguments) for kind in self._needed}
-        self.given = {
+        self.given: dict[str, Any] = {  # the mixers' arguments of these names
             **dict.fromkeys(CACHE_NAMES, cache),
             "position_ids": self.position_ids,
             "conv_mask": self.masks.get("recurrent"),
@@ -102,9 +102,9 @@ class Context:
             )
 
     def clear(self) -> None:
-        self.cache: Any = None
+        self.cache = None
         self.masks = {}
-        self.given: dict[str, Any] = {}  # the mixers' arguments of these names
+        self.given = {}
 
     def mask(self, kind: Any) -> Any:
         """The mask that `kind` stands for."""

@@ -59,7 +59,7 @@ def _longcat_matrices(experts: Any) -> Matrices:
 
 def _longcat(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """The experts past those with weights return their input."""
-    unchanged = (weights * (ids >= experts.num_routed_experts)).sum(1, keepdim=True)
+    unchanged: Tensor = (weights * (ids >= experts.num_routed_experts)).sum(1, keepdim=True)
     return run_experts(_longcat_matrices, experts, x, ids, weights) + (x * unchanged).to(x.dtype)
 
 

@@ -117,7 +117,7 @@ def _reconfigure(shadow: nn.Module) -> None:
     for module in shadow.modules():
         if hasattr(config := vars(module).get("config"), "_attn_implementation"):
             if id(config) not in copies:
-                ours = copy.copy(config)
+                ours: Any = copy.copy(config)
                 # The property would also set it in nested configs, which are the model's.
                 ours._attn_implementation_internal = IMPLEMENTATION
                 vars(ours).update(output_router_logits=False, return_dict=True)

@@ -30,7 +30,7 @@ class Slab:
     def __init__(self, span: int, memory: Tensor, shapes: list[tuple[int, ...]]) -> None:
         self.span = span
         self._memory = memory[: sum(map(math.prod, shapes))]
-        parts = self._memory.split([math.prod(shape) for shape in shapes])
+        parts = torch.split(self._memory, [math.prod(shape) for shape in shapes])
         views = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
         self._layers = list(zip(views[::2], views[1::2], strict=True))
         self._masks = {size: memory.new_empty(rows, 1, 1, size) for rows, _, size, _ in shapes}
@@ -92,7 +92,7 @@ class Slabs:
             return None
         span = max(SHORTEST_SPAN, 1 << length.bit_length())
         if (rows, span) not in self._slabs:
-            shapes = [
+            shapes: list[tuple[int, ...]] = [
                 (rows, states.shape[1], min(span, window or span), states.shape[3])
                 for layer, window in zip(cache.layers, windows, strict=True)
                 for states in (layer.keys, layer.values)
@@ -112,14 +112,19 @@ class Slabs:
         self._memory = None
 
 
+def _fits(kind: type, window: int | None) -> bool:
+    return kind is (DynamicLayer if window is None else DynamicSlidingWindowLayer)
+
+
 def _is_plain(cache: Any, windows: list[int | None], length: int) -> bool:
-    if type(cache) is not DynamicCache or len(cache.layers) != len(windows):
+    layers: list[Any] = cache.layers
+    if type(cache) is not DynamicCache or len(layers) != len(windows):
         return False
     return all(
-        type(layer) is (DynamicLayer if window is None else DynamicSlidingWindowLayer)
+        _fits(type(layer), window)
         and getattr(layer, "sliding_window", None) == window
         and layer.get_seq_length() == length
         and layer.keys.shape[2] == min(length, (window or length + 1) - 1)
-        and layer.keys.dtype == layer.values.dtype == cache.layers[0].keys.dtype
-        for layer, window in zip(cache.layers, windows, strict=True)
+        and layer.keys.dtype == layer.values.dtype == layers[0].keys.dtype
+        for layer, window in zip(layers, windows, strict=True)
     )

@@ -54,14 +54,14 @@ def _in_float32(router: Any) -> Any:
     return twin
 
 
-def _arguments(router: Any, method: Any) -> list[Tensor | None]:
+def _arguments(router: Any, method: Any) -> list[Tensor]:
     matrix = next(parameter for parameter in router.parameters() if parameter.dim() > 1)
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device="cpu").to(matrix.device)
 
-    def argument(name: str) -> Tensor | None:
+    def argument(name: str) -> Tensor:
         if name == "router_logits":
             return random(_ROWS, 128)
         if name.endswith("bias"):
@@ -71,7 +71,7 @@ def _arguments(router: Any, method: Any) -> list[Tensor | None]:
         if name == "router_states":
             return random(1, _ROWS, len(matrix))
         # Logits near 1 in size, where no score saturates.
-        rows = random(_ROWS, matrix.shape[-1]) / matrix.norm(dim=-1).mean().clamp(min=1e-3)
+        rows: Tensor = random(_ROWS, matrix.shape[-1]) / matrix.norm(dim=-1).mean().clamp(min=1e-3)
         return rows[None] if type(router).__name__ in _TAKE_SEQUENCES else rows
 
     return [argument(name) for name in list(inspect.signature(method).parameters)[1:]]

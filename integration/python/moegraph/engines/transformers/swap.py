@@ -44,8 +44,9 @@ class Swap:
                 continue
             methods = self._router_methods(module) | self._experts_methods(module)
             if methods:
-                self._classes.append((module, type(module)))
-                module.__class__ = subclass(type(module), **methods)
+                original: type = type(module)
+                self._classes.append((module, original))
+                module.__class__ = subclass(original, **methods)
 
     def restore(self) -> None:
         while self._classes:
