@@ -122,7 +122,7 @@ def _number(name: str, value: Any) -> float | None:
     return int(value) if name in _INTEGERS else float(value)
 
 
-def _eos_tokens(ids: object, device: torch.device) -> torch.Tensor | None:
+def _eos_tokens(ids: Any, device: torch.device) -> torch.Tensor | None:
     tokens = ids if isinstance(ids, list) else [] if ids is None else [ids]
     if not all(isinstance(token, int) and abs(token) < _INT64 for token in tokens):
         raise ValueError(f"eos_token_id is {ids!r}; accepted is an integer or a list of them")
