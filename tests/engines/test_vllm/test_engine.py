@@ -101,7 +101,7 @@ def test_a_mixed_batch_keeps_seeds_grammars_and_the_other_requests(start, greedy
     assert mixed[0].token_ids == [0]
     assert "1 rows of logits had nothing to choose from" in log.text
     assert mixed[1].token_ids == greedy_tokens[1]
-    assert mixed[2].text in grammar.choice
+    assert mixed[2].text in ("yes", "not")
     assert mixed[3].token_ids == alone.token_ids != greedy_tokens[1]
 
 
