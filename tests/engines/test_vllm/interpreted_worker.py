@@ -14,6 +14,7 @@ from torch.nn.functional import silu
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 OPTIONS = {
@@ -63,6 +64,8 @@ torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.silu_and_mul = silu_and_mul
 torch.ops._moe_C.moe_sum = moe_sum
 torch.ops._moe_C.moe_align_block_size = moe_align_block_size
+# The interpreter cannot run vLLM's top-p kernel. This selects its torch form.
+topk_topp_sampler.HAS_TRITON = False
 torch.cuda.get_device_capability = lambda device=None: (9, 0)
 TritonExperts._supports_current_device = staticmethod(lambda: True)
 type(current_platform).get_attn_backend_cls = classmethod(

@@ -46,7 +46,8 @@ def greedy_tokens(checkpoint):
 
 @pytest.fixture
 def log(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
+    """A filter, since vLLM resets its loggers' handlers when an engine starts."""
+    monkeypatch.setattr(logging.getLogger("vllm.moegraph"), "filters", [caplog.handler.handle])
     return caplog
 
 
@@ -77,7 +78,10 @@ def test_spawned_workers_generate_the_same_with_the_flag_off_and_on(start, greed
 
 def test_without_the_flag_no_hook_is_replaced(start):
     align = _custom_ops.moe_align_block_size
-    worker = worker_of(start(additional_config={"moegraph": False}))
+    engine = start(additional_config={"moegraph": False})
+    settings = [{"top_p": 0.9}, {"top_k": 50, "top_p": 0.9, "seed": 1}]
+    generate(engine, ["a", "a"], [SamplingParams(max_tokens=1, **each) for each in settings])
+    worker = worker_of(engine)
     router = worker.get_model().model.layers[0].mlp.experts.router
     assert _custom_ops.moe_align_block_size is align
     for owner, hook in ((router, "_compute_routing"), (worker.model_runner.sampler, "sample")):
@@ -175,4 +179,3 @@ def test_the_compare_command(checkpoint, capsys):
     assert "  gate       active    2 of 2 layers" in output
     assert "mixed and seeded" in output
     assert "Greedy tokens agree for 4 of 4 prompts" in output
-    print(output)

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from vllm import SamplingParams
-from vllm.v1.sample.ops import topk_topp_sampler
 from vllm.v1.watermarking.gpu_sampler import GPUWatermarkSampler
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
 from vllm.v1.worker.gpu.sample.sampler import Sampler
@@ -67,11 +66,6 @@ class Batch:
             *(rows.idx_mapping_np, positions, zeros, zeros, np.ones(rows.num_reqs)),
             return_logprobs=True,
         )
-
-
-@pytest.fixture(autouse=True)
-def _torch_filters(monkeypatch):
-    monkeypatch.setattr(topk_topp_sampler, "HAS_TRITON", False)
 
 
 @pytest.mark.parametrize(
