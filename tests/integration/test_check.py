@@ -64,6 +64,11 @@ def test_declared_pad_values_get_no_poison_and_integers_come_from_the_examples()
     assert moegraph.check(inspect, *examples, buckets=(4,), pad_values={"temperature": 1})
 
 
+def test_a_reachable_generic_alias_is_left_alone():
+    hints = {"x": list[int]}
+    assert moegraph.check(lambda x: x * len(hints), torch.randn(2, 3), buckets=(2,))
+
+
 def test_examples_of_zeros_hide_nothing():
     report = moegraph.check(lambda x: x * x.flip(0), torch.zeros(4, 3), buckets=(4,))
     assert kinds(report) == ["padding leak"]

@@ -76,9 +76,11 @@ def has_own_state(node: Any) -> bool:
 
 def attributes_of(node: Any) -> dict[str, Any]:
     try:
-        return vars(node) if has_own_state(node) else {}
+        attributes = vars(node) if has_own_state(node) else None
     except TypeError:
         return {}
+    # A stand-in for a class, such as list[int], answers with that class's read-only table.
+    return attributes if isinstance(attributes, dict) else {}
 
 
 def _children(name: str, node: Any) -> Iterator[Named]:

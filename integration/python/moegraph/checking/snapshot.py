@@ -1,6 +1,8 @@
 """The state that a function starts from, to which every run returns."""
 
+import contextlib
 import functools
+import inspect
 import pickle
 import random
 import sys
@@ -188,7 +190,7 @@ def _undo_changes(node: Any) -> Iterator[Undo]:
         attributes = attributes_of(node)
         yield functools.partial(_refill_dict, attributes, dict(attributes), list(attributes))
         for name, value in slots_of(node).items():
-            yield functools.partial(object.__setattr__, node, name, value)
+            yield functools.partial(_refill_slot, node, name, value)
 
 
 def _reclass(node: Any, kind: type) -> None:
@@ -205,6 +207,16 @@ def _refill(container: Any, items: list[Any]) -> None:
     if not _same(container, items):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _refill_slot(node: Any, name: str, value: Any) -> None:
+    """Through its descriptor: object.__setattr__ refuses classes written in C, like msgspec's."""
+    slot = inspect.getattr_static(type(node), name)
+    if isinstance(slot, types.MemberDescriptorType):
+        with contextlib.suppress(AttributeError):  # it is read-only, and so unchanged
+            slot.__set__(node, value)
+    else:
+        object.__setattr__(node, name, value)
 
 
 def _refill_dict(table: dict[Any, Any], items: dict[Any, Any], order: list[Any]) -> None:
