@@ -2,8 +2,11 @@
 
 import inspect
 import pkgutil
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+from moegraph import _native
 
 
 class Part(NamedTuple):
@@ -21,6 +24,31 @@ def table(engine: str, *, gate: Part, alignment: Part, sampler: Part, graphs: Pa
         for name, part in parts.items()
     ]
     return "\n".join([f"moegraph in {engine}:", *rows])
+
+
+ALIGNS = Part(True, "stable, wherever the expert backend calls moe_align_block_size")
+
+
+def graphs_part(engine: str, captured: str | None, holds_moegraph: bool) -> Part:
+    """For an engine that captures graphs of its own. `captured` says which, if any."""
+    if not captured:
+        return Part(False, f"{engine} captures no CUDA graphs")
+    if not holds_moegraph:
+        return Part(False, f"{engine}'s graphs hold neither the gate nor the alignment")
+    return Part(True, f"{engine}'s own ({captured})")
+
+
+def by_layers(outcomes: Sequence[str]) -> str:
+    """Sums up what became of each MoE layer."""
+    counts = Counter(outcomes).items()
+    return "; ".join(f"{count} of {len(outcomes)} layers {what}" for what, count in counts)
+
+
+def verify_device(engine: str, device: str) -> None:
+    """Raises unless this build has kernels for `device`. "cuda" means an NVIDIA GPU."""
+    if device != "cpu" and not (device == "cuda" and _native.WITH_CUDA):
+        built_for = "the CPU and NVIDIA GPUs" if _native.WITH_CUDA else "the CPU alone"
+        raise RuntimeError(f"moegraph was built for {built_for}, but {engine} runs on {device}")
 
 
 def verify_hooks(engine: str, supported: str, hooks: Mapping[str, Sequence[str] | None]) -> None:

@@ -1,7 +1,6 @@
 """Puts moegraph into a vLLM worker, and logs what its warm-up then ran."""
 
 import functools
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +8,7 @@ from vllm import _custom_ops
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-from moegraph import _native
-from moegraph.engines.status import Part, table
+from moegraph.engines.status import ALIGNS, Part, by_layers, graphs_part, table, verify_device
 from moegraph.engines.tally import Tally
 from moegraph.engines.vllm import ENGINE
 from moegraph.engines.vllm.alignment import Aligner
@@ -24,11 +22,7 @@ _logger = init_logger("vllm.moegraph")
 def attach(worker: Any) -> None:
     """Called when a worker has been made, before it has a device or a model."""
     platform = worker.current_platform
-    if not (platform.is_cpu() or (platform.is_cuda() and _native.WITH_CUDA)):
-        built_for = "the CPU and NVIDIA GPUs" if _native.WITH_CUDA else "the CPU alone"
-        raise RuntimeError(
-            f"moegraph was built for {built_for}, but vLLM runs on {platform.device_name}"
-        )
+    verify_device(ENGINE, platform.device_name)
     adapter = _Adapter(worker)
     worker.load_model = _followed_by(worker.load_model, adapter.install)
     worker.compile_or_warm_up_model = _followed_by(worker.compile_or_warm_up_model, adapter.report)
@@ -85,16 +79,14 @@ class _Adapter:
     def _gate_part(self) -> Part:
         if not self._gates:
             return Part(False, "this worker has none of vLLM's MoE layers")
-        outcomes = Counter(map(self._outcome, self._gates))
-        total = len(self._gates)
         return Part(
             any(isinstance(gate, Gate) and self._is_used(gate) for gate in self._gates),
-            "; ".join(f"{count} of {total} layers {what}" for what, count in outcomes.items()),
+            by_layers([self._outcome(gate) for gate in self._gates]),
         )
 
     def _alignment_part(self) -> Part:
         if self._is_used(self._aligner):
-            return Part(True, "stable, wherever the expert backend calls moe_align_block_size")
+            return ALIGNS
         return Part(False, "no expert backend called moe_align_block_size during the warm-up")
 
     def _sampler_part(self) -> Part:
@@ -107,11 +99,8 @@ class _Adapter:
 
     def _graphs_part(self, holds_moegraph: bool) -> Part:
         mode = self._worker.compilation_config.cudagraph_mode
-        if mode is None or mode.name == "NONE":
-            return Part(False, "vLLM captures no CUDA graphs")
-        if not holds_moegraph:
-            return Part(False, "vLLM's graphs hold neither the gate nor the alignment")
-        return Part(True, f"vLLM's own ({mode.name})")
+        captured = None if mode is None or mode.name == "NONE" else mode.name
+        return graphs_part("vLLM", captured, holds_moegraph)
 
 
 def _install_gate(layer: Any) -> Gate | str:

@@ -7,14 +7,14 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 VOCABULARY = 256
 
 
-def save(folder):
+def save(folder, heads=1):
     torch.manual_seed(0)
     config = transformers.Qwen3MoeConfig(
         vocab_size=VOCABULARY,
         hidden_size=32,
         head_dim=32,
-        num_attention_heads=1,
-        num_key_value_heads=1,
+        num_attention_heads=heads,
+        num_key_value_heads=heads,
         num_hidden_layers=2,
         num_experts=8,
         num_experts_per_tok=2,
