@@ -28,7 +28,7 @@ test: module
 	$(BIN)/pytest
 
 # Each engine pins a torch of its own, and the one module serves them all.
-ENGINES ?= vllm
+ENGINES ?= vllm sglang
 
 # The tests import an engine several times, which is slow without cached bytecode.
 test-engines: export PYTHONDONTWRITEBYTECODE :=

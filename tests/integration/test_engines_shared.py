@@ -16,7 +16,7 @@ from moegraph.engines.compare.command import report
 from moegraph.engines.compare.engines import ENGINES
 from moegraph.engines.compare.server import ServerError, serving
 from moegraph.engines.compare.workload import Measurement
-from moegraph.engines.status import Part, table, verify_hooks
+from moegraph.engines.status import Part, by_layers, graphs_part, table, verify_device, verify_hooks
 from moegraph.engines.tally import Tally
 
 
@@ -29,6 +29,19 @@ def test_the_table_has_a_line_for_each_part():
         "  sampler    active\n"
         "  graphs     active    2 layers"
     )
+
+
+def test_layers_and_graphs_are_summed_up():
+    assert by_layers(["run", "rest", "run"]) == "2 of 3 layers run; 1 of 3 layers rest"
+    assert graphs_part("Engine", "decode", True) == Part(True, "Engine's own (decode)")
+    assert not graphs_part("Engine", "decode", False).active
+    assert not graphs_part("Engine", None, True).active
+
+
+def test_a_device_without_kernels_is_refused():
+    verify_device("Engine 1.0", "cpu")
+    with pytest.raises(RuntimeError, match=r"built for the CPU.*Engine 1\.0 runs on rocm"):
+        verify_device("Engine 1.0", "rocm")
 
 
 def test_hooks_that_do_not_fit_are_all_named_with_the_supported_versions():
@@ -83,6 +96,16 @@ def test_compare_adds_the_flag_to_the_users_additional_config():
     for config in ('{"moegraph": true}', "[1]", "{"):
         with pytest.raises(ValueError, match="--additional-config"):
             switch_on(["--additional-config", config])
+
+
+def test_compare_keeps_sglangs_flag_from_the_other_run(monkeypatch):
+    switch_on = ENGINES["sglang"].switch_on
+    assert switch_on(["--tp-size", "2"]) == ["--tp-size", "2", "--enable-moegraph"]
+    with pytest.raises(ValueError, match="both servers"):
+        switch_on(["--enable-moegraph"])
+    monkeypatch.setenv("MOEGRAPH_SGLANG", "1")
+    with pytest.raises(ValueError, match="both servers"):
+        switch_on([])
 
 
 def test_compare_says_where_tokens_part(capsys):

@@ -2,10 +2,13 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+from moegraph_plugins.sglang import SWITCH
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,33 @@ def _vllm_body(request: Request) -> dict[str, Any]:
     }
 
 
+def _switch_sglang_on(arguments: list[str]) -> list[str]:
+    if "--enable-moegraph" in arguments or os.environ.get(SWITCH) == "1":
+        raise ValueError(f"--enable-moegraph or {SWITCH}=1 would switch both servers on")
+    return [*arguments, "--enable-moegraph"]
+
+
+def _sglang_body(request: Request) -> dict[str, Any]:
+    settings = {
+        "max_new_tokens": request.new_tokens,
+        "temperature": request.temperature,
+        "top_k": request.top_k,
+        "top_p": request.top_p,
+        "sampling_seed": request.seed,
+        "ignore_eos": True,
+    }
+    return {"text": request.prompt, "sampling_params": settings}
+
+
 # By the name of the engine's Python package.
 ENGINES = {
+    "sglang": Engine(
+        command=lambda model: [sys.executable, "-m", "sglang.launch_server", "--model-path", model],
+        switch_on=_switch_sglang_on,
+        path="/generate",
+        body=_sglang_body,
+        tokens=lambda response: response["output_ids"],
+    ),
     "vllm": Engine(
         command=lambda model: [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model],
         switch_on=_switch_vllm_on,

@@ -1,0 +1,104 @@
+"""SGLang's sampler, with `moegraph.sample` for its temperature, filters and draw."""
+
+import logging
+from typing import Any
+
+from sglang.srt.layers import sampler as sglang_sampler
+from sglang.srt.runtime_context import get_exec
+from torch import Tensor
+
+import moegraph
+from moegraph.engines.sglang import BEFORE_1_0
+from moegraph.engines.tally import Tally
+
+
+class Sampler(sglang_sampler.Sampler):  # type: ignore[misc]
+    """The model runner has applied penalties, biases and grammars. The logits are only read."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tally = Tally(logging.getLogger("sglang.moegraph"))
+
+    def forward(
+        self,
+        logits_output: Any,
+        sampling_info: Any,
+        return_logprob: bool,
+        top_logprobs_nums: list[int],
+        token_ids_logprobs: list[list[int]],
+        positions: Tensor,
+        *,
+        logprob_logits: Tensor | None = None,
+    ) -> Tensor:
+        logits = logits_output.next_token_logits
+        # Since 1.0, custom logit processors run before the sampler.
+        if BEFORE_1_0:
+            logits = self._preprocess_logits(logits, sampling_info)
+            if logprob_logits is not None:
+                logprob_logits = self._preprocess_logits(logprob_logits, sampling_info)
+
+        tokens, status = draw(logits, sampling_info, positions)
+        self.tally.add(status)
+        self._sync_token_ids_across_tp(tokens, sampling_info)
+
+        if return_logprob:
+            reported = logits if logprob_logits is None else logprob_logits
+            if not (_is_greedy(sampling_info) or sglang_sampler.SGLANG_RETURN_ORIGINAL_LOGPROB):
+                reported = reported / sampling_info.temperatures
+            self.output_logprob_processor.compute_logprobs(
+                reported.log_softmax(-1), top_logprobs_nums, token_ids_logprobs, tokens
+            ).write_output_to(logits_output)
+        if sampling_info.sampling_mask_batch_indices is not None:
+            logits_output.sampling_mask_output = self._masks(logits, sampling_info, tokens)
+        return tokens
+
+    def _masks(self, logits: Tensor, batch: Any, tokens: Tensor) -> Any:
+        """What each request that asks for it could have drawn."""
+        rows = batch.sampling_mask_batch_indices
+        with_logprobs = batch.sampling_support_logprobs_capture_indices
+        if _is_greedy(batch):
+            return self._build_greedy_sampling_mask_output(rows, tokens, with_logprobs)
+        kept = moegraph.filter_logits(logits[rows], **_settings(batch, rows))
+        capture = sglang_sampler._SamplingMaskCapture(
+            weights=(kept / batch.temperatures[rows]).softmax(-1),
+            token_ids=None,
+            selected_weight=None,
+            batch_rows=rows,
+        )
+        return self._build_sampling_mask_output(tokens, capture, with_logprobs)
+
+
+def draw(logits: Tensor, batch: Any, positions: Tensor) -> moegraph.Samples:
+    """Samples a `SamplingBatchInfo`.
+
+    Without seeds the noise comes from torch's generator, which SGLang seeds alike on all ranks.
+    """
+    if _is_greedy(batch):
+        return moegraph.sample(logits, seeds=0, positions=0, temperature=0.0)
+    seeds = batch.sampling_seed if BEFORE_1_0 else batch.sampling_seeds
+    samples: moegraph.Samples = moegraph.sample(
+        logits, seeds=seeds, positions=None if seeds is None else positions, **_settings(batch)
+    )
+    return samples
+
+
+def _is_greedy(batch: Any) -> bool:
+    return bool(batch.is_all_greedy if BEFORE_1_0 else batch.facts.all_greedy)
+
+
+def _settings(batch: Any, rows: Tensor | None = None) -> dict[str, Any]:
+    settings = {
+        "temperature": batch.temperatures.view(-1),
+        "top_k": batch.top_ks,
+        "top_p": batch.top_ps,
+        "min_p": batch.min_ps,
+    }
+    if rows is not None:
+        settings = {name: values[rows] for name, values in settings.items()}
+    # The backend that this one replaces took top-k first in a batch with any min-p.
+    top_k_first = (
+        BEFORE_1_0
+        and batch.need_min_p_sampling
+        and get_exec().kernel.sampling_backend == "flashinfer"
+    )
+    return settings | {"top_p_over": "top_k" if top_k_first else "all"}

@@ -1,0 +1,129 @@
+"""Puts moegraph into an SGLang process, and logs what each worker then runs."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.layers import sampler as sglang_sampler
+from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
+from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
+from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
+
+from moegraph.engines.sglang import ENGINE
+from moegraph.engines.sglang.alignment import Aligner
+from moegraph.engines.sglang.formula import formula_of
+from moegraph.engines.sglang.gate import select_experts
+from moegraph.engines.sglang.padding import LiveRows
+from moegraph.engines.sglang.sampler import Sampler
+from moegraph.engines.status import ALIGNS, Part, by_layers, graphs_part, table, verify_device
+
+_logger = logging.getLogger("sglang.moegraph")
+
+_MOE = "sglang.srt.layers.moe"
+_BATCH = "sglang.srt.model_executor.forward_batch_info"
+_RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
+
+
+@functools.cache
+def install() -> None:
+    """Runs before the process has a configuration, a device or a model."""
+    live_rows, aligner = LiveRows(), Aligner()
+    hooks: dict[str, Callable[..., Any]] = {
+        f"{_MOE}.topk.select_experts": functools.partial(select_experts, live_rows),
+        f"{_MOE}.moe_runner.triton_utils.moe_align_block_size.moe_align_block_size": aligner,
+        f"{_BATCH}.enable_num_token_non_padded": live_rows.enable,
+        f"{_BATCH}.ForwardBatch.moe_num_token_non_padded": live_rows.hide,
+        f"{_RUNNER}.initialize": _initialize,
+        f"{_RUNNER}.init_cuda_graphs": _Report(live_rows, aligner),
+    }
+    # Not by registering them: the registry only logs a hook that it fails to apply.
+    for target, hook in hooks.items():
+        HookRegistry._apply_target(target, [(HookType.AROUND, hook, HookSource("moegraph", None))])
+
+    # Under SGLang's own names: it refuses any other with a watermark, and overrules it for
+    # deterministic inference.
+    for backend in ("flashinfer", "pytorch"):
+        sglang_sampler.register_sampler_backend(backend, _make_sampler)
+
+
+def _make_sampler() -> Any:
+    return sglang_sampler.Sampler() if _matches_a_trainer() else Sampler()
+
+
+def _matches_a_trainer() -> bool:
+    return get_exec().deterministic.rl_on_policy_target is not None
+
+
+def _initialize(original: Callable[[Any], None], runner: Any) -> None:
+    verify_device(ENGINE, "rocm" if torch.version.hip else runner.device)
+    original(runner)
+
+
+class _Report:
+    def __init__(self, live_rows: LiveRows, aligner: Aligner) -> None:
+        self._live_rows = live_rows
+        self._aligner = aligner
+
+    def __call__(self, capture: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+        """Around `ModelRunner.init_cuda_graphs`, which shows what the model really calls."""
+        result = capture(runner, *args, **kwargs)
+        if not runner.is_draft_worker:
+            phases = _captured_phases(runner)
+            gate, alignment = self._gate_part(runner, phases), self._alignment_part(phases)
+            graphs = graphs_part("SGLang", " and ".join(phases), gate.active or alignment.active)
+            sampler = _sampler_part(runner)
+            _logger.info(
+                "%s", table(ENGINE, gate=gate, alignment=alignment, sampler=sampler, graphs=graphs)
+            )
+        return result
+
+    def _gate_part(self, runner: Any, phases: list[str]) -> Part:
+        routers = [layer for layer in runner.model.modules() if isinstance(layer, TopK)]
+        if not routers:
+            return Part(False, "this worker has none of SGLang's TopK layers")
+        if self._live_rows.is_ours():
+            served = "(padded rows follow row 0)"
+        elif get_parallel().moe_ep_size > 1:
+            served = "(padded rows get -1)"
+        else:
+            served = "(padded rows are left to SGLang)"
+        outcomes = [_obstacle(router.topk_config, bool(phases)) or served for router in routers]
+        return Part(served in outcomes, by_layers(outcomes))
+
+    def _alignment_part(self, phases: list[str]) -> Part:
+        if phases and not self._aligner.was_called:
+            return Part(False, "no expert backend called moe_align_block_size during capture")
+        return ALIGNS
+
+
+def _obstacle(config: Any, has_run: bool) -> str | None:
+    formula = getattr(config, "moegraph_formula", None)
+    if formula is None:
+        if config.output_format not in (None, TopKOutputFormat.STANDARD):
+            return "stay SGLang's: the expert backend routes inside its own kernel"
+        if has_run:
+            return "did not call select_experts during capture"
+        formula = formula_of(config)
+    return f"stay SGLang's: {formula}" if isinstance(formula, str) else None
+
+
+def _captured_phases(runner: Any) -> list[str]:
+    """A phase without graphs has no runner, or the eager one."""
+    return [
+        phase
+        for phase in ("prefill", "decode")
+        if getattr(runner, f"{phase}_cuda_graph_runner") not in (None, runner.eager_runner)
+    ]
+
+
+def _sampler_part(runner: Any) -> Part:
+    if isinstance(runner.sampler, Sampler):
+        detail = "launched directly, since its settings have no fixed address"
+        if get_spec().speculative_algorithm is not None:
+            detail += "; SGLang's own kernels verify draft tokens"
+        return Part(True, detail)
+    if _matches_a_trainer():
+        return Part(False, "--rl-on-policy-target needs the trainer's own arithmetic")
+    return Part(False, f"the sampling backend is {get_exec().kernel.sampling_backend}")

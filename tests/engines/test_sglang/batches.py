@@ -1,0 +1,52 @@
+"""What SGLang's model runner hands to a sampler."""
+
+import torch
+from sglang import __version__
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.sampling import sampling_batch_info
+from sglang.srt.sampling.sampling_params import SamplingParams
+
+BEFORE_1_0 = __version__.startswith("0.")
+
+
+def batch_for(requests, seeds=None, masks=None, **fields):
+    """Each request is the keywords of `SamplingParams`. `masks` are the rows that ask for one."""
+    requests = [SamplingParams(**request) for request in requests]
+    top_ks = [request.top_k for request in requests]
+    need_top_p = any(request.top_p != 1 for request in requests)
+    need_min_p = any(request.min_p > 0 for request in requests)
+    if BEFORE_1_0:
+        fields |= {
+            "sampling_seed": seeds,
+            "is_all_greedy": max(top_ks) == 1,
+            "is_any_greedy": min(top_ks) == 1,
+            "need_top_k_sampling": min(top_ks) < 2**30,
+            "need_top_p_sampling": need_top_p,
+            "need_min_p_sampling": need_min_p,
+        }
+    else:
+        fields["sampling_seeds"] = seeds
+        fields["facts"] = sampling_batch_info.SamplingFacts.from_top_ks(
+            min(top_ks), max(top_ks), need_top_p=need_top_p, need_min_p=need_min_p
+        )
+    if masks is not None:
+        fields["sampling_mask_batch_indices"] = torch.tensor(masks)
+        fields["sampling_support_logprobs_capture_indices"] = torch.arange(len(masks))
+    return sampling_batch_info.SamplingBatchInfo(
+        temperatures=torch.tensor([[float(request.temperature)] for request in requests]),
+        top_ks=torch.tensor(top_ks, dtype=torch.int32),
+        top_ps=torch.tensor([float(request.top_p) for request in requests]),
+        min_ps=torch.tensor([float(request.min_p) for request in requests]),
+        vocab_size=0,
+        device="cpu",
+        **fields,
+    )
+
+
+def run(sampler, logits, batch, positions=None, logprobs=False, **options):
+    """Returns the tokens, and the output that logprobs and masks are written to."""
+    rows = len(logits)
+    output = LogitsProcessorOutput(next_token_logits=logits.clone())
+    positions = torch.zeros(rows, dtype=torch.int64) if positions is None else positions
+    tokens = sampler(output, batch, logprobs, [3] * rows, [[0, 7]] * rows, positions, **options)
+    return tokens.long(), output

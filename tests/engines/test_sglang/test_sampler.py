@@ -1,0 +1,170 @@
+"""The sampler that SGLang makes with the flag, against SGLang's torch sampler."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from sglang.srt.layers import sampler as sglang_sampler
+from sglang.srt.layers.logits_processor import SamplingMaskStatus
+from sglang.srt.runtime_context import get_exec
+
+import moegraph
+from batches import BEFORE_1_0, batch_for, run
+from moegraph.engines.sglang import sampler as adapter
+
+GREEDY = [{"temperature": 0}] * 3
+MIXED = [
+    {"temperature": 0},
+    {"temperature": 0.7, "top_k": 50, "top_p": 0.9},
+    {"temperature": 1.3, "top_k": 5, "top_p": 0.5},
+    {"temperature": 0.6, "top_p": 0.4},
+    {"min_p": 0.1},
+    {"temperature": 1.5, "top_k": 20, "top_p": 0.8, "min_p": 0.2},
+]
+before_1_0 = pytest.mark.skipif(not BEFORE_1_0, reason="SGLang 1.0 has no such path")
+
+
+@pytest.fixture
+def ours():
+    sampler = sglang_sampler.create_sampler()
+    assert type(sampler) is adapter.Sampler
+    return sampler
+
+
+@pytest.fixture
+def theirs():
+    return sglang_sampler.Sampler()
+
+
+def supports(output):
+    """For each mask, from token to logprob."""
+    masks = output.sampling_mask_output
+    assert (masks.statuses == SamplingMaskStatus.OK).all()
+    rows = zip(masks.token_ids, masks.support_logprobs, masks.lengths, strict=True)
+    return [dict(zip(ids[:n].tolist(), logs[:n].tolist(), strict=True)) for ids, logs, n in rows]
+
+
+@pytest.mark.parametrize("vocabulary", [163_840, 129_280, 151_936])
+@pytest.mark.parametrize("requests", [GREEDY, MIXED])
+def test_masks_hold_the_tokens_that_sglangs_filters_keep(ours, theirs, vocabulary, requests):
+    logits = 4 * torch.randn(len(requests), vocabulary)
+    rows = [row for row in range(len(requests)) if row != 2]
+    batch = batch_for(requests, masks=rows)
+    tokens, output = run(ours, logits, batch)
+    expected = supports(run(theirs, logits, batch)[1])
+    torch.testing.assert_close(supports(output), expected, rtol=0, atol=1e-4)
+    selected = [support[int(tokens[row])] for row, support in zip(rows, expected, strict=True)]
+    assert output.sampling_mask_output.selected_logprobs.tolist() == pytest.approx(
+        selected, abs=1e-4
+    )
+    assert torch.equal(output.next_token_logits, logits)
+
+
+@pytest.mark.parametrize("seeded", [False, True])
+def test_draws_follow_sglangs_distribution(ours, theirs, seeded):
+    draws, requests, logits = 4000, [*MIXED, {}], 2 * torch.randn(40)
+    rows = list(range(len(requests)))
+    _, output = run(theirs, logits.repeat(len(rows), 1), batch_for(requests, masks=rows))
+    expected = supports(output)
+
+    count = draws * len(requests)
+    batch = batch_for(requests * draws, seeds=torch.full((count,), 7) if seeded else None)
+    tokens, _ = run(ours, logits.repeat(count, 1), batch, torch.arange(count) * seeded)
+    for drawn, support in zip(tokens.view(draws, -1).T, expected, strict=True):
+        shares = torch.zeros(40)
+        shares[list(support)] = torch.tensor(list(support.values())).exp()
+        five_sigma = 5 * (draws * shares * (1 - shares)).clamp_min(0).sqrt() + 2 * (shares > 0)
+        assert ((drawn.bincount(minlength=40) - draws * shares).abs() <= five_sigma).all()
+
+
+@before_1_0
+def test_flashinfers_order_is_kept_in_a_batch_with_min_p(ours):
+    logits = torch.tensor([[0.3, 0.25, 0.2, 0.15, 0.1]]).log()
+    request = {"top_k": 3, "top_p": 0.6}
+
+    def kept(backend, **more):
+        with get_exec().kernel.override(sampling_backend=backend):
+            output = run(ours, logits, batch_for([request | more], masks=[0]))[1]
+        return set(supports(output)[0])
+
+    assert kept("flashinfer") == kept("pytorch", min_p=0.01) == {0, 1, 2}
+    assert kept("flashinfer", min_p=0.01) == {0, 1}
+
+
+def test_a_seeded_request_does_not_depend_on_its_batch(ours):
+    logits, seeds, positions = torch.randn(6, 1000), torch.arange(6) - 3, torch.arange(6) + 9
+    together, _ = run(ours, logits, batch_for(MIXED, seeds), positions)
+    for row, request in enumerate(MIXED):
+        at = slice(row, row + 1)
+        alone, _ = run(ours, logits[at], batch_for([request], seeds[at]), positions[at])
+        assert alone == together[row]
+
+
+@pytest.mark.parametrize("requests", [GREEDY, MIXED])
+@pytest.mark.parametrize("original", [False, True])
+@pytest.mark.parametrize("watermarked", [False, True])
+def test_logprobs_equal_sglangs(ours, theirs, monkeypatch, requests, original, watermarked):
+    monkeypatch.setattr(sglang_sampler, "SGLANG_RETURN_ORIGINAL_LOGPROB", original)
+    logits, unmarked = torch.randn(2, len(requests), 500)
+    logits[:, 7] = -math.inf
+    options = {"logprob_logits": unmarked} if watermarked else {}
+    # Both must draw the same tokens, at their own temperatures.
+    batch = batch_for([request | {"top_k": 1} for request in requests])
+    if requests is MIXED:
+        batch = replace(batch_for(requests), top_ks=batch.top_ks)
+    tokens, actual = run(ours, logits, batch, logprobs=True, **options)
+    expected_tokens, expected = run(theirs, logits, batch, logprobs=True, **options)
+    assert torch.equal(tokens, expected_tokens)
+    for field in ("logprobs", "top_logprobs_val", "top_logprobs_idx", "token_ids_logprobs_val"):
+        name = f"next_token_{field}"
+        torch.testing.assert_close(getattr(actual, name), getattr(expected, name))
+
+
+@before_1_0
+def test_a_custom_logit_processor_runs_once(ours):
+    from sglang.srt.sampling.sampling_batch_info import ProcessorEntry
+
+    entry = ProcessorEntry(lambda logits, params: -logits, [1], torch.tensor([1]))
+    batch = batch_for(
+        GREEDY,
+        has_custom_logit_processor=True,
+        custom_params=[None] * 3,
+        custom_logit_processor={0: entry},
+    )
+    tokens, _ = run(ours, torch.arange(9.0).repeat(3, 1), batch, logprobs=True)
+    assert tokens.tolist() == [8, 0, 8]
+
+
+def test_a_row_with_nothing_to_choose_is_logged_and_harms_no_other(ours, caplog):
+    logits, batch = torch.randn(6, 100), batch_for(MIXED, torch.arange(6), masks=[1, 3])
+    expected, _ = run(ours, logits, batch)
+    logits[1], logits[2], expected[1:3] = math.nan, -math.inf, 0
+    tokens, output = run(ours, logits, batch, logprobs=True)
+    assert torch.equal(tokens, expected)
+    statuses = output.sampling_mask_output.statuses.tolist()
+    assert statuses == [SamplingMaskStatus.INVALID, SamplingMaskStatus.OK]
+    assert "2 rows of logits had nothing to choose from" in caplog.text
+
+
+def test_which_backends_are_replaced():
+    assert type(sglang_sampler.create_sampler("flashinfer")) is adapter.Sampler
+    with get_exec().deterministic.override(enable_deterministic_inference=True):
+        assert type(sglang_sampler.create_sampler()) is adapter.Sampler
+    with get_exec().deterministic.override(rl_on_policy_target="fsdp"):
+        assert type(sglang_sampler.create_sampler()) is sglang_sampler.Sampler
+
+
+@pytest.mark.parametrize(("requests", "seeded"), [(GREEDY, False), (MIXED, False), (MIXED, True)])
+def test_the_draw_replays(requests, seeded):
+    batch, rows = batch_for(requests), len(requests)
+
+    def step(logits, positions, seeds, **settings):
+        settings["sampling_seed" if BEFORE_1_0 else "sampling_seeds"] = seeds if seeded else None
+        return adapter.draw(logits, replace(batch, **settings), positions)
+
+    names = "temperatures", "top_ks", "top_ps", "min_ps"
+    settings = {name: getattr(batch, name) for name in names}
+    examples = torch.randn(rows, 300), torch.arange(rows), torch.arange(rows) + 5
+    report = moegraph.check(step, *examples, buckets=(8,), **settings)
+    assert report.ok and report.buckets, report
