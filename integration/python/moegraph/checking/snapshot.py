@@ -140,8 +140,8 @@ class Snapshot:
             self._undo.append(functools.partial(_rebind, node, self._remember(name, node)))
             if not isinstance(node, torch.nn.Parameter):
                 self.save_storage(node)
-        elif isinstance(node, torch.nn.parameter.UninitializedTensorMixin):
-            self._undo.append(functools.partial(setattr, node, "data", node.data))  # type: ignore[attr-defined]
+        elif torch.nn.parameter.is_lazy(node):
+            self._undo.append(functools.partial(setattr, node, "data", node.data))
             self._undo.append(functools.partial(_reclass, node, type(node)))
         elif isinstance(node, torch.Generator):
             self.save_generator(node)
