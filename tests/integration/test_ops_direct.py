@@ -99,6 +99,14 @@ def test_unusual_tensors_are_left_to_torch(device):
     assert moegraph.gate(logits.to("meta"), 2).ids.is_meta
 
 
+def test_a_negated_view_is_no_output(device):
+    logits = torch.randn(3, 8, device=device)
+    weights = torch.zeros(3, 2, dtype=torch.complex64, device=device).conj().imag
+    with pytest.raises(ValueError, match="gate: the output weights is a lazily negated"):
+        moegraph.gate(logits, 2, out=Gating(None, weights, None))
+    assert not weights.any()
+
+
 @pytest.mark.parametrize("path", ["direct", "operators"])
 def test_autograd_hears_of_writes(path, device):
     logits = torch.randn(3, 8, device=device)

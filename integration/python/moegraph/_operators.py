@@ -62,8 +62,18 @@ def find(name: str) -> Callable[..., None]:
 
     # The stable ABI cannot tell torch of a write, and autograd and breaks both need to know.
     def call(*arguments: Any) -> None:
+        if torch.compiler.is_compiling():
+            operator(*arguments)
+            return
+        outputs = {names[at]: arguments[at] for at in written if arguments[at] is not None}
+        for argument, value in outputs.items():
+            # torch's fallback for these takes a result off the stack, and here there is none.
+            if value.is_neg() or value.is_conj():
+                raise ValueError(
+                    f"moegraph.{name}: the output {argument} is a lazily negated or conjugated "
+                    "view; expected a plain tensor"
+                )
         operator(*arguments)
-        if not torch.compiler.is_compiling():
-            increment_version([arguments[at] for at in written if arguments[at] is not None])
+        increment_version(outputs.values())
 
     return call
