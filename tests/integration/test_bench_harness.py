@@ -100,6 +100,15 @@ def test_ratios_floor_and_verdicts(clock):
     assert FLOOR.seconds(10) == 1e-6
 
 
+def test_a_verdict_names_its_peer_and_counts_the_absent(clock):
+    def absent():
+        raise Missing("not installed")
+
+    sides = [clock.doubler(OURS, 0.01), clock.doubler("slow", 0.08), Side("quick", absent)]
+    outcome = outcome_of(sides, Stopwatch(clock=clock), [Target(2)])
+    assert "slow (fastest; 1 of 2 peers timed)" in report.markdown({}, [outcome])
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs", "behind"),
     [(12e-6, 10e-6, True), (10.9e-6, 10e-6, False), (1.2e-6, 1e-6, False)],

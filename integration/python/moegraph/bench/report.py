@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from moegraph.bench.cases import OURS
+from moegraph.bench.cases import FASTEST, OURS, Target
 from moegraph.bench.outcomes import Measurement, Outcome
 
 
@@ -80,12 +80,21 @@ def _figures(outcomes: list[Outcome]) -> list[dict[str, str]]:
     ]
 
 
+def _rival(outcome: Outcome, target: Target) -> str:
+    """With peers absent, the fastest may be a slow one, so the verdict must stand by its name."""
+    if target.peer != FASTEST or outcome.fastest_peer is None:
+        return target.peer
+    peers = [side for side in outcome.sides if side.name != OURS and not side.aside]
+    timed = sum(side.timing is not None for side in peers)
+    return f"{outcome.fastest_peer.name} (fastest; {timed} of {len(peers)} peers timed)"
+
+
 def _targets(outcomes: Iterable[Outcome]) -> list[dict[str, str]]:
     return [
         {
             "Case": outcome.name + ", time to ready" * (target.of == "ready"),
             "Ours": duration(getattr(outcome.ours, target.of)),
-            "Against": target.peer,
+            "Against": _rival(outcome, target),
             "Ratio": times(outcome.ratio(target.peer, target.of)),
             "Target": f"{target.ratio:g}\N{MULTIPLICATION SIGN}",
             "Verdict": outcome.verdict(target),

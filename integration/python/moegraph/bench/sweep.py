@@ -17,7 +17,7 @@ from moegraph.bench.timing import Stopwatch
 # A candidate must gain this much over the shapes that it changes, or noise would move the table.
 _LEAST_GAIN = 1.02
 ROWS = (1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384)
-BATCHES = (1, 4, 16, 32, 64)
+BATCHES = (1, 4, 16, 32, 64, 128, 256)
 _HIDDEN_SIZE = 2048
 
 
