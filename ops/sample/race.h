@@ -40,20 +40,4 @@ MOEGRAPH_HD Rank race_entry(Mass mass, std::uint32_t word, int id) {
   return mass == 0 ? 0 : rank_of(bits_of(static_cast<float>(mass) / exponential(word)), id);
 }
 
-// Enters a tile in the first `races` races.
-MOEGRAPH_HD void enter_tile(Candidates& leaders, int races, const Noise& noise, int tile,
-                            Mass mass) {
-  if (mass == 0) return;
-  const RandomWords words = noise.words(Noise::kTile, tile);
-  MOEGRAPH_UNROLL
-  for (int race = 0; race < kRaces; ++race) {
-    const Rank entry = race < races ? race_entry(mass, words[race], tile) : 0;
-    leaders[race] = entry > leaders[race] ? entry : leaders[race];
-  }
-}
-
-MOEGRAPH_HD Rank token_entry(int race, const Noise& noise, int token, Mass mass) {
-  return mass == 0 ? 0 : race_entry(mass, noise.words(Noise::kToken, token)[race], token);
-}
-
 }  // namespace moegraph::detail
