@@ -12,6 +12,8 @@ from moegraph.capture.errors import is_library
 from moegraph.capture.parameters import name_of, positional_names
 from moegraph.capture.structure import Structure, parts_of, positional_tensors
 
+_BAR_WIDTH = 20
+
 # What selects a graph beside the tensors' layouts: the form of the arguments, and autocast's dtype.
 # A number stands for so many plain tensors, given by position.
 Key: TypeAlias = tuple[Structure | int, object]
@@ -59,12 +61,14 @@ def progress_bar(fn: Callable[..., Any], shown: bool) -> Iterator[Callable[[int,
     if not shown:
         yield lambda done, total: None
         return
-    from tqdm import tqdm  # type: ignore[import-untyped]
 
-    with tqdm(desc=f"Capturing {name_of(fn)}", unit="bucket") as bar:
+    def show(done: int, total: int) -> None:
+        bar = f"{done / total:4.0%}|{'#' * (_BAR_WIDTH * done // total):<{_BAR_WIDTH}}|"
+        print(
+            f"\rCapturing {name_of(fn)}: {bar} {done}/{total}", end="", file=sys.stderr, flush=True
+        )
 
-        def show(done: int, total: int) -> None:
-            bar.total, bar.n = total, done
-            bar.refresh()
-
+    try:
         yield show
+    finally:
+        print(file=sys.stderr)
