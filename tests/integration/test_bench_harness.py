@@ -76,6 +76,15 @@ def test_short_work_is_repeated_to_fill_a_round(clock):
     assert clock.seconds == (1 + 3 * 65) / 64  # a trial, then a warm-up turn before each round
 
 
+def test_the_hosts_time_leaves_out_the_wait_for_the_device(clock):
+    def spend(seconds):
+        clock.seconds += seconds
+
+    stopwatch = Stopwatch(rounds=3, round_seconds=1, clock=clock, synchronize=lambda: spend(4))
+    works = [Work(lambda _: spend(1), host_only=host_only) for host_only in (True, False)]
+    assert stopwatch.medians(works) == [1, 5]
+
+
 def test_ratios_floor_and_verdicts(clock):
     sides = [
         clock.doubler(OURS, 0.01, start_up=0.09),

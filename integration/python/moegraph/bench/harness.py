@@ -63,7 +63,7 @@ def _qualify(side: Side, trial: Trial, stopwatch: Stopwatch) -> tuple[Run, Work,
     # What is timed is checked too: a replay, or a later call on another input.
     work = stopwatch.work(run, trial.inputs, replayed=trial.bytes_moved is not None)
     trial.check(trial.inputs[-1], work.do(len(trial.inputs) - 1))
-    return run, work, ready
+    return run, work._replace(host_only=trial.host_only), ready
 
 
 def _disqualify(measurement: Measurement, error: Exception) -> None:

@@ -1,8 +1,8 @@
 """The host's time for a replay of 49 segments, as of a model with 48 attention breaks.
 
-The kernels are so small that the host sets the pace. Our step checks the address of each tensor
-that it reads by closure, which the peer does not. So it is timed twice with the same kernels:
-reading one weight over and over, and reading as many as a model has.
+The kernels are tiny, so that the launch queue does not fill up. Our step checks the address of
+each tensor that it reads by closure, which the peer does not. So it is timed twice with the same
+kernels: reading one weight over and over, and reading as many as a model has.
 """
 
 from collections.abc import Callable, Iterator
@@ -72,7 +72,7 @@ def trial(setup: Setup, segments: int = _SEGMENTS) -> Trial:
         Side(BREAKABLE, partial(_breakable, shared, inputs[0])),
         Side("no graph", lambda: plain, aside=True),
     ]
-    return Trial(sides, inputs, check)
+    return Trial(sides, inputs, check, host_only=True)
 
 
 def cases(setup: Setup) -> Iterator[Case]:

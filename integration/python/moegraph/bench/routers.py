@@ -55,7 +55,7 @@ def check_gate(router: Router, logits: Tensor, gating: tuple[Tensor, ...]) -> No
     ranks = exact if router.bias is None else scores + router.bias
     decided = torch.ones_like(ids[:, 0], dtype=torch.bool)
     if router.top_groups < router.groups:
-        grouped = ranks.unflatten(1, (router.groups, -1))
+        grouped = torch.unflatten(ranks, 1, (router.groups, -1))
         worth = grouped.topk(2).values.sum(-1)
         last_in, first_out = worth.topk(router.top_groups + 1).values[:, -2:].unbind(1)
         decided = last_in - first_out > 2 * slack

@@ -25,6 +25,8 @@ class Work(NamedTuple):
     do: Callable[[int], Any]
     """Takes the number of the turn."""
     calls: int = 1
+    host_only: bool = False
+    """The clock stops when the host is done, without waiting for the device."""
 
 
 @dataclass(frozen=True)
@@ -152,4 +154,4 @@ class Stopwatch:
             start = self.now()
             for turn in turns:
                 do(turn)
-            return self.now() - start
+            return (self.clock() if work.host_only else self.now()) - start
