@@ -102,7 +102,7 @@ class Engine:
             request.new_tokens -= 1
 
     def _body(self, tokens: Tensor, slots: Tensor) -> Tensor:
-        x = self.model.embed(tokens)
+        x: Tensor = self.model.embed(tokens)
         qkv = self.model.qkv(x).unflatten(1, (3, WIDTH))
         self.cache[slots] = qkv[:, 1:]
         x = x + self._attend(qkv[:, 0])
@@ -113,7 +113,8 @@ class Engine:
         """A break, since the lengths differ from call to call. It returns the live rows only."""
         counts = [len(request.tokens) - request.cached for request in self.batch]
         attended = []
-        for request, rows in zip(self.batch, queries[: sum(counts)].split(counts), strict=True):
+        by_request = torch.split(queries[: sum(counts)], counts)
+        for request, rows in zip(self.batch, by_request, strict=True):
             keys, values = self.cache[request.slots()].unbind(1)
             visible = torch.ones(len(rows), len(keys), dtype=torch.bool, device=self.device)
             scores = (rows @ keys.T).masked_fill(~visible.tril(request.cached), -torch.inf)

@@ -1,7 +1,6 @@
 """`moegraph doctor`: what is installed, and whether the kernels work on this machine."""
 
 import time
-from collections.abc import Callable
 
 import torch
 
@@ -28,7 +27,7 @@ def run() -> int:
     return 0 if healthy else 1
 
 
-def _report(name: str, probe: Callable[[torch.device], None], device: torch.device) -> bool:
+def _report(name: str, probe: probes.Probe, device: torch.device) -> bool:
     start = time.perf_counter()
     failure = None
     try:

@@ -38,7 +38,7 @@ def describe(gpus: list[Gpu]) -> list[tuple[str, str]]:
         ("moegraph", _version("moegraph")),
         ("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
         ("torch", f"{torch.__version__}, {torch_build}"),
-        ("CPU kernels", f"{_native.simd_target()}, {torch.get_num_threads()} threads"),
+        ("CPU kernels", f"{_native.simd_target()}, threads: {torch.get_num_threads()}"),
         ("GPU kernels", kernels),
         ("driver", driver if _native.WITH_CUDA else "not looked for"),
         *((str(gpu.device), ". ".join(filter(None, (gpu.name, gpu.obstacle)))) for gpu in gpus),

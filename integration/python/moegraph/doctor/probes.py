@@ -12,12 +12,18 @@ _EXPERTS, _PICKS, _BLOCK, _VOCABULARY = 384, 8, 16, 151_936
 # The first rows of every batch, and the status that each must get.
 _HOSTILE_STATUS = [Status.EMPTY, Status.EMPTY, Status.NONFINITE, Status.NONFINITE, Status.OK]
 
+Probe = Callable[[torch.device], None]
 Results = dict[str, Tensor]
 
 
-def suited_to(device: torch.device) -> dict[str, Callable[[torch.device], None]]:
-    probes = {"hostile rows": hostile_rows, "eager against replay": eager_against_replay}
-    return probes if device.type == "cpu" else probes | {"GPU against CPU bits": against_cpu}
+def suited_to(device: torch.device) -> dict[str, Probe]:
+    probes: dict[str, Probe] = {
+        "hostile rows": hostile_rows,
+        "eager against replay": eager_against_replay,
+    }
+    if device.type != "cpu":
+        probes["GPU against CPU bits"] = against_cpu
+    return probes
 
 
 def hostile_rows(device: torch.device) -> None:
@@ -72,13 +78,8 @@ def _batch(rows: int, device: torch.device, sampled: int | None = None) -> tuple
     return tuple(tensor.to(device) for tensor in batch)
 
 
-def _step(
-    router: Tensor,
-    logits: Tensor,
-    seeds: Tensor,
-    top_k: Tensor,
-    num_valid: int | Tensor | None = None,
-) -> Results:
+def _step(*batch: Tensor, num_valid: int | Tensor | None = None) -> Results:
+    router, logits, seeds, top_k = batch
     gating, alignment = moegraph.route(router, _PICKS, _BLOCK, num_valid=num_valid)
     samples = moegraph.sample(
         logits, seeds=seeds, positions=0, top_k=top_k, top_p=0.9, num_valid=num_valid
