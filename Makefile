@@ -14,6 +14,8 @@ SOURCE_FOLDERS := runtime ops capture integration tests
 CXX_FILES = $(shell find $(SOURCE_FOLDERS) -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 
 export PATH := $(BIN):$(PATH)
+# uv compiles no bytecode, and without it each import of torch or an engine is several times slower.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-engines soak readings lint lint-quick tidy format gpu-bundle gpu-rehearsal clean configure module
 .DEFAULT_GOAL := module
@@ -30,8 +32,6 @@ test: module
 # Each engine pins a torch of its own, and the one module serves them all.
 ENGINES ?= vllm sglang
 
-# The tests import an engine several times, which is slow without cached bytecode.
-test-engines: export PYTHONDONTWRITEBYTECODE :=
 test-engines: module $(ENGINES:%=build/engines/%/installed)
 	status=0; for engine in $(ENGINES); do \
 	  build/engines/$$engine/bin/pytest tests/engines/test_$$engine $(ARGS) || status=1; \
