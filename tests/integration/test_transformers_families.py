@@ -1,5 +1,7 @@
 """Every MoE family of the installed transformers, and the swap of routers and experts."""
 
+import copy
+import functools
 import logging
 
 import pytest
@@ -9,7 +11,7 @@ import transformers
 import moegraph
 from family_walk import documented_rows, walk
 from moegraph.engines.transformers.swap import Swap
-from tiny_families import build_family, moe_families
+from tiny_families import build_family, build_untrained, moe_families
 from tiny_models import build, greedy, prompts
 
 
@@ -46,11 +48,78 @@ def test_a_router_that_fails_its_probe_stays(device, monkeypatch):
     assert [name for name, part in parts.items() if not part.active] == ["gate"]
 
 
-def test_a_hash_table_that_repeats_an_expert_stays(device):
+UNTRAINED = {
+    "afmoe": transformers.AfmoeForCausalLM,
+    "ernie4_5_moe": transformers.Ernie4_5_MoeForCausalLM,
+    "deepseek_v4": transformers.DeepseekV4ForCausalLM,
+}
+
+
+def assert_stock_logits(model, batch):
+    options = {"return_dict_in_generate": True, "output_logits": True}
+    expected = type(model).generate(model, **batch, max_new_tokens=3, **options)
+    actual = greedy(model, batch, 3, **options)
+    torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("error:moegraph")
+@pytest.mark.parametrize("family", UNTRAINED)
+def test_a_router_that_starts_at_zero_is_swapped_and_follows_loaded_weights(device, family):
+    model = build_untrained(family, UNTRAINED[family], device, initializer_range=0.3)
+    handle = moegraph.enable(model)
+    assert_stock_logits(model, prompts(device, 5, 3))
+    model.load_state_dict(build_family(family, UNTRAINED[family], device).state_dict())
+    assert_stock_logits(model, prompts(device, 5, 3))
+    assert handle.stats()["captures"] == 3
+
+
+@pytest.mark.filterwarnings("error:moegraph")
+def test_a_hash_table_may_repeat_an_expert_for_a_token_that_is_not_probed(device):
     model = build_family("deepseek_v4", transformers.DeepseekV4ForCausalLM, device)
-    model.model.layers[0].mlp.gate.tid2eid[2:] = 3
-    with pytest.warns(match="same expert twice"):
-        assert_stock_tokens_by_replay(model, prompts(device, 5, 3))
+    model.model.layers[0].mlp.gate.tid2eid[90] = 3
+    batch = prompts(device, 5, 3)
+    batch["input_ids"][:, -1] = 90
+    moegraph.enable(model)
+    assert_stock_logits(model, batch)
+
+
+def test_experts_that_tie_do_not_fail_the_probe(device):
+    model = build("mixtral", device)
+    zeros, copies = (layer.mlp.gate.weight.data for layer in model.model.layers)
+    zeros.zero_()
+    copies[1:] = copies[0]
+    assert Swap(model).formulas == ["renormalised softmax"] * 2
+
+
+def scale_weights(router):
+    router.weight.mul_(2)
+
+
+def drop_bias(router):
+    router.moe_statics.e_score_correction_bias.zero_()
+
+
+def shift_table(router):
+    router.tid2eid.copy_(router.tid2eid.roll(1, 0))
+
+
+@pytest.mark.parametrize(
+    ("family", "fault"),
+    [("ernie4_5_moe", scale_weights), ("ernie4_5_moe", drop_bias), ("deepseek_v4", shift_table)],
+)
+def test_zeros_do_not_hide_a_wrong_formula(device, monkeypatch, family, fault):
+    model = build_untrained(family, UNTRAINED[family], device)
+    kind = next(type(module) for module in model.modules() if "Router" in type(module).__name__)
+    forward = kind.forward
+
+    @functools.wraps(forward)
+    def other(router, *args):
+        router = copy.deepcopy(router)
+        fault(router)
+        return forward(router, *args)
+
+    monkeypatch.setattr(kind, "forward", other)
+    assert "differs from its formula" in Swap(model).kept[kind.__name__]
 
 
 def test_a_family_that_is_not_listed_is_told_so_and_generates(device, monkeypatch):

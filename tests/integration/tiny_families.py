@@ -169,10 +169,15 @@ def _config(kind, settings, is_tower=False):
     return kind(**values | ({} if "text_config" in values else settings))
 
 
-def build_family(family, model_class, device, **overrides):
+def build_untrained(family, model_class, device, **overrides):
     kind = model_class.config_class or typing.get_type_hints(model_class)["config"]
     model = model_class(_config(kind, _SETTINGS.get(family, {}) | overrides))
     model.generation_config.eos_token_id = None
+    return model.to(device).eval()
+
+
+def build_family(family, model_class, device, **overrides):
+    model = build_untrained(family, model_class, "cpu", **overrides)
     # transformers starts many routers, biases and sinks at zero, which would hide their faults.
     with torch.no_grad():
         for name, tensor in model.state_dict().items():

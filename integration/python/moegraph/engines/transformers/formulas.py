@@ -10,25 +10,31 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+import moegraph
 from moegraph.engines.transformers.experts import pick
 
 Method = Callable[..., tuple[Tensor, ...]]
+Objection = Callable[[Any], str | None]
 
 
 class Formula(NamedTuple):
     description: str
     function: Method
     method: str  # the one that it replaces
+    objection: Objection | None = None  # why it does not suit a router, whatever the probe says
 
 
-# A class has several where versions of transformers differ. The probe tells which one fits.
+# A class has several where versions of transformers, or its weights, call for them. The first that
+# passes the probe is used.
 FORMULAS: dict[str, list[Formula]] = {}
 
 
-def _formula(description: str, classes: str, method: str = "forward") -> Callable[[Method], Method]:
+def _formula(
+    description: str, classes: str, method: str = "forward", objection: Objection | None = None
+) -> Callable[[Method], Method]:
     def register(function: Method) -> Method:
         for name in classes.split():
-            FORMULAS.setdefault(name, []).append(Formula(description, function, method))
+            FORMULAS.setdefault(name, []).append(Formula(description, function, method, objection))
         return function
 
     return register
@@ -36,6 +42,12 @@ def _formula(description: str, classes: str, method: str = "forward") -> Callabl
 
 def _project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x.flatten(0, -2).to(weight.dtype), weight, bias)
+
+
+def _all_tie(router: Any) -> str | None:
+    """transformers starts some routers at zero, where the rule for ties alone picks the experts."""
+    weight = getattr(router, "gate", router).weight
+    return None if weight.any() else "its weights are zeros, so all its experts tie"
 
 
 def _groups(router: Any, score: str) -> dict[str, Any]:
@@ -133,10 +145,20 @@ def _mistral4(router: Any, x: Tensor) -> tuple[Tensor, ...]:
     return logits, *pick(logits, router.top_k, **_scaling(router), **_groups(router, "top2"))
 
 
-@_formula("softmax with bias", "Ernie4_5_MoeTopKRouter Ernie4_5_VLMoeMoeTopKRouter")
+_ERNIE = "Ernie4_5_MoeTopKRouter Ernie4_5_VLMoeMoeTopKRouter"
+
+
+@_formula("softmax with bias", _ERNIE, objection=_all_tie)
 def _ernie(router: Any, x: Tensor) -> tuple[Tensor, ...]:
     logits = _project(x, router.weight.float())
     return logits, *pick(logits, router.top_k, router.moe_statics.e_score_correction_bias[0])
+
+
+@_formula("softmax with bias, ties as in torch.topk", _ERNIE)
+def _untrained_ernie(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits = _project(x, router.weight.float())
+    forced = router.moe_statics(logits.softmax(1)).topk(router.top_k).indices
+    return logits, *pick(logits, router.top_k, forced_ids=forced)
 
 
 @_formula("softmax with bias, identity experts", "LongcatFlashTopkRouter")
@@ -189,10 +211,18 @@ def _minimax(router: Any, x: Tensor, bias: Tensor | None = None) -> tuple[Tensor
     return logits, *pick(logits, router.top_k, bias, scoring="sigmoid")
 
 
-@_formula("sigmoid with bias", "AfmoeTokenChoiceRouter")
+@_formula("sigmoid with bias", "AfmoeTokenChoiceRouter", objection=_all_tie)
 def _afmoe(router: Any, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
     logits = _project(x, router.gate.weight)
     return logits, *pick(logits, router.top_k, bias, scoring="sigmoid", scale=router.route_scale)
+
+
+@_formula("sigmoid with bias, ties as in torch.topk", "AfmoeTokenChoiceRouter")
+def _untrained_afmoe(router: Any, x: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+    logits = _project(x, router.gate.weight)
+    forced = (logits.float().sigmoid() + bias).topk(router.top_k).indices
+    options = {"scoring": "sigmoid", "scale": router.route_scale}
+    return logits, *pick(logits, router.top_k, forced_ids=forced, **options)
 
 
 @_formula("sigmoid with bias", "HYV3TopKRouter")
@@ -230,10 +260,24 @@ def _deepseek_v4(router: Any, x: Tensor) -> tuple[Tensor, ...]:
     return logits, *pick(logits, router.top_k, router.e_score_correction_bias, **_v4(router))
 
 
-@_formula("hash table", "DeepseekV4HashRouter")
+def _repeats_an_expert(router: Any) -> str | None:
+    repeats = (router.tid2eid.sort().values.diff() == 0).any()
+    return "its hash table gives some token the same expert twice" if repeats else None
+
+
+@_formula("hash table", "DeepseekV4HashRouter", objection=_repeats_an_expert)
 def _hashed(router: Any, x: Tensor, input_ids: Tensor) -> tuple[Tensor, ...]:
     logits, forced = _project(x, router.weight), router.tid2eid[input_ids.flatten()]
     return logits, *pick(logits, router.top_k, forced_ids=forced, **_v4(router))
+
+
+@_formula("hash table with repeats", "DeepseekV4HashRouter")
+def _hashed_with_repeats(router: Any, x: Tensor, input_ids: Tensor) -> tuple[Tensor, ...]:
+    """transformers starts the table at zero. The gate takes no expert twice, so it weighs picks."""
+    logits, ids = _project(x, router.weight), router.tid2eid[input_ids.flatten()].long()
+    places = torch.arange(router.top_k, device=ids.device).repeat(len(ids), 1)
+    options = {"forced_ids": places, "num_valid": moegraph.live_rows(), **_v4(router)}
+    return logits, moegraph.gate(logits.gather(1, ids), router.top_k, **options).weights, ids
 
 
 def _v4(router: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Checks a formula against the router that it is to replace, on that router's own weights."""
+"""Checks a formula against the router that it is to replace, on probe rows."""
 
 import inspect
 from typing import Any
@@ -21,9 +21,8 @@ def disagreement(router: Any, formula: Formula) -> str | None:
     """How `formula` differs from `router`, or None if it does not."""
     try:
         with torch.no_grad():
-            if _repeats_an_expert(router):
-                return "its hash table gives some token the same expert twice"
-            twin = _in_float32(router) if formula.method != "route_tokens_to_experts" else router
+            objection = formula.objection(router) if formula.objection else None
+            twin = _twin(router) if formula.method != "route_tokens_to_experts" else router
             original = (
                 jetmoe_picks if formula.method == "picks" else getattr(type(twin), formula.method)
             )
@@ -34,24 +33,42 @@ def disagreement(router: Any, formula: Formula) -> str | None:
         return f"it does not fit its formula ({error})"
     if differing > _ROWS_THAT_MAY_DIFFER:
         return f"it differs from its formula on {differing} of {_ROWS} probe rows"
-    return None
+    return objection
 
 
-def _repeats_an_expert(router: Any) -> bool:
-    table = getattr(router, "tid2eid", None)
-    return table is not None and bool((table.sort().values.diff() == 0).any())
-
-
-def _in_float32(router: Any) -> Any:
-    """In half precision, one row in twenty has a tie, which torch breaks as it likes."""
-    twin = shadow_tree(router)
+def _twin(router: Any) -> Any:
+    """A copy of the router on which a right formula agrees with it, and a wrong one does not."""
+    twin, generator = shadow_tree(router), torch.Generator().manual_seed(1)
     for module in twin.modules():
         for name in ("_parameters", "_buffers"):
             vars(module)[name] = {
-                key: value.float() if value is not None and value.is_floating_point() else value
+                key: None if value is None else _telling(value, generator)
                 for key, value in vars(module)[name].items()
             }
+    table = getattr(twin, "tid2eid", None)
+    if table is not None and (table == table[0, 0]).all():
+        ids = torch.randint(twin.num_experts, table.shape, generator=generator, device="cpu")
+        twin.tid2eid = ids.to(table)
     return twin
+
+
+def _telling(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """A router's own weights in float32, with noise if they treat experts alike.
+
+    Equal rows make ties, as does half precision, and torch breaks those as it likes. A constant
+    bias would hide a formula that misuses it, until other weights are loaded in place.
+    """
+    if not tensor.is_floating_point():
+        return tensor
+    tensor = tensor.float()
+    if tensor.squeeze().dim() < 2:
+        if len(torch.unique(tensor)) > 1:
+            return tensor
+        return tensor + 0.1 * torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor)
+    if len(torch.unique(tensor.flatten(1).sum(1))) == len(tensor):
+        return tensor
+    noise = torch.randn(tensor.shape, generator=generator, device="cpu").to(tensor)
+    return tensor + noise * tensor.std().clamp(min=tensor.shape[-1] ** -0.5)
 
 
 def _arguments(router: Any, method: Any) -> list[Tensor]:
