@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.mixtral import modeling_mixtral
 
 import moegraph
 from moegraph.engines.transformers import preallocated
@@ -86,3 +88,44 @@ def test_a_call_that_raises_gives_the_caller_s_cache_back(device):
     with pytest.raises(KeyError):
         greedy(model, batch, past_key_values=cache, logits_processor=[fail_late])
     assert [layer.get_seq_length() for layer in cache.layers] == [6, 6]
+
+
+@pytest.mark.parametrize("name", ["sdpa", "eager"])
+def test_a_user_s_attention_under_a_stock_name_runs_in_every_step(device, monkeypatch, name):
+    lengths, own = [], modeling_mixtral.eager_attention_forward
+    own = ALL_ATTENTION_FUNCTIONS.get_interface(name, own)
+
+    def noting(module, query, key, *args, **kwargs):
+        lengths.append(key.shape[2])
+        return own(module, query, key, *args, **kwargs)
+
+    if name == "sdpa":
+        monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, name, noting)
+    else:
+        monkeypatch.setattr(modeling_mixtral, "eager_attention_forward", noting)
+    model = build("mixtral", device)
+    model.set_attn_implementation(name)
+    moegraph.enable(model)
+    greedy(model, prompts(device, 3), 4)
+    assert lengths == [3, 3, 4, 4, 5, 5, 6, 6]
+
+
+def test_without_memory_for_a_slab_decoding_goes_on_with_breaks(device, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(preallocated.Slabs, "_reserve", exhausted)
+    model, batch = build("qwen3", device), prompts(device, 6, 2)
+    expected = greedy(model, batch, 3, return_dict_in_generate=True)
+    handle = moegraph.enable(model)
+    assert_same_result(greedy(model, batch, 3, return_dict_in_generate=True), expected)
+    assert decoding_segments(handle) == (1, 3)
+
+
+def test_growing_batches_hold_less_than_twice_the_largest_slab(device):
+    model, buckets = build("qwen3", device), range(1, 9)
+    slabs = preallocated.Slabs(buckets)
+    cache = model(prompts(device, 3)["input_ids"]).past_key_values
+    found = [slabs.find(cache, [None, None], rows, 3)._memory for rows in buckets]
+    held = {each.data_ptr(): each.untyped_storage().nbytes() for each in found}
+    assert sum(held.values()) < 2 * found[-1].nbytes

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import moegraph
@@ -40,10 +41,13 @@ class Attention:
         self.slot: Slot | None = None  # set while a step on the preallocated cache is traced
         self._module = module
         self._context = context
-        self._implementation = module.config._attn_implementation
-        self._function = ALL_ATTENTION_FUNCTIONS.get_interface(
-            self._implementation, defined_beside(module, "eager_attention_forward")
-        )
+        implementation = module.config._attn_implementation
+        eager = defined_beside(module, "eager_attention_forward")
+        self._function = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager)
+        # A user's function may have taken either name. It expects a call in each step, and the
+        # tokens in order.
+        self._is_eager = self._function is eager and eager.__module__ == type(module).__module__
+        self._is_sdpa = self._function is sdpa_attention_forward
         self._is_latent = hasattr(module, "expand_kv")
         self._in_break = moegraph.eager(self._attend_with_cache)
         shadow.attend = self._attend
@@ -52,7 +56,7 @@ class Attention:
 
     @property
     def can_be_captured(self) -> bool:
-        return not self._is_latent and self._implementation in ("eager", "sdpa")
+        return not self._is_latent and (self._is_eager or self._is_sdpa)
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, kind: str | None, options: dict[str, Any]
@@ -90,7 +94,7 @@ class Attention:
         query, key, value = states
         keys = slot.keys.index_copy_(2, slot.place, key)
         values = slot.values.index_copy_(2, slot.place, value)
-        if self._implementation == "eager":
+        if self._is_eager:
             output, _ = self._function(self._module, query, keys, values, slot.mask, **options)
             return torch.squeeze(output, 1)
         # The heads that share a key pass for its queries, so that no key is repeated.

@@ -70,6 +70,8 @@ class Slab:
             places = self._places(length, kept, keys.shape[2])
             layer.keys = keys[:batch].index_select(2, places)
             layer.values = values[:batch].index_select(2, places)
+        if self._memory.is_cuda:  # The next call to overwrite it may be on another stream.
+            torch.cuda.current_stream(self._memory.device).synchronize()
 
     def _places(self, length: int, count: int, size: int) -> Tensor:
         """Where the last `count` of `length` tokens lie."""
@@ -100,12 +102,18 @@ class Slabs:
             count, like = sum(map(math.prod, shapes)), cache.layers[0].keys
             if count * like.element_size() > BYTES_LIMIT:
                 return None
-            with torch.inference_mode(False):  # Later calls may be outside it.
-                # Earlier slabs keep the smaller memory that their graphs have the addresses of.
-                if self._memory is None or len(self._memory) < count:
-                    self._memory = like.new_empty(count)
-                self._slabs[rows, span] = Slab(span, self._memory, shapes)
+            try:
+                with torch.inference_mode(False):  # Later calls may be outside it.
+                    self._slabs[rows, span] = Slab(span, self._reserve(count, like), shapes)
+            except torch.OutOfMemoryError:  # The tokens so far may well fit where they are.
+                return None
         return self._slabs[rows, span]
+
+    def _reserve(self, count: int, like: Tensor) -> Tensor:
+        """Earlier slabs keep the memory that their graphs point to. Doubling bounds its sum."""
+        if self._memory is None or len(self._memory) < count:
+            self._memory = like.new_empty(1 << (count - 1).bit_length())
+        return self._memory
 
     def free(self) -> None:
         self._slabs.clear()
