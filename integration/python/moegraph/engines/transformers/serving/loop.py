@@ -26,7 +26,23 @@ def make_manager(model: Any, batching_config: Any) -> Any:
         raise Unservable(f"the cache does not fit; see --cb-num-blocks. {error}") from error
     except Exception as error:  # It has no one way to say that it does not know a kind of layer.
         raise Unbatchable(f"transformers cannot make the paged cache: {error}") from error
+    _reopen_when_idle(manager.batch_processor.scheduler)
     return manager
+
+
+def _reopen_when_idle(scheduler: Any) -> None:
+    """After an eviction, transformers starts no request until one has run to its end.
+
+    If those that were running fail or hang up instead, the others would wait for ever.
+    """
+    schedule = scheduler.schedule_batch
+
+    def schedule_batch(*args: Any, **kwargs: Any) -> Any:
+        if not scheduler.active_requests:
+            scheduler.block_new_requests = False
+        return schedule(*args, **kwargs)
+
+    scheduler.schedule_batch = schedule_batch
 
 
 def _adapt(given: Any, model: Any) -> Any:
