@@ -10,6 +10,7 @@
 #include "moegraph/history.h"
 #include "moegraph/route.h"
 #include "moegraph/sample.h"
+#include "moegraph/tally.h"
 #include "op_arguments.h"
 #include "op_options.h"
 
@@ -118,6 +119,15 @@ void run_remember(StableIValue* stack, std::uint64_t count, std::uint64_t /*resu
   remember(history, tokens, options, args.finish());
 }
 
+void run_tally(StableIValue* stack, std::uint64_t count, std::uint64_t /*results*/) {
+  OpArguments args("tally", {stack, count});
+  const Tally totals{args.output("totals.rows"), args.output("totals.picks"),
+                     args.output("totals.invalid")};
+  const TensorView status = args.input("status");
+  const std::optional<TensorView> ids = args.optional_input("ids");
+  tally(totals, status, ids, args.finish());
+}
+
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("gate", run_gate)
       .impl("align", run_align)
@@ -126,7 +136,8 @@ void implement(torch::stable::detail::StableLibrary& library) {
       .impl("combine", run_combine)
       .impl("sample", run_sample)
       .impl("filter_logits", run_filter_logits)
-      .impl("remember", run_remember);
+      .impl("remember", run_remember)
+      .impl("tally", run_tally);
 }
 
 }  // namespace
@@ -149,6 +160,8 @@ STABLE_TORCH_LIBRARY(moegraph, library) {
   define("filter_logits", {"Tensor logits, Tensor(a!) out", kFilters, kPenalties});
   define("remember",
          {"Tensor(a!) seen, Tensor(b!) counts, Tensor tokens", kRememberOptions, kPadding});
+  define("tally",
+         {"Tensor(a!) rows, Tensor(b!) picks, Tensor(c!) invalid, Tensor status, Tensor? ids"});
 }
 
 STABLE_TORCH_LIBRARY_IMPL(moegraph, CPU, library) { implement(library); }

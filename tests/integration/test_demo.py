@@ -31,7 +31,19 @@ def test_differing_tokens_fail_in_float32_only(device, monkeypatch, capsys, dtyp
     assert report(capsys)["greedy tokens agree"] == "NO"
 
 
+def test_the_report_shows_the_load_without_the_warm_up(device, tmp_path, capsys):
+    picture = tmp_path / "load.svg"
+    options = ["--new-tokens", "3", "--report", str(picture)]
+    assert main(["demo", "--device", device.type, *options]) == 0
+    assert report(capsys)["report"] == str(picture)
+    prompts = [12], [12, 8, 4], [12, 11, 9, 7, 6, 4, 2]
+    tokens = sum(length + 2 for batch in prompts for length in batch)
+    for text in (f"{tokens} tokens through", "Tokens per expert", "passes in each bucket"):
+        assert text in picture.read_text(encoding="utf-8")
+
+
 def test_a_checkpoint_prints_its_text(device, tmp_path, capsys):
+    tmp_path /= "my modèle 模型"
     model, tokenizer = build("mixtral", "cpu"), word_tokenizer()
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
@@ -48,6 +60,8 @@ def test_a_checkpoint_prints_its_text(device, tmp_path, capsys):
         (["--new-tokens", "0"], "not a positive integer"),
         (["--prompt", "hello"], "--prompt needs --model"),
         (["--model", "{empty}"], "{empty}"),
+        (["--report", "{empty}/load.txt"], "ends in none of .png"),
+        (["--report", "{empty}/absent/load.png"], "in a folder that exists"),
     ],
 )
 def test_bad_arguments_exit_with_a_message(tmp_path, capsys, options, message):

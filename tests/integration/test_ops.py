@@ -23,7 +23,10 @@ def every_operation(logits, x, live, top_p):
     mixed = moegraph.combine(moegraph.dispatch(x, alignment), alignment, gating.weights)
     history = moegraph.History.zeros(x.shape[0], x.shape[1], x.device)
     moegraph.remember(history, ids[:, 0])
+    totals = moegraph.Tally.zeros(logits.shape[1], x.device)
+    moegraph.tally(totals, gating.status, gating.ids)
     return (
+        totals,
         history,
         moegraph.sample(
             mixed, seeds=1, positions=2, history=history, presence_penalty=top_p, logprobs="raw"

@@ -4,6 +4,7 @@ import contextlib
 import logging
 
 import pytest
+import torch
 import transformers
 import uvicorn
 from fastapi.testclient import TestClient
@@ -11,11 +12,12 @@ from transformers.generation.continuous_batching.model_runner import ModelRunner
 
 from moegraph import cli
 from moegraph.bench.servers import as_tokens, as_words, save_with_words
+from moegraph.engines.monitor import Monitor
 from moegraph.engines.transformers.serving import forward
 from moegraph.engines.transformers.serving.engine import Engine
 from moegraph.engines.transformers.serving.hooks import Unservable
 from serving_reference import POISON, answer, poisoned, prompt
-from tiny_models import build, word_tokenizer
+from tiny_models import build, stock_choices, word_tokenizer
 
 SAMPLED = {"temperature": 1.2, "repetition_penalty": 1.5, "presence_penalty": 1.0}
 
@@ -203,3 +205,24 @@ def test_a_transformers_whose_hooks_differ_stops_the_start(capsys, monkeypatch):
 )
 def test_options_that_cannot_be_served_stop_the_start(capsys, arguments, message):
     assert message in refusal(capsys, *arguments)
+
+
+@pytest.mark.parametrize("graphed", [True, False])
+def test_the_load_is_that_of_the_requests_alone(device, graphed, caplog, monkeypatch):
+    model, tokens = build("mixtral", device), prompt(7, 0)
+    if not graphed:
+        model.model.norm.register_forward_hook(lambda *_: None)
+    fed = torch.tensor([tokens + answer(model, tokens, 2)], device=device)
+    choices = stock_choices(model, fed, torch.ones_like(fed))[0].unbind(1)
+    with serving(model) as engine:
+        assert engine.stats()["tokens"] == 0
+        caplog.set_level(logging.INFO, "moegraph")
+        monkeypatch.setattr(Monitor, "seconds_between_lines", 0)
+        serve(engine, [(tokens, {})], 3)
+        stats = engine.stats()
+    assert stats["tokens_per_expert"] == [
+        c.flatten().bincount(minlength=8).tolist() for c in choices
+    ]
+    assert stats["bucket_hits"] == ({1: 2, 4: 2} if graphed else {})
+    assert stats["padding_waste"] == (0.1 if graphed else 0)
+    assert "moegraph: 7 tokens so far" in caplog.text

@@ -81,6 +81,21 @@ def greedy(model, batch, new_tokens=8, **options):
     return model.generate(**batch, max_new_tokens=new_tokens, do_sample=False, **options)
 
 
+@torch.no_grad()
+def stock_choices(model, tokens, mask):
+    """The ids [batch, length, layers, k] that a plain forward pass hands to its experts."""
+    choices = []
+    hooks = [
+        module.register_forward_pre_hook(lambda _, arguments: choices.append(arguments[1]))
+        for module in model.modules()
+        if type(module).__name__.endswith("Experts")
+    ]
+    model(tokens, attention_mask=mask.long(), position_ids=(mask.cumsum(1) - 1).clamp(min=0))
+    for hook in hooks:
+        hook.remove()
+    return torch.stack(choices, dim=1).unflatten(0, tokens.shape)
+
+
 def graph_calls(handle):
     stats = handle.stats()
     return {name: stats[name] for name in ("captures", "replays", "eager_runs")}

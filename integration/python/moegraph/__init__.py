@@ -3,8 +3,18 @@
 from moegraph import _requirements  # noqa: F401  (first: all else needs the native module)
 from moegraph.capture import CaptureError, Pool, Step, eager, graphed, live_count, live_rows, whole
 from moegraph.checking import Finding, Report, check
-from moegraph.engines import enable
-from moegraph.results import Alignment, Gating, History, Samples, ScoredSamples, Status
+from moegraph.counting import tally
+from moegraph.engines import enable, force_routing
+from moegraph.results import (
+    Alignment,
+    Gating,
+    History,
+    Routing,
+    Samples,
+    ScoredSamples,
+    Status,
+    Tally,
+)
 from moegraph.routing import align, combine, dispatch, gate, route
 from moegraph.sampling import filter_logits, remember, sample
 
@@ -16,10 +26,12 @@ __all__ = [
     "History",
     "Pool",
     "Report",
+    "Routing",
     "Samples",
     "ScoredSamples",
     "Status",
     "Step",
+    "Tally",
     "align",
     "check",
     "combine",
@@ -27,6 +39,7 @@ __all__ = [
     "eager",
     "enable",
     "filter_logits",
+    "force_routing",
     "gate",
     "graphed",
     "live_count",
@@ -34,5 +47,6 @@ __all__ = [
     "remember",
     "route",
     "sample",
+    "tally",
     "whole",
 ]

@@ -3,15 +3,29 @@
 import argparse
 import importlib.util
 from collections.abc import Sequence
+from pathlib import Path
 
 from moegraph.bench import options as bench_options
 from moegraph.engines.compare import options as compare_options
+
+_PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
 
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
+
+
+def _picture(text: str) -> Path:
+    path = Path(text)
+    if importlib.util.find_spec("matplotlib") is None:
+        raise argparse.ArgumentTypeError("it needs matplotlib: pip install matplotlib")
+    if path.suffix.lower() not in _PICTURES:
+        raise argparse.ArgumentTypeError(f"{text!r} ends in none of {', '.join(_PICTURES)}")
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a file in a folder that exists")
+    return path
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -22,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument(
         "--model",
         metavar="NAME_OR_PATH",
-        help="a transformers checkpoint (default: a small random Qwen3-MoE, built in memory)",
+        help="a hub name or a folder (default: a small random Qwen3-MoE, built in memory)",
     )
     demo.add_argument("--prompt", help="what to ask the checkpoint")
     demo.add_argument(
@@ -35,6 +49,9 @@ def _parser() -> argparse.ArgumentParser:
         help="differing tokens are a failure in float32 only (default: float32)",
     )
     demo.add_argument("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
+    demo.add_argument(
+        "--report", type=_picture, metavar="FILE", help="draw expert load and bucket use there"
+    )
     summary = "time moegraph beside every installed peer"
     bench_options.add_to(commands.add_parser("bench", help=summary, description=summary))
     summary = "run an engine's server with the flag off and on, and compare tokens and speed"
@@ -94,4 +111,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         subject = demo.load(options.model, options.prompt, options.dtype, options.device)
     except (OSError, TypeError, ValueError) as error:
         parser.exit(2, f"moegraph demo: {error}\n")
-    return demo.compare(subject, options.new_tokens)
+    try:
+        return demo.compare(subject, options.new_tokens, options.report)
+    except OSError as error:  # from writing the report
+        parser.exit(2, f"moegraph demo: {error}\n")

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,9 +10,12 @@ import transformers
 from torch import Tensor
 
 import moegraph
+from moegraph.engines.transformers import checkpoints
 from moegraph.engines.transformers.families import family_of
 
 _DEFAULT_PROMPT = "In two sentences, why is the sky blue?"
+_GREEDY = {"do_sample": False, "num_beams": 1}
+_WARM_UP_TOKENS, _BATCH_TOKENS = 2, 16
 
 
 @dataclass(frozen=True)
@@ -55,10 +59,7 @@ def _random_subject(dtype: torch.dtype) -> Subject:
 
 
 def _checkpoint(name: str, prompt: str | None, dtype: torch.dtype) -> Subject:
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
-        name, clean_up_tokenization_spaces=False
-    )
+    model, tokenizer = checkpoints.load(name, dtype)
     text = _DEFAULT_PROMPT if prompt is None else prompt
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": text}]
@@ -73,32 +74,49 @@ def _checkpoint(name: str, prompt: str | None, dtype: torch.dtype) -> Subject:
 
 
 def _generate(subject: Subject, new_tokens: int) -> tuple[list[int], float]:
-    """Returns the new tokens and their rate per second, prefill included, after a warm-up."""
+    """Returns the new tokens and their rate per second, prefill included."""
     prompt = subject.prompt.to(subject.model.device)
-    options = {"attention_mask": torch.ones_like(prompt), "do_sample": False, "num_beams": 1}
-    subject.model.generate(prompt, max_new_tokens=2, **options)
+    options = {"attention_mask": torch.ones_like(prompt), **_GREEDY}
     start = time.perf_counter()
     output = subject.model.generate(prompt, max_new_tokens=new_tokens, **options)
     tokens = output[0, prompt.shape[1] :].tolist()
     return tokens, len(tokens) / (time.perf_counter() - start)
 
 
+def _generate_batches(subject: Subject, new_tokens: int) -> None:
+    """The prompt's endings, padded on the left: work for further buckets."""
+    prompt = subject.prompt.to(subject.model.device)
+    length = prompt.shape[1]
+    for rows in (3, 7):
+        starts = torch.arange(rows)[:, None] * length // rows
+        mask = (torch.arange(length) >= starts).to(prompt)
+        subject.model.generate(
+            prompt.repeat(rows, 1), attention_mask=mask, max_new_tokens=new_tokens, **_GREEDY
+        )
+
+
 def _show(label: str, value: object) -> None:
     print(f"{label + ':':<21}{value}", flush=True)
 
 
-def compare(subject: Subject, new_tokens: int) -> int:
-    """Prints the comparison, and returns the exit status."""
+def compare(subject: Subject, new_tokens: int, report: Path | None = None) -> int:
+    """Prints the comparison, draws the load into `report`, and returns the exit status."""
     model = subject.model
     on_gpu = model.device.type == "cuda"
     hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads"
     _show("model", subject.description)
     _show("device", f"{model.device.type} ({hardware}), {str(model.dtype).removeprefix('torch.')}")
 
+    _generate(subject, _WARM_UP_TOKENS)
     stock_tokens, stock_rate = _generate(subject, new_tokens)
     handle = moegraph.enable(model)
+    _generate(subject, _WARM_UP_TOKENS)
+    handle._forget_load()
     tokens, rate = _generate(subject, new_tokens)
     stats = handle.stats()
+    if report is not None:
+        _generate_batches(subject, min(new_tokens, _BATCH_TOKENS))
+    load = handle.stats()
     handle.disable()
 
     agree = tokens == stock_tokens
@@ -113,6 +131,12 @@ def compare(subject: Subject, new_tokens: int) -> int:
     _show("replays", stats["replays"])
     _show("flag off", f"{stock_rate:.1f} tokens/s")
     _show("flag on", f"{rate:.1f} tokens/s ({rate / stock_rate:.2f}x)")
+    if report is not None:
+        from moegraph import load_report
+
+        name = subject.description.partition(", built in")[0]
+        load_report.draw(load, f"{load['tokens']} tokens through {name}", report)
+        _show("report", report)
     if not agree and model.dtype != torch.float32:
         print("Below float32, rounding and ties between experts can change a token.")
         return 0

@@ -86,3 +86,28 @@ class History(NamedTuple):
         """Makes a row ready for a new request."""
         self.seen[request].zero_()
         self.counts[request].zero_()
+
+
+class Tally(NamedTuple):
+    """Running totals of a gate's or a sampler's rows. All int64; zeros are an empty one."""
+
+    rows: Tensor
+    """[4]: by `Status`."""
+    picks: Tensor
+    """[E]: how often an unpadded row picked each expert. For a sampler, E is 0."""
+    invalid: Tensor
+    """[1]: how many ids of unpadded rows were neither an expert nor -1."""
+
+    @classmethod
+    def zeros(cls, num_experts: int = 0, device: torch.device | str | None = None) -> "Tally":
+        sizes = len(Status), num_experts, 1
+        return cls(*(torch.zeros(n, dtype=torch.int64, device=device) for n in sizes))
+
+
+class Routing(NamedTuple):
+    """The experts that a batch's tokens were given, as `handle.record` returns them."""
+
+    ids: Tensor
+    """uint8, or int16 past 256 experts, [tokens, MoE layers, k]: sequence after sequence."""
+    mask: Tensor
+    """bool [batch, length]: the tokens that `ids` describes."""

@@ -1,9 +1,9 @@
 """Logits to sample from: peaked, flat, or a real model's."""
 
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,17 +49,23 @@ def model_logits(model: str) -> Tensor:
 def _load(model: str) -> Tensor | str:
     """Or why not, which is remembered too: a hub that is out of reach takes long to say so."""
     if Path(model).is_file():
-        saved: Tensor = torch.load(model, weights_only=True)
-        return saved
+        return _saved(model)
     try:
-        import transformers
+        from moegraph.engines.transformers import checkpoints
 
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model)
-        network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    except (ImportError, OSError, ValueError) as error:
+        network, tokenizer = checkpoints.load(model, torch.float32, accept_dense=True)
+    except (ImportError, ValueError) as error:
         return str(error)
     # English prose that every Python has: the language reference on objects.
     text = " ".join(topics["objects"].split())
     with torch.no_grad():
         logits: Tensor = network(torch.tensor([tokenizer.encode(text)[:256]])).logits[0]
     return logits
+
+
+def _saved(file: str) -> Tensor | str:
+    with suppress(Exception):  # A file of another kind fails in a way of its own.
+        saved = torch.load(file, weights_only=True)
+        if isinstance(saved, Tensor) and saved.dim() == 2 and saved.numel():
+            return saved
+    return "that file is not a saved tensor [positions, vocabulary]"

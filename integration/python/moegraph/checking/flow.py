@@ -10,6 +10,7 @@ from moegraph.checking.subject import Batch
 
 _LOOKUPS = {"index", "gather", "index_select", "embedding", "take"}
 _COUNTING = {"sum", "cumsum", "searchsorted", "bucketize"}
+_ADDING = ("_", "remember", "tally")  # how the names of operators end that read what they write
 _OVERWRITING = {"copy_", "fill_", "zero_"}
 
 
@@ -45,7 +46,7 @@ class Flow:
     def follow_accesses(
         self, op: Operator, inputs: list[torch.Tensor], written: list[torch.Tensor]
     ) -> None:
-        overwrites = op._opname in _OVERWRITING or not op._opname.endswith(("_", "remember"))
+        overwrites = op._opname in _OVERWRITING or not op._opname.endswith(_ADDING)
         targets = set(map(storage_id, written))
         for storage in map(storage_id, inputs):
             if storage in targets:

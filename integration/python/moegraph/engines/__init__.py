@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
     from torch import nn
 
     from moegraph.engines.transformers.handle import Handle
+    from moegraph.results import Routing
 
 
 def enable(model: nn.Module, *, buckets: Sequence[int] | None = None) -> Handle:
@@ -21,3 +24,15 @@ def enable(model: nn.Module, *, buckets: Sequence[int] | None = None) -> Handle:
     from moegraph.engines.transformers.handle import attach
 
     return attach(model, buckets)
+
+
+def force_routing(model: nn.Module, routing: Routing) -> AbstractContextManager[None]:
+    """Within this block, `model`'s forward pass gives its tokens the experts in `routing`.
+
+    `routing` comes from `handle.record`. The weights are the routers' own for those experts, and
+    carry gradients. Under gradient checkpointing, `backward` belongs in the block too. A routing
+    that does not fit the model or the input raises ValueError.
+    """
+    from moegraph.engines.transformers.forcing import forced
+
+    return forced(model, routing)

@@ -13,6 +13,7 @@ import moegraph
 from moegraph.engines.transformers.context import CACHE
 from moegraph.engines.transformers.obstacles import is_media
 from moegraph.engines.transformers.past import Past
+from moegraph.engines.transformers.recording import Recording
 from moegraph.engines.transformers.runner import Runner
 from moegraph.engines.transformers.sampling import keep_outputs, split_processors
 from moegraph.engines.transformers.shadow import shallow_copy
@@ -42,8 +43,8 @@ class Call(NamedTuple):
     model: Any
     runner: Runner
     step: Callable[..., moegraph.Samples]  # the runner's, when it is this call's turn
-    report_status: Callable[[Tensor], None]  # takes the sampler's, for all tokens that were kept
     seeds: Tensor | None
+    recording: Recording | None
 
 
 def decode(
@@ -73,25 +74,29 @@ def decode(
     tokens, position_ids = _new_tokens(input_ids, padding, cache, inputs.get("position_ids"))
     has_media = any(is_media(name) and value is not None for name, value in inputs.items())
 
+    if has_media and call.recording:
+        raise ValueError("record: the prompt has media, and such a prompt does not run on graphs")
+
     past = Past(runner, cache, padding)
     finished = torch.zeros(batch, dtype=torch.bool, device=device)
     done = [False]
-    statuses: list[Tensor] = []
+    live = padding[:, -tokens.shape[1] :].bool()
     try:
         while True:
-            if has_media and not statuses:  # Only the model knows where the media go.
+            if has_media:  # Only the model knows where the media go.
                 logits = call.model._prefill(input_ids, config, inputs).logits[:, -1]
                 logits = processors(input_ids, logits.to(torch.float32, copy=True))
                 drawn, status = moegraph.sample(logits, logprobs=None, **settings)
+                runner.monitor.count_samples(status)
+                has_media = False
             else:
                 process = partial(processors, input_ids) if processors else None
-                drawn, status = call.step(tokens, position_ids, past.for_step(), settings, process)
+                drawn, _ = call.step(
+                    tokens, position_ids, live, past.for_step(), settings, process, call.recording
+                )
             past.step_done()
-            if any(done):
-                status = status.masked_fill(finished, moegraph.Status.PADDED)
-                if pads_finished:
-                    drawn = torch.where(finished, config._pad_token_tensor, drawn)
-            statuses.append(status)
+            if pads_finished and any(done):
+                drawn = torch.where(finished, config._pad_token_tensor, drawn)
             if streamer is not None:
                 streamer.put(drawn.cpu())
 
@@ -100,13 +105,12 @@ def decode(
             finished |= stopping_criteria(input_ids, _or_none(kept.get("scores")))
             if all(done := finished.tolist()):
                 break
-            position_ids = position_ids[..., -1:] + 1
+            position_ids, live = position_ids[..., -1:] + 1, ~finished.unsqueeze(1)
             settings["positions"] += 1
             past.extend()
     finally:
         past.release()
 
-    call.report_status(torch.cat(statuses))
     if streamer is not None:
         streamer.end()
     if config.return_dict_in_generate:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import moegraph
+from moegraph.engines.transformers.tap import Choice, tap
 
 # The batched product copies an expert's weights for each pick, so it pays only for a few rows.
 BATCHED_BYTES_LIMIT = 256 << 20
@@ -77,17 +78,21 @@ def choose_product(matrices: Matrices, picks: int) -> Product:
 
 def pick(logits: Tensor, k: int, bias: Tensor | None = None, **options: Any) -> tuple[Tensor, ...]:
     """The weights and ids of a step's rows. `options` are keywords of `moegraph.gate`."""
+    bias = None if bias is None else bias.float()
+    if tap.overrule:
+        return tap.overrule(logits, k, bias=bias, **options)
     gating, alignment = moegraph.route(
         logits,
         k,
         block_size=1,
-        bias=None if bias is None else bias.float(),
+        bias=bias,
         num_valid=moegraph.live_rows(),
         index_dtype=torch.int64,
         **options,
     )
     # A block hands only these two to its experts, so what the same launch aligned rides along.
     vars(gating.ids)["alignment"] = alignment
+    tap.gate_chose(Choice(gating.ids, logits.shape[1], gating.status))
     return gating.weights, gating.ids
 
 
@@ -97,6 +102,7 @@ def run_experts(
     """Each row's weighted sum over its picks. An id past `owner`'s experts adds nothing."""
     matrices = matrices_of(owner)
     count = len(matrices.down)
+    tap.experts_got(ids, count)
     alignment = vars(ids).pop("alignment", None)
     if alignment is None or len(alignment.counts) != count:
         alignment = moegraph.align(ids, count, block_size=1, num_valid=moegraph.live_rows())

@@ -9,21 +9,21 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 import moegraph
+from moegraph.engines.monitor import Monitor
 from moegraph.engines.status import Part, table
-from moegraph.engines.tally import Tally
 from moegraph.engines.transformers.decoding import Call, decode, generate_with
-from moegraph.engines.transformers.families import family_of
+from moegraph.engines.transformers.families import Anatomy, family_of
+from moegraph.engines.transformers.forcing import forcible_routers
 from moegraph.engines.transformers.obstacles import call_obstacles, model_obstacles
+from moegraph.engines.transformers.recording import Recording
 from moegraph.engines.transformers.runner import GRAPH_COUNTERS, Runner
 from moegraph.engines.transformers.sampling import checked_seeds
 from moegraph.engines.transformers.shadow import fingerprint
 
 DEFAULT_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 
-_COUNTERS = (*GRAPH_COUNTERS, "steps", "stock_calls", "empty_rows", "nonfinite_rows")
+_COUNTERS = (*GRAPH_COUNTERS, "steps", "stock_calls")
 _logger = logging.getLogger("moegraph")
 
 
@@ -38,18 +38,28 @@ class Handle:
         self._runner: Runner | None = None
         self._fingerprint: list[object] | None = None
         self._counts: Counter[str] = Counter()
-        self._tally = Tally(_logger, seconds_between_warnings=0)
         self._warned: set[str] = set()
         # Calls from several threads share the graphs, and take turns step by step.
         self._lock = threading.RLock()
 
-    def stats(self) -> dict[str, int]:
+    def stats(self) -> dict[str, Any]:
         """Totals since `enable`. A prompt makes two graphed calls, and each further step one."""
         with self._lock:
             counts = self._counts + (self._runner.counters() if self._runner else Counter())
-            counts["empty_rows"] = self._tally.empty_rows
-            counts["nonfinite_rows"] = self._tally.nonfinite_rows
-        return {name: counts[name] for name in _COUNTERS}
+            monitor = self._runner.monitor if self._runner else Monitor(0, "cpu", _logger)
+            return {name: counts[name] for name in _COUNTERS} | monitor.read()
+
+    def record(self, *args: Any, **kwargs: Any) -> tuple[Any, moegraph.Routing]:
+        """Returns `model.generate(*args, **kwargs)`, and the experts that each token was given.
+
+        `moegraph.force_routing` makes a later forward pass take them.
+        """
+        if _handle_of(self._model) is not self:
+            raise ValueError("record: this handle has been disabled")
+        forcible_routers("record", Anatomy.of(self._model).decoder)
+        recording = Recording()
+        output = self._generate(self._model.generate.bind(args, kwargs), recording)
+        return output, recording.finish(getattr(output, "sequences", output).shape[1])
 
     def parts(self) -> dict[str, Part]:
         """Whether "gate", "alignment", "sampler" and "graphs" are active, and how or why not."""
@@ -72,6 +82,10 @@ class Handle:
             if self._runner:
                 self._runner.free_graphs()
 
+    def _forget_load(self) -> None:
+        if self._runner:
+            self._runner.monitor.reset()
+
     def _announce(self) -> str | None:
         """Logs the table, and returns the warning that is due if a router stays."""
         name, parts = type(self._model).__name__, self.parts()
@@ -89,12 +103,14 @@ class Handle:
             return [f"the architecture of {type(self._model).__name__}"]
         return list(dict.fromkeys(model_obstacles(self._model)))
 
-    def _generate(self, arguments: dict[str, Any]) -> Any:
+    def _generate(self, arguments: dict[str, Any], recording: Recording | None = None) -> Any:
         model, seeds = self._model, checked_seeds(arguments.pop("seeds", None))
         obstacles = self._model_obstacles()
         if self._family is not None:
             obstacles[:0] = dict.fromkeys(call_obstacles(model, arguments))
         if reason := ", ".join(obstacles):
+            if recording is not None:
+                raise ValueError(f"record: it needs the graphs, which cannot serve {reason}")
             if seeds is not None:
                 raise ValueError(f"generate: seeds need moegraph, which cannot serve {reason}")
             with self._lock:
@@ -104,8 +120,11 @@ class Handle:
             )
             return type(model).generate(model, **arguments)
         runner = self._follow_model()
-        call = Call(model, runner, partial(self._step, runner), self._report_status, seeds)
-        return generate_with(partial(decode, call), model, arguments)
+        call = Call(model, runner, partial(self._step, runner), seeds, recording)
+        output = generate_with(partial(decode, call), model, arguments)
+        with self._lock:
+            runner.monitor.poll(wait=True)
+        return output
 
     def _follow_model(self) -> Runner:
         """Starts afresh if the model was moved, cast or edited since the last call."""
@@ -117,6 +136,7 @@ class Handle:
                 if self._runner:
                     self._runner.free_graphs()
                     self._counts += self._runner.counters()
+                    runner.monitor.continue_from(self._runner.monitor)
                 self._runner, self._fingerprint = runner, current
             return self._runner
 
@@ -132,10 +152,6 @@ class Handle:
         if is_new:
             warnings.warn(message, stacklevel=4)
 
-    def _report_status(self, status: Tensor) -> None:
-        with self._lock:
-            self._tally.add(status.cpu())
-
 
 class _Generate:
     """The `generate` attribute of an enabled model."""
@@ -146,9 +162,13 @@ class _Generate:
         self.__signature__ = inspect.signature(type(model).generate.__get__(model))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.handle._generate(self.bind(args, kwargs))
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments, all by name."""
         arguments = self.__signature__.bind(*args, **kwargs).arguments
         arguments.update(arguments.pop("kwargs", {}))
-        return self.handle._generate(arguments)
+        return arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Graphs cannot be copied, so a copied or pickled model is not enabled."""

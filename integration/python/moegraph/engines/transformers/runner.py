@@ -1,5 +1,6 @@
 """A model's steps as graphed functions."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,12 +10,16 @@ from torch import Tensor
 from transformers import Cache
 
 import moegraph
+from moegraph.engines.monitor import Monitor
 from moegraph.engines.transformers.families import Family
 from moegraph.engines.transformers.network import Network
 from moegraph.engines.transformers.preallocated import Slab, Slabs
+from moegraph.engines.transformers.recording import Recording, compact
+from moegraph.engines.transformers.tap import counted
 
 GRAPH_COUNTERS = ("captures", "replays", "eager_runs", "padded_rows")
 _MAX_GRAPHS = 256  # of decoding: one for each bucket and span, with and without processors
+_logger = logging.getLogger("moegraph")
 
 Process = Callable[[Tensor], Tensor]
 
@@ -25,11 +30,14 @@ class Runner:
     def __init__(self, model: Any, family: Family, buckets: Sequence[int]) -> None:
         self.network = Network(model, family)
         self.slabs = Slabs(buckets)
+        layers = self.network.swap.layers
+        self.monitor = Monitor(layers, model.device, _logger, seconds_between_warnings=0)
+        self._buckets = buckets
         self._process: Process | None = None
         self._process_in_break = moegraph.eager(self._process_logits)
 
         pool = moegraph.Pool()
-        self._body = moegraph.graphed(self.network.hidden, buckets, pool=pool, borrow=True)
+        self._body = moegraph.graphed(self._run_body, buckets, pool=pool, borrow=True)
         self._head = moegraph.graphed(self._run_head, buckets, pool=pool)
         self._decode = moegraph.graphed(self._run_both, buckets, pool=pool, max_graphs=_MAX_GRAPHS)
 
@@ -37,25 +45,34 @@ class Runner:
         self,
         tokens: Tensor,
         position_ids: Tensor,
+        live: Tensor,
         past: Slab | tuple[Tensor, Cache],
         settings: dict[str, Tensor],
         process: Process | None,
+        recording: Recording | None,
     ) -> moegraph.Samples:
         """Feeds `tokens` [batch, length] to the model, and draws each request's next token.
 
+        `live` is false for the tokens that are padding, or of a request that has finished.
         `past` is a loaded slab, or the attention mask and the cache. `settings` are the sampler's
         keywords; `process`, if given, rewrites the logits before it.
         """
         slab = past if isinstance(past, Slab) else None
-        rows = tokens.flatten(), position_ids.flatten(-2).movedim(-1, 0)
+        rows = tokens.flatten(), position_ids.flatten(-2).movedim(-1, 0), live.flatten()
+        records, processes = recording is not None, process is not None
         self._process = process
         try:
             if not isinstance(past, Slab):
                 self.network.context.begin(tokens, position_ids, *past)
             if tokens.shape[1] == 1:
-                return self._decode(*rows, slab, process is not None, **settings)
-            last = torch.unflatten(self._body(*rows), 0, tokens.shape)[:, -1]
-            return self._head(last, process is not None, **settings)
+                samples, ids = self._decode(*rows, slab, records, processes, **settings)
+            else:
+                hidden, ids = self._body(*rows, None, records)
+                last = torch.unflatten(hidden, 0, tokens.shape)[:, -1]
+                samples = self._head(last, None, processes, **settings)
+            if recording is not None and ids is not None:
+                recording.add(ids, live)
+            return samples
         finally:
             self._process = None
             self.network.context.clear()
@@ -73,18 +90,34 @@ class Runner:
         self,
         tokens: Tensor,
         position_ids: Tensor,
+        live: Tensor,
         slab: Slab | None,
+        records: bool,
         processes: bool,
         **settings: Any,
-    ) -> moegraph.Samples:
-        hidden = self.network.hidden(tokens, position_ids, slab)
-        return self._run_head(hidden, processes, **settings)
+    ) -> tuple[moegraph.Samples, Tensor | None]:
+        hidden, ids = self._run_body(tokens, position_ids, live, slab, records)
+        return self._run_head(hidden, live, processes, **settings), ids
 
-    def _run_head(self, hidden: Tensor, processes: bool, **settings: Any) -> moegraph.Samples:
+    def _run_body(
+        self, tokens: Tensor, position_ids: Tensor, live: Tensor, slab: Slab | None, records: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        with counted(self.monitor, live, len(live) in self._buckets) as choices:
+            hidden = self.network.hidden(tokens, position_ids, slab)
+        return hidden, compact(choices) if records else None
+
+    def _run_head(
+        self, hidden: Tensor, live: Tensor | None, processes: bool, **settings: Any
+    ) -> moegraph.Samples:
         logits = self.network.logits(hidden)
         if processes:
             logits = self._process_in_break(logits)
-        return moegraph.sample(logits, logprobs=None, num_valid=moegraph.live_rows(), **settings)
+        samples = moegraph.sample(logits, logprobs=None, num_valid=moegraph.live_rows(), **settings)
+        status = samples.status
+        if live is not None:
+            status = status.masked_fill(~live, moegraph.Status.PADDED.value)
+        self.monitor.count_samples(status)
+        return samples
 
     def _process_logits(self, logits: Tensor) -> Tensor:
         assert self._process is not None

@@ -48,6 +48,11 @@ class Swap:
                 self._classes.append((module, original))
                 module.__class__ = subclass(original, **methods)
 
+    @property
+    def layers(self) -> int:
+        """No fewer than the MoE layers whose choice of experts passes through moegraph."""
+        return len(self.formulas) + (self.experts if self.kept or not self.formulas else 0)
+
     def restore(self) -> None:
         while self._classes:
             module, original = self._classes.pop()

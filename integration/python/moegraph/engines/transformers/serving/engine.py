@@ -1,5 +1,6 @@
 """transformers' continuous-batching manager, started with our step in its loop."""
 
+import logging
 import sys
 from contextlib import ExitStack
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 import transformers
 
 import moegraph
+from moegraph.engines.monitor import Monitor
 from moegraph.engines.status import Part, table
 from moegraph.engines.transformers.handle import DEFAULT_BUCKETS
 from moegraph.engines.transformers.obstacles import model_obstacles
@@ -18,6 +20,7 @@ from moegraph.engines.transformers.serving.hooks import ENGINE, Unservable
 from moegraph.engines.transformers.serving.loop import Unbatchable, make_manager
 from moegraph.engines.transformers.serving.sampler import Sampler
 from moegraph.engines.transformers.serving.step import SETTINGS_KEY, BatchStep
+from moegraph.engines.transformers.shadow import shadow_tree
 from moegraph.engines.transformers.swap import Swap
 
 # The server's own, for a request that names none.
@@ -37,6 +40,8 @@ class Engine:
         self._why_no_graphs = ", ".join(model_obstacles(model))
         self._graphs: list[moegraph.Step[..., Any]] = []
         self._vocab_size = model.config.get_text_config().vocab_size
+        layers = Swap(shadow_tree(model)).layers
+        self._monitor = Monitor(layers, model.device, logging.getLogger("moegraph"))
         with ExitStack() as undo:
             undo.callback(model.set_attn_implementation, model.config._attn_implementation)
             self.manager = make_manager(model, batching_config)
@@ -44,12 +49,13 @@ class Engine:
             self.manager.logit_processor.supported_keys[SETTINGS_KEY] = settings.Settings
             processor = self.manager.batch_processor
             self._cache = processor.cache
-            self._step = BatchStep(processor, tokenizer)
+            self._step = BatchStep(processor, tokenizer, self._monitor)
             processor.model_runner._forward_process_and_sample = self._step
             graphed = self._try_to_capture()
             self._swap = Swap(model)  # The graphs have swapped a copy of their own.
             undo.callback(self._swap.restore)
             self._start(graphed)
+            self._monitor.reset()
             undo.pop_all()
 
     def admit(self, prompt: list[int], config: Any) -> dict[str, settings.Settings]:
@@ -75,14 +81,13 @@ class Engine:
         config.max_new_tokens = min(config.max_new_tokens, room - len(prompt))
         return {SETTINGS_KEY: chosen}
 
-    def stats(self) -> dict[str, int]:
-        """Totals since start-up, whose own captures and steps are among them."""
+    def stats(self) -> dict[str, Any]:
+        """Totals since start-up, whose own captures and steps are among them, but not its load."""
         graphs = [step.stats() for step in self._graphs]
         return {
             **{name: sum(each[name] for each in graphs) for name in GRAPH_COUNTERS},
             **self._step.counts,
-            "empty_rows": self._step.tally.empty_rows,
-            "nonfinite_rows": self._step.tally.nonfinite_rows,
+            **self._monitor.read(),
             "active_requests": len(self.manager.batch_processor.scheduler.active_requests),
         }
 
@@ -110,10 +115,10 @@ class Engine:
     def _start(self, graphed: tuple[GraphedForward, Sampler] | None) -> None:
         """Serves a few requests both ways, to see that the hook and the graphs hold."""
         model, step = self._model, self._step
-        own = OwnForward(model)
+        own = OwnForward(model, self._monitor)
         step.forward, step.sampler = own, Sampler(own.logits, self._vocab_size, model.device)
         if graphed:
-            step.forward = trial = rehearsal.Rehearsal(model, graphed[0])
+            step.forward = trial = rehearsal.Rehearsal(model, self._monitor, graphed[0])
         self._serve_rehearsal()
         if graphed and trial.objection:
             step.forward, self._graphs, self._why_no_graphs = own, [], trial.objection
@@ -129,13 +134,15 @@ class Engine:
 
     def _capture(self) -> tuple[GraphedForward, Sampler]:
         model, buckets, pool = self._model, self._buckets(), moegraph.Pool()
-        forward = GraphedForward(model, buckets, pool)
+        forward = GraphedForward(model, buckets, pool, self._monitor)
         token = torch.zeros(1, dtype=torch.int32, device=model.device)
-        forward.body.capture(token, token, progress=sys.stderr.isatty())
+        forward.body.capture(token, token, token.bool(), progress=sys.stderr.isatty())
         sampler = Sampler(forward.logits, self._vocab_size, model.device)
         # Logits for more requests than that are too large to keep for each bucket.
         head_buckets = [size for size in buckets if size <= _MOST_GRAPHED_REQUESTS]
-        head = sampler.capture(forward.body(token, token)[0].clone(), head_buckets, pool)
+        head = sampler.capture(
+            forward.body(token, token, token.bool())[0].clone(), head_buckets, pool
+        )
         self._graphs = [forward.body, head]
         return forward, sampler
 

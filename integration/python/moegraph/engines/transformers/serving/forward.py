@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import moegraph
+from moegraph.engines.monitor import Monitor
 from moegraph.engines.transformers.families import Family
 from moegraph.engines.transformers.network import Network
+from moegraph.engines.transformers.tap import counted
 
 # The keywords that continuous batching prepares for the model: tokens, masks and cache indices.
 Batch = dict[str, Any]
@@ -23,11 +25,13 @@ Batch = dict[str, Any]
 class OwnForward:
     """The model's own, for one that graphs would get wrong."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, monitor: Monitor) -> None:
         self._model = model
+        self._monitor = monitor
 
     def rows(self, batch: Batch, count: int) -> Tensor:
-        logits: Tensor = self._model(**batch).logits[0]
+        with counted(self._monitor, _all_live(batch), graphed=False):
+            logits: Tensor = self._model(**batch).logits[0]
         return (logits if "logits_to_keep" in batch else logits[batch["logits_indices"]])[:count]
 
     def logits(self, rows: Tensor) -> Tensor:
@@ -37,19 +41,27 @@ class OwnForward:
 class GraphedForward(Network):
     """Replays the decoder, with a break for the attention function that the server has chosen."""
 
-    def __init__(self, model: Any, buckets: Sequence[int], pool: moegraph.Pool) -> None:
+    def __init__(
+        self, model: Any, buckets: Sequence[int], pool: moegraph.Pool, monitor: Monitor
+    ) -> None:
         # A break's arguments are frozen at capture, so the batch of the moment waits here.
         self._batch: Batch | None = None
         super().__init__(model, Family())
-        self.body = moegraph.graphed(self.hidden, buckets, pool=pool, borrow=True)
+        self._buckets = buckets
+        self._monitor = monitor
+        self.body = moegraph.graphed(self._run_body, buckets, pool=pool, borrow=True)
 
     def rows(self, batch: Batch, count: int) -> Tensor:
         self._batch = batch
         try:
-            hidden = self.body(batch["input_ids"][0], batch["position_ids"][0])
+            hidden = self.body(batch["input_ids"][0], batch["position_ids"][0], _all_live(batch))
         finally:
             self._batch = None
         return hidden.index_select(0, batch["logits_indices"][:count])
+
+    def _run_body(self, tokens: Tensor, position_ids: Tensor, live: Tensor) -> Tensor:
+        with counted(self._monitor, live, len(live) in self._buckets):
+            return self.hidden(tokens, position_ids)
 
     def _rearrange(self, module: nn.Module, shadow: Any) -> None:
         """The paged cache is the attention function's business, so only that call is taken out."""
@@ -70,6 +82,11 @@ class GraphedForward(Network):
         function = ALL_ATTENTION_FUNCTIONS[module.config._attn_implementation]
         output, _ = function(module, *states, mask, **(options | batch))
         return torch.reshape(output, (live, query.shape[1], -1))
+
+
+def _all_live(batch: Batch) -> Tensor:
+    """A packed batch has no padding. The rows that a bucket adds to this are false."""
+    return torch.ones_like(batch["input_ids"][0], dtype=torch.bool)
 
 
 def _enter(

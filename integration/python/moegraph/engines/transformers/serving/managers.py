@@ -82,7 +82,7 @@ class OneAtATime(GenerateManager):
         self.handle = moegraph.enable(model)
         super().__init__()  # type: ignore[no-untyped-call]
 
-    def stats(self) -> dict[str, int]:
+    def stats(self) -> dict[str, Any]:
         return self.handle.stats()
 
     def generate_streaming(  # type: ignore[override]

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from moegraph.engines.monitor import Monitor
 from moegraph.engines.transformers.serving.forward import Batch, GraphedForward, OwnForward
 
 # Together they fill a bucket, and so do their decoding steps: rounding then hardly differs.
@@ -15,8 +16,8 @@ _TOLERANCE = 0.02
 class Rehearsal(OwnForward):
     """Gives the model's own logits, and objects if the graphs fail or give others."""
 
-    def __init__(self, model: Any, graphed: GraphedForward) -> None:
-        super().__init__(model)
+    def __init__(self, model: Any, monitor: Monitor, graphed: GraphedForward) -> None:
+        super().__init__(model, monitor)
         self.objection: str | None = None
         self._graphed = graphed
 

@@ -7,8 +7,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from transformers.cli.serving import server
+from transformers.cli.serving.model_manager import ModelManager
 from transformers.cli.serving.utils import BaseHandler
 
+from moegraph.engines.transformers.checkpoints import explained
 from moegraph.engines.transformers.serving import settings
 from moegraph.engines.transformers.serving.engine import Engine
 from moegraph.engines.transformers.serving.hooks import ENGINE, SUPPORTED, Unservable
@@ -27,6 +29,11 @@ _logger = logging.getLogger("moegraph")
 def hooked() -> Iterator[None]:
     """A server that starts within gets moegraph, between loading its model and listening."""
     build_app: Any = server.build_server
+    load = ModelManager.load_model_and_processor
+
+    def load_or_explain(models: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        with explained(f"{name.removesuffix('@main')!r} cannot be loaded", quiet=False):
+            return load(models, name, *args, **kwargs)
 
     def build_with_moegraph(models: Any, *args: Any, generation_state: Any, **kwargs: Any) -> Any:
         try:
@@ -45,6 +52,8 @@ def hooked() -> Iterator[None]:
     with ExitStack() as cleanup:
         server.build_server = build_with_moegraph  # type: ignore[assignment]
         cleanup.callback(setattr, server, "build_server", build_app)
+        ModelManager.load_model_and_processor = load_or_explain  # type: ignore[assignment,method-assign]
+        cleanup.callback(setattr, ModelManager, "load_model_and_processor", load)
         yield
 
 

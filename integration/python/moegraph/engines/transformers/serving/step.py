@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from moegraph import Status
-from moegraph.engines.tally import Tally
+from moegraph.engines.monitor import Monitor
 from moegraph.engines.transformers.serving.forward import Batch, GraphedForward, OwnForward
 from moegraph.engines.transformers.serving.quarantine import Quarantine
 from moegraph.engines.transformers.serving.sampler import Draw, Sampler
@@ -27,9 +27,9 @@ class BatchStep:
     forward: GraphedForward | OwnForward
     sampler: Sampler
 
-    def __init__(self, processor: Any, tokenizer: Any) -> None:
+    def __init__(self, processor: Any, tokenizer: Any, monitor: Monitor) -> None:
         self.counts: Counter[str] = Counter(steps=0, failed_requests=0)
-        self.tally = Tally(_logger)
+        self._monitor = monitor
         self._processor = processor
         self._tokenizer = tokenizer
         is_masked = processor.inputs_and_outputs.attention_mask is not None
@@ -59,10 +59,11 @@ class BatchStep:
                 elif entry not in failures:
                     kept.append(tokens[row])
                     self._end_at_stop_string(entry.state, draws[row], tokens[row])
-            self.tally.add(status)
+            self._monitor.count_samples(status.to(rows.device))
             output_ids[0, : len(kept)] = output_ids.new_tensor(kept)
         for entry, reason in failures.items():
             self._fail(entry, reason)
+        self._monitor.poll()
 
     def _end_at_stop_string(self, state: Any, draw: Draw, token: int) -> None:
         if stops := draw.settings.stop_strings:

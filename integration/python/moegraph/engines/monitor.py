@@ -1,0 +1,184 @@
+"""A model's health and load: counted on its device, inside the graphs, and read apart from them."""
+
+import logging
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import moegraph
+from moegraph import Status
+from moegraph._native import MAX_EXPERTS
+
+# A row of totals is a `Tally` laid end to end: the rows by status, the invalid ids, the picks.
+_INVALID, _PICKS = len(Status), len(Status) + 1
+# The totals without picks: the sampler's, those of passes outside any graph, then each bucket's.
+_SAMPLER, _UNGRAPHED, _FIRST_BUCKET, _SLOTS = 0, 1, 2, 256
+
+
+class Monitor:
+    """The `count_` methods only launch, so they can be captured. `poll` and `read` cannot."""
+
+    seconds_between_lines = 10.0
+
+    def __init__(
+        self,
+        layers: int,
+        device: torch.device | str,
+        logger: logging.Logger,
+        seconds_between_warnings: float = 10.0,
+    ) -> None:
+        # Nothing may be allocated during a capture, which is where some engines first show how
+        # many experts a layer has, and which buckets there are.
+        with torch.inference_mode(False):
+            self._gates = torch.zeros(layers, _PICKS + MAX_EXPERTS, dtype=torch.long, device=device)
+            self._others = self._gates.new_zeros(_SLOTS, _PICKS)
+        self.layers = layers
+        self._experts = [0] * layers
+        self._slots: dict[int, int] = {}  # by the bucket's rows
+        self._logger = logger
+        self._quiet_seconds = seconds_between_warnings
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets what was counted, as after a warm-up. Graphs go on counting."""
+        self._gates.zero_()
+        self._others.zero_()
+        self._in_flight: tuple[list[Tensor], torch.Event] | None = None
+        self._logged_at = time.monotonic()
+        self._warned_at, self._warned_of = -math.inf, (0, 0)
+
+    def continue_from(self, earlier: "Monitor") -> None:
+        """Takes over the totals of a model that has since been moved, cast or edited."""
+        self._others.copy_(earlier._others)
+        self._slots, self._warned_of = dict(earlier._slots), earlier._warned_of
+        if earlier.layers == self.layers:
+            self._gates.copy_(earlier._gates)
+            self._experts = list(earlier._experts)
+
+    def count_gate(self, layer: int, status: Tensor, ids: Tensor, experts: int) -> None:
+        self._experts[layer] = experts
+        moegraph.tally(_as_tally(self._gates[layer], experts), status, ids)
+
+    def count_pass(self, status: Tensor, graphed: bool) -> None:
+        """Once for each forward pass, with a status that tells which of its rows are padding."""
+        slot = _UNGRAPHED
+        if graphed and (len(status) in self._slots or _FIRST_BUCKET + len(self._slots) < _SLOTS):
+            slot = self._slots.setdefault(len(status), _FIRST_BUCKET + len(self._slots))
+        moegraph.tally(_as_tally(self._others[slot]), status)
+
+    def count_in_engine(self, layer: int, gating: moegraph.Gating, experts: int) -> None:
+        """For an engine with graphs of its own, whose passes only show in their first gate."""
+        self.count_gate(layer, gating.status, gating.ids, experts)
+        if not any(self._experts[:layer]):
+            can_tell = gating.ids.is_cuda and not torch.compiler.is_compiling()
+            self.count_pass(gating.status, can_tell and torch.cuda.is_current_stream_capturing())
+
+    def count_samples(self, status: Tensor) -> None:
+        moegraph.tally(_as_tally(self._others[_SAMPLER]), status)
+
+    def read(self) -> dict[str, Any]:
+        """The totals, as docs/observing.md lists them. Waits for the device."""
+        return self._stats(*(totals.cpu() for totals in self._totals()))
+
+    def poll(self, wait: bool = False) -> None:
+        """After a step: warns of repaired samples, and now and then logs a line of totals.
+
+        Unless it may `wait`, it reports what a GPU has sent since an earlier call.
+        """
+        if self._in_flight:
+            if not (wait or self._in_flight[1].query()):
+                return
+            (copies, arrival), self._in_flight = self._in_flight, None
+            arrival.synchronize()
+            self._report(copies)
+        wanted = [self._others[:_UNGRAPHED]]
+        if time.monotonic() - self._logged_at >= self.seconds_between_lines:
+            self._logged_at = time.monotonic()
+            wanted = self._totals() if self._logger.isEnabledFor(logging.INFO) else wanted
+        if wait or self._others.is_cpu:
+            self._report([totals.cpu() for totals in wanted])
+        else:
+            # torch makes such copies into pinned memory, so the host does not wait for them.
+            copies = [totals.to("cpu", non_blocking=True) for totals in wanted]
+            stream = torch.accelerator.current_stream(self._others.device)
+            self._in_flight = copies, stream.record_event()
+
+    def _totals(self) -> list[Tensor]:
+        widest = max(self._experts, default=0)
+        return [self._others, self._gates[:, : _PICKS + widest]]
+
+    def _stats(self, others: Tensor, gates: Tensor) -> dict[str, Any]:
+        seen = [(row, n) for row, n in zip(gates.tolist(), self._experts, strict=True) if n]
+        slots = sorted(self._slots.copy().items())  # A capture on another thread may add one.
+        counts = others[: _FIRST_BUCKET + len(slots)].tolist()
+        buckets = {rows: counts[slot] for rows, slot in slots if any(counts[slot])}
+        rows = sum(map(sum, counts[_UNGRAPHED:]))
+        padding = sum(row[Status.PADDED] for row in counts[_UNGRAPHED:])
+        return {
+            "tokens": rows - padding,
+            "tokens_per_expert": [row[_PICKS : _PICKS + n] for row, n in seen],
+            "empty_rows": counts[_SAMPLER][Status.EMPTY],
+            "nonfinite_rows": counts[_SAMPLER][Status.NONFINITE],
+            "gate_empty_rows": [row[Status.EMPTY] for row, _ in seen],
+            "gate_nonfinite_rows": [row[Status.NONFINITE] for row, _ in seen],
+            "invalid_ids": sum(row[_INVALID] for row, _ in seen),
+            "bucket_hits": {size: sum(row) // size for size, row in buckets.items()},
+            "bucket_padding": {size: row[Status.PADDED] for size, row in buckets.items()},
+            "padding_waste": padding / max(rows, 1),
+        }
+
+    def _report(self, copies: list[Tensor]) -> None:
+        sampled = copies[0].tolist()[_SAMPLER]
+        counts = sampled[Status.EMPTY], sampled[Status.NONFINITE]
+        if counts != self._warned_of and time.monotonic() - self._warned_at >= self._quiet_seconds:
+            self._warned_at, self._warned_of = time.monotonic(), counts
+            self._logger.warning(
+                "moegraph: so far, %d rows of logits had nothing to choose from and gave token 0; "
+                "%d more held NaN or +Inf",
+                *counts,
+            )
+        if len(copies) > 1:
+            self._logger.info("moegraph: %s", summary(self._stats(*copies)))
+
+
+def _as_tally(totals: Tensor, experts: int = 0) -> moegraph.Tally:
+    picks = totals[_PICKS : _PICKS + experts]
+    return moegraph.Tally(totals[:_INVALID], picks, totals[_INVALID:_PICKS])
+
+
+def relative_load(tokens_per_expert: Sequence[int]) -> list[float]:
+    """One layer's load, where 1 is an even share."""
+    total = max(sum(tokens_per_expert), 1)
+    return [tokens * len(tokens_per_expert) / total for tokens in tokens_per_expert]
+
+
+def repairs(stats: dict[str, Any]) -> str:
+    return (
+        f"repaired rows: gate {sum(stats['gate_empty_rows'])} empty, "
+        f"{sum(stats['gate_nonfinite_rows'])} non-finite, sampler {stats['empty_rows']} empty, "
+        f"{stats['nonfinite_rows']} non-finite; {stats['invalid_ids']} invalid ids"
+    )
+
+
+def summary(stats: dict[str, Any]) -> str:
+    """What `Monitor.read` returns, in one line."""
+    parts = [f"{stats['tokens']} tokens so far, padding waste {stats['padding_waste']:.1%}"]
+    if hits := stats["bucket_hits"]:
+        parts.append("bucket hits " + " ".join(f"{size}:{count}" for size, count in hits.items()))
+    loads = {
+        (layer, expert): load
+        for layer, tokens in enumerate(stats["tokens_per_expert"])
+        for expert, load in enumerate(relative_load(tokens))
+    }
+    if any(loads.values()):
+        layer, expert = max(loads, key=loads.__getitem__)
+        unused = sum(not load for load in loads.values())
+        parts.append(
+            f"busiest is expert {expert} of MoE layer {layer} at {loads[layer, expert]:.1f}x an "
+            f"even share, {unused} of {len(loads)} unused"
+        )
+    return "; ".join([*parts, repairs(stats)])
