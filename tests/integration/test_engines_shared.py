@@ -2,22 +2,18 @@
 
 import importlib.metadata
 import importlib.util
-import logging
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
-import torch
 
-import moegraph
 from moegraph import cli
 from moegraph.engines.compare.command import report
 from moegraph.engines.compare.engines import ENGINES
 from moegraph.engines.compare.server import ServerError, serving
 from moegraph.engines.compare.workload import Measurement
 from moegraph.engines.status import Part, by_layers, graphs_part, table, verify_device, verify_hooks
-from moegraph.engines.tally import Tally
 
 
 def test_the_table_has_a_line_for_each_part():
@@ -55,23 +51,6 @@ def test_hooks_that_do_not_fit_are_all_named_with_the_supported_versions():
     assert "textwrap:gone is missing" in message
     assert "not_there:f is missing" in message
     assert "dedent" not in message
-
-
-@pytest.mark.parametrize(("quiet_seconds", "warnings"), [(0, 2), (3600, 1)])
-def test_the_tally_counts_every_row_and_limits_its_warnings(
-    device, caplog, quiet_seconds, warnings
-):
-    logits = torch.zeros(4, 8, device=device)
-    healthy = moegraph.sample(logits).status
-    logits[0], logits[1], logits[2, 3] = -torch.inf, torch.nan, torch.inf
-    broken = moegraph.sample(logits).status
-    tally = Tally(logging.getLogger("engine"), quiet_seconds)
-    for status in (healthy, broken, healthy, broken, healthy):
-        tally.add(status)
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-    assert (tally.empty_rows, tally.nonfinite_rows) == (4, 2)
-    assert [record.args for record in caplog.records] == [(2, 1), (4, 2)][:warnings]
 
 
 def test_the_plugins_import_neither_moegraph_nor_an_engine():

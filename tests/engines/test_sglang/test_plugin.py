@@ -16,12 +16,14 @@ from sglang.srt.server_args import prepare_server_args
 
 import moegraph.engines.sglang
 import workers
+from batches import batch_for, run
 from moe_layers import SHAPES
+from moegraph.engines.monitor import Monitor
 from moegraph.engines.sglang import worker
 from moegraph.engines.sglang.alignment import Aligner
 from moegraph.engines.sglang.padding import LiveRows
 from moegraph_plugins.sglang import SWITCH, register
-from routers import router_for, select
+from routers import forward_pass, router_for, select
 
 
 @pytest.fixture(autouse=True)
@@ -99,7 +101,7 @@ def test_the_table_says_what_stays_sglangs(caplog):
     runner = ModelRunner.__new__(ModelRunner)
     runner.model, runner.is_draft_worker = torch.nn.ModuleList(routers), False
     runner.prefill_cuda_graph_runner = runner.eager_runner = object()
-    runner.decode_cuda_graph_runner = object()
+    runner.decode_cuda_graph_runner, runner.device = object(), "cpu"
 
     def capture(runner):
         for router in routers[1:]:
@@ -116,3 +118,24 @@ def test_the_table_says_what_stays_sglangs(caplog):
     assert alignment.startswith("  alignment  inactive  no expert backend called")
     assert sampling.startswith("  sampler    inactive  --rl-on-policy-target")
     assert graphs == "  graphs     active    SGLang's own (decode)"
+
+
+def test_the_log_has_the_load_without_padding_or_the_capture(caplog, monkeypatch):
+    shape = SHAPES["DeepSeek-V3"]
+    routers = [router_for(shape), router_for(shape, shared=1)]
+    runner = ModelRunner.__new__(ModelRunner)
+    runner.model, runner.is_draft_worker, runner.device = torch.nn.ModuleList(routers), False, "cpu"
+    runner.prefill_cuda_graph_runner = runner.decode_cuda_graph_runner = runner.eager_runner = None
+    runner.sampler = sampler.create_sampler()
+
+    def forward(_):
+        with forward_pass(3):
+            return [select(router, shape.logits(4))[1][:3, : shape.k] for router in routers]
+
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(Monitor, "seconds_between_lines", 0)
+    worker._Report(LiveRows(), Aligner())(forward, runner)
+    expected = [ids.flatten().bincount(minlength=shape.experts).tolist() for ids in forward(runner)]
+    run(runner.sampler, torch.randn(1, 10), batch_for([{"temperature": 0}]))
+    assert runner.sampler.monitor.read()["tokens_per_expert"] == expected
+    assert "moegraph: 3 tokens so far, padding waste 25.0%; busiest is expert" in caplog.text

@@ -1,5 +1,6 @@
 """The sampler that SGLang makes with the flag, against SGLang's torch sampler."""
 
+import logging
 import math
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from sglang.srt.runtime_context import get_exec
 
 import moegraph
 from batches import BEFORE_1_0, batch_for, run
+from moegraph.engines.monitor import Monitor
 from moegraph.engines.sglang import sampler as adapter
 
 GREEDY = [{"temperature": 0}] * 3
@@ -137,6 +139,7 @@ def test_a_custom_logit_processor_runs_once(ours):
 
 
 def test_a_row_with_nothing_to_choose_is_logged_and_harms_no_other(ours, caplog):
+    ours.monitor = Monitor(0, "cpu", logging.getLogger("sglang.moegraph"))
     logits, batch = torch.randn(6, 100), batch_for(MIXED, torch.arange(6), masks=[1, 3])
     expected, _ = run(ours, logits, batch)
     logits[1], logits[2], expected[1:3] = math.nan, -math.inf, 0

@@ -19,6 +19,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 import interpreted_worker
 import moegraph_plugins.vllm
 from moegraph import cli
+from moegraph.engines.monitor import Monitor
 from moegraph.engines.vllm.gate import gate_for
 
 ON = {"additional_config": {"moegraph": True}}
@@ -107,6 +108,18 @@ def test_a_mixed_batch_keeps_seeds_grammars_and_the_other_requests(start, greedy
     assert mixed[1].token_ids == greedy_tokens[1]
     assert mixed[2].text in ("yes", "not")
     assert mixed[3].token_ids == alone.token_ids != greedy_tokens[1]
+
+
+def test_the_log_has_the_load_without_the_warm_up(start, log, monkeypatch):
+    monkeypatch.setattr(Monitor, "seconds_between_lines", 0)
+    engine = start(**ON)
+    assert "tokens so far" not in log.text
+    generate(engine, PROMPTS[:1], GREEDY)
+    tokens = len(engine.get_tokenizer().encode(PROMPTS[0])) + GREEDY.max_tokens - 1
+    assert f"moegraph: {tokens} tokens so far, padding waste 0.0%; busiest is expert" in log.text
+    load = worker_of(engine).model_runner.sampler.sample.monitor.read()["tokens_per_expert"]
+    k = engine.model_config.hf_config.num_experts_per_tok
+    assert [sum(layer) for layer in load] == [k * tokens] * 2
 
 
 def test_speculative_decoding_gives_the_same_tokens(start, greedy_tokens, log, checkpoint):

@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
 
 import moegraph
-from moegraph.engines.tally import Tally
+from moegraph.engines.monitor import Monitor
 from moegraph.engines.vllm.sampler import Draw
 
 CPU, SLOTS, PROMPT = torch.device("cpu"), 16, [3, 1, 4]
@@ -150,11 +150,11 @@ def test_filters_alone_cost_no_copy_also_in_a_slot_that_had_penalties(config):
 def test_rows_with_nothing_to_choose_are_counted_and_harm_no_other(config, caplog):
     batch, logits = Batch(config, FILTERS, 1000), torch.randn(len(FILTERS), 1000)
     expected = batch(logits).sampled_token_ids.flatten()
-    tally = batch.sampler.sample.tally = Tally(logging.getLogger("engine"))
+    monitor = batch.sampler.sample.monitor = Monitor(0, "cpu", logging.getLogger("engine"))
     logits[0], logits[2], logits[3, 5] = torch.nan, -torch.inf, torch.inf
     expected[0], expected[2], expected[3] = 0, 0, 5
     assert torch.equal(batch(logits).sampled_token_ids.flatten(), expected)
-    assert (tally.empty_rows, tally.nonfinite_rows) == (2, 1)
+    assert (monitor.read()["empty_rows"], monitor.read()["nonfinite_rows"]) == (2, 1)
     assert "2 rows of logits had nothing to choose from" in caplog.text
 
 

@@ -74,14 +74,16 @@ def route(
     ids = logits.new_empty((rows, topk), dtype=torch.int32)
     weights = logits.new_empty((rows, topk), dtype=torch.float32)
     fields: Any = (ids, weights, None) if topk == k else (ids[:, :k], weights[:, :k], None)
-    status = moegraph.gate(
+    gating = moegraph.gate(
         logits,
         k,
         num_valid=live_rows,
         pad="mirror",
         out=moegraph.Gating(*fields),
         **formula.options,
-    ).status
+    )
+    if (count := getattr(config, "moegraph_count", None)) is not None:
+        count(gating, experts)
     for column in range(k, topk):
         ids[:, column].fill_(experts + column - k)
     if topk > k:
@@ -91,5 +93,5 @@ def route(
         )
         weights[:, k:].fill_(weight)
         if live_rows is not None:
-            weights[:, k:].masked_fill_(status[:, None] == moegraph.Status.PADDED.value, 0)
+            weights[:, k:].masked_fill_(gating.status[:, None] == moegraph.Status.PADDED.value, 0)
     return weights, ids

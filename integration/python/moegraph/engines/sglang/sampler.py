@@ -1,6 +1,5 @@
 """SGLang's sampler, with `moegraph.sample` for its temperature, filters and draw."""
 
-import logging
 from typing import Any
 
 from sglang.srt.layers import sampler as sglang_sampler
@@ -8,8 +7,8 @@ from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
 import moegraph
+from moegraph.engines.monitor import Monitor
 from moegraph.engines.sglang import BEFORE_1_0
-from moegraph.engines.tally import Tally
 
 
 class Sampler(sglang_sampler.Sampler):  # type: ignore[misc]
@@ -17,7 +16,7 @@ class Sampler(sglang_sampler.Sampler):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self.tally = Tally(logging.getLogger("sglang.moegraph"))
+        self.monitor: Monitor | None = None
 
     def forward(
         self,
@@ -38,7 +37,9 @@ class Sampler(sglang_sampler.Sampler):  # type: ignore[misc]
                 logprob_logits = self._preprocess_logits(logprob_logits, sampling_info)
 
         tokens, status = draw(logits, sampling_info, positions)
-        self.tally.add(status)
+        if self.monitor is not None:
+            self.monitor.count_samples(status)
+            self.monitor.poll()
         self._sync_token_ids_across_tp(tokens, sampling_info)
 
         if return_logprob:

@@ -1,8 +1,9 @@
 """Puts moegraph into an SGLang process, and logs what each worker then runs."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
 from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 
+from moegraph.engines.monitor import Monitor
 from moegraph.engines.sglang import ENGINE
 from moegraph.engines.sglang.alignment import Aligner
 from moegraph.engines.sglang.formula import formula_of
@@ -61,6 +63,23 @@ def _initialize(original: Callable[[Any], None], runner: Any) -> None:
     original(runner)
 
 
+def _routers(runner: Any) -> list[Any]:
+    return [layer for layer in runner.model.modules() if isinstance(layer, TopK)]
+
+
+@contextlib.contextmanager
+def _monitored_afterwards(runner: Any) -> Iterator[None]:
+    """Graphs that are captured within hold the counting; what runs within is not counted."""
+    routers = [] if runner.is_draft_worker else _routers(runner)
+    monitor = Monitor(len(routers), runner.device, _logger)
+    for layer, router in enumerate(routers):
+        router.topk_config.moegraph_count = functools.partial(monitor.count_in_engine, layer)
+    yield
+    monitor.reset()
+    if isinstance(runner.sampler, Sampler) and not runner.is_draft_worker:
+        runner.sampler.monitor = monitor
+
+
 class _Report:
     def __init__(self, live_rows: LiveRows, aligner: Aligner) -> None:
         self._live_rows = live_rows
@@ -68,7 +87,8 @@ class _Report:
 
     def __call__(self, capture: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
         """Around `ModelRunner.init_cuda_graphs`, which shows what the model really calls."""
-        result = capture(runner, *args, **kwargs)
+        with _monitored_afterwards(runner):
+            result = capture(runner, *args, **kwargs)
         if not runner.is_draft_worker:
             phases = _captured_phases(runner)
             gate, alignment = self._gate_part(runner, phases), self._alignment_part(phases)
@@ -80,7 +100,7 @@ class _Report:
         return result
 
     def _gate_part(self, runner: Any, phases: list[str]) -> Part:
-        routers = [layer for layer in runner.model.modules() if isinstance(layer, TopK)]
+        routers = _routers(runner)
         if not routers:
             return Part(False, "this worker has none of SGLang's TopK layers")
         if self._live_rows.is_ours():

@@ -21,7 +21,7 @@ class CheckpointError(ValueError):
 
 def load(name: str, dtype: torch.dtype, accept_dense: bool = False) -> tuple[Any, Any]:
     """The language model and its tokenizer."""
-    place, tokenizer = examine(name, accept_dense=accept_dense)
+    place, tokenizer = examine(name, accept_dense)
     with explained(f"the weights of {name!r} cannot be loaded"):
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             place,

@@ -13,6 +13,7 @@ _ROUTING = "self hidden_states router_logits indices_type input_ids"
 # What the adapter replaces or calls, with the parameters that it expects.
 _HOOKS = {
     "vllm.v1.worker.worker_base:WorkerBase.load_model": None,
+    "vllm.v1.worker.worker_base:WorkerBase.execute_model": None,
     "vllm.v1.worker.worker_base:WorkerBase.compile_or_warm_up_model": None,
     f"{_MOE}.runner.moe_runner:MoERunner.is_monolithic": None,
     f"{_MOE}.config:FusedMoEQuantConfig.act_scale_is_tensor_wide": "self scale",

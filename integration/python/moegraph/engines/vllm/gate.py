@@ -1,5 +1,6 @@
 """`moegraph.gate` in the place of a vLLM router's choice of experts."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -22,6 +23,7 @@ class Gate:
     def __init__(self, router: Any, pad: Literal["mirror", "skip"] = "mirror") -> None:
         self.pad = pad
         self.was_called = False
+        self.count: Callable[[moegraph.Gating, int], None] | None = None
         self._router = router
         self._biased, self._formula = _formula_of(router)
         # With no rows, this only checks the arguments against moegraph's limits.
@@ -39,7 +41,7 @@ class Gate:
         # -1 needs a signed type. The router converts the ids if they are not of its type.
         if indices_type is None or (self.pad == "skip" and not indices_type.is_signed):
             indices_type = torch.int32
-        ids, weights, _ = moegraph.gate(
+        gating = moegraph.gate(
             router_logits,
             bias=self._router.e_score_correction_bias.data if self._biased else None,
             is_padding=get_moe_padding_mask(router_logits.shape[0]),
@@ -47,7 +49,9 @@ class Gate:
             index_dtype=indices_type,
             **self._formula,
         )
-        return weights, ids
+        if self.count is not None:
+            self.count(gating, router_logits.shape[1])
+        return gating.weights, gating.ids
 
 
 def gate_for(layer: Any) -> Gate:

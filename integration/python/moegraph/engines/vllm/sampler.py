@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 import moegraph
-from moegraph.engines.tally import Tally
+from moegraph.engines.monitor import Monitor
 
 
 class Draw:
@@ -25,7 +25,7 @@ class Draw:
         for method in ("sample", "apply_sampling_params", "_sample_random"):
             if getattr(type(sampler), method, None) is not getattr(Sampler, method):
                 raise ValueError(f"{type(sampler).__qualname__} draws in a way of its own")
-        self.tally: Tally | None = None
+        self.monitor: Monitor | None = None
         self._sampler = sampler
         # vLLM only records that a request needs a processor or a filter. The filters are ours,
         # and alone they must not cost a copy of the logits.
@@ -74,8 +74,9 @@ class Draw:
         tokens, status = moegraph.sample(
             logits, seeds=seeds, positions=pos, temperature=temperature, **filters
         )
-        if self.tally is not None:
-            self.tally.add(status)
+        if self.monitor is not None:
+            self.monitor.count_samples(status)
+            self.monitor.poll()
 
         reports_them = return_logprobs and sampler.logprobs_mode in PROCESSED_LOGPROBS_MODES
         if reports_them or sampler.return_sampling_mask:

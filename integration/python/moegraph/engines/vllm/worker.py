@@ -8,8 +8,8 @@ from vllm import _custom_ops
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
+from moegraph.engines.monitor import Monitor
 from moegraph.engines.status import ALIGNS, Part, by_layers, graphs_part, table, verify_device
-from moegraph.engines.tally import Tally
 from moegraph.engines.vllm import ENGINE
 from moegraph.engines.vllm.alignment import Aligner
 from moegraph.engines.vllm.gate import Gate, gate_for
@@ -39,6 +39,8 @@ def _followed_by(method: Callable[..., Any], sequel: Callable[[], None]) -> Call
 
 
 class _Adapter:
+    _monitor: Monitor  # once the model is loaded
+
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         self._aligner = Aligner()
@@ -52,11 +54,19 @@ class _Adapter:
         layers = self._worker.compilation_config.static_forward_context.values()
         self._gates = [_install_gate(layer) for layer in layers if isinstance(layer, MoERunner)]
         self._draw = _install_draw(self._worker.model_runner.sampler)
+        self._monitor = Monitor(len(self._gates), self._worker.model_runner.device, _logger)
+        for layer, gate in enumerate(self._gates):
+            if isinstance(gate, Gate):
+                gate.count = functools.partial(self._monitor.count_in_engine, layer)
 
     def report(self) -> None:
+        # The warm-up has routed tokens, and sampled from logits, that mean nothing.
+        self._monitor.reset()
+        worker = self._worker
         if isinstance(self._draw, Draw):
-            # Only now: the warm-up samples from logits that mean nothing.
-            self._draw.tally = Tally(_logger)
+            self._draw.monitor = self._monitor
+        if isinstance(self._draw, str) or worker.speculative_config is not None:
+            worker.execute_model = _followed_by(worker.execute_model, self._monitor.poll)
         gate, alignment = self._gate_part(), self._alignment_part()
         graphs = self._graphs_part(gate.active or alignment.active)
         sampler = self._sampler_part()

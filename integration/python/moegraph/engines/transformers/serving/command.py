@@ -2,15 +2,14 @@
 
 import functools
 import logging
+import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import typer
 from transformers.cli.serve import Serve
 
-from moegraph.engines.transformers import checkpoints
 from moegraph.engines.transformers.serving import hooks
 from moegraph.engines.transformers.serving.hooks import Unservable
 
@@ -44,24 +43,12 @@ def _serve(options: dict[str, Any]) -> None:
     # Only now is it known that what this imports from transformers is there.
     from moegraph.engines.transformers.serving.server import hooked
 
-    options["force_model"] = _examined(options["force_model"], options["trust_remote_code"])
+    model = options["force_model"] = os.path.expanduser(options["force_model"])  # noqa: PTH111
+    if "@" in model and os.path.isdir(model):  # noqa: PTH112
+        raise Unservable("the server takes an @ in the model's path for a revision; use a link")
     logger = logging.getLogger("moegraph")
     if not logger.hasHandlers():
         logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     with hooked():
         Serve(**options)
-
-
-def _examined(model: str, trust_remote_code: bool) -> str:
-    """`model` is the server's NAME[@REVISION][:FILE.gguf]."""
-    if model.endswith(".gguf"):  # Its config and its tokenizer lie within that file.
-        return model
-    name, at, revision = model.partition("@")
-    if at and Path(model).is_dir():
-        raise Unservable(f"the server would take the @ in {model!r} for a revision; use a link")
-    place, _ = checkpoints.examine(
-        name, trust_remote_code=trust_remote_code, revision=revision or None
-    )
-    # Clients must spell the model as the server does, so only a ~ is rewritten.
-    return place + at + revision if name.startswith("~") else model

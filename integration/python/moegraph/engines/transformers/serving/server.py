@@ -10,7 +10,7 @@ from transformers.cli.serving import server
 from transformers.cli.serving.model_manager import ModelManager
 from transformers.cli.serving.utils import BaseHandler
 
-from moegraph.engines.transformers.checkpoints import explained
+from moegraph.engines.transformers.checkpoints import examine, explained
 from moegraph.engines.transformers.serving import settings
 from moegraph.engines.transformers.serving.engine import Engine
 from moegraph.engines.transformers.serving.hooks import ENGINE, SUPPORTED, Unservable
@@ -31,9 +31,14 @@ def hooked() -> Iterator[None]:
     build_app: Any = server.build_server
     load = ModelManager.load_model_and_processor
 
-    def load_or_explain(models: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-        with explained(f"{name.removesuffix('@main')!r} cannot be loaded", quiet=False):
-            return load(models, name, *args, **kwargs)
+    def load_or_explain(models: Any, versioned: str, *args: Any, **kwargs: Any) -> Any:
+        if models.loaded_models:  # Every request comes this way.
+            return load(models, versioned, *args, **kwargs)
+        name, _, revision = versioned.partition("@")
+        if kwargs.get("gguf_file") is None:  # Such a file holds its own config and tokenizer.
+            examine(name, trust_remote_code=models.trust_remote_code, revision=revision)
+        with explained(f"{name!r} cannot be loaded", quiet=False):
+            return load(models, versioned, *args, **kwargs)
 
     def build_with_moegraph(models: Any, *args: Any, generation_state: Any, **kwargs: Any) -> Any:
         try:
