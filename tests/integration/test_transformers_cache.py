@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import DynamicCache, NoRepeatNGramLogitsProcessor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.mixtral import modeling_mixtral
 
@@ -76,18 +77,30 @@ def test_one_call_s_nan_does_not_reach_the_next(device):
     assert torch.equal(greedy(model, batch, 3), expected)
 
 
-def test_a_call_that_raises_gives_the_caller_s_cache_back(device):
-    def fail_late(input_ids, logits):
+def test_a_call_that_raises_gives_the_caller_s_cache_back(device, monkeypatch):
+    def fail_late(self, input_ids, logits):
         if input_ids.shape[1] == 7:
             raise KeyError("from the processor")
         return logits
 
+    monkeypatch.setattr(NoRepeatNGramLogitsProcessor, "__call__", fail_late)
     model, batch = build("qwen3", device), prompts(device, 4)
     cache = model(batch["input_ids"][:, :2]).past_key_values
     moegraph.enable(model)
     with pytest.raises(KeyError):
-        greedy(model, batch, past_key_values=cache, logits_processor=[fail_late])
+        greedy(model, batch, past_key_values=cache, no_repeat_ngram_size=2)
     assert [layer.get_seq_length() for layer in cache.layers] == [6, 6]
+
+
+def test_the_caller_s_code_sees_the_caller_s_cache_grow(device):
+    model, cache = build("qwen3", device), DynamicCache()
+
+    def is_full(input_ids, scores):
+        return torch.tensor([cache.get_seq_length() >= 6], device=device)
+
+    moegraph.enable(model)
+    tokens = greedy(model, prompts(device, 4), past_key_values=cache, stopping_criteria=[is_full])
+    assert tokens.shape == (1, 7)
 
 
 @pytest.mark.parametrize("name", ["sdpa", "eager"])

@@ -77,7 +77,7 @@ def decode(
     if has_media and call.recording:
         raise ValueError("record: the prompt has media, and such a prompt does not run on graphs")
 
-    past = Past(runner, cache, padding)
+    past = Past(runner, cache, padding, [*processors, *stopping_criteria, streamer])
     finished = torch.zeros(batch, dtype=torch.bool, device=device)
     done = [False]
     live = padding[:, -tokens.shape[1] :].bool()

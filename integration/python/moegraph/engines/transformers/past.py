@@ -4,24 +4,37 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache
+from transformers import Cache, PrefixConstrainedLogitsProcessor
 
 from moegraph.engines.transformers.preallocated import Slab
 from moegraph.engines.transformers.runner import Runner
 
 
+def _runs_users_code(callback: object) -> bool:
+    if isinstance(callback, PrefixConstrainedLogitsProcessor):  # calls `prefix_allowed_tokens_fn`
+        return True
+    return not type(callback).__module__.startswith(("transformers.", "moegraph."))
+
+
 class Past:
     """One call's cache. While it decodes, the contents lie in a slab whenever one is to be had."""
 
-    def __init__(self, runner: Runner, cache: Any, padding: Tensor) -> None:
-        """`padding` is the attention mask of the cached tokens and those of the first step."""
+    def __init__(self, runner: Runner, cache: Any, padding: Tensor, callbacks: list[Any]) -> None:
+        """`padding` is the attention mask of the cached tokens and those of the first step.
+
+        `callbacks` are the call's processors, stopping criteria and streamer.
+        """
         self._runner = runner
         self._cache = cache
         self._padding = padding
         self._length = padding.shape[1]  # with the tokens of the coming step
         self._stored = 0  # in the slab
         self._slab: Slab | None = None
-        self._may_use_slabs = runner.network.can_decode_in_one_graph
+        # The caller's code may read or edit the caller's cache between steps, so that one stays.
+        is_watched = getattr(cache, "_is_user_defined", False) and any(
+            _runs_users_code(each) for each in callbacks if each is not None
+        )
+        self._may_use_slabs = runner.network.can_decode_in_one_graph and not is_watched
 
     def for_step(self) -> Slab | tuple[Tensor, Cache]:
         return self._slab or (self._mask(), self._cache)

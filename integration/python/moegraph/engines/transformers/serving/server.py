@@ -95,10 +95,11 @@ def _extend(handler: Any) -> None:
         # With the seed, the server would also set torch's generator, which all requests share.
         return {name: value for name, value in body.items() if name not in settings.FURTHER_FIELDS}
 
-    def build_config(body: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def build_config(body: dict[str, Any], defaults: Any, **kwargs: Any) -> Any:
         with bad_request():
-            config = build(without_further_fields(body), *args, **kwargs)
-            settings.complete(config, body, json.loads(body.get("generation_config") or "{}"))
+            config = build(without_further_fields(body), defaults, **kwargs)
+            requested = json.loads(body.get("generation_config") or "{}")
+            settings.complete(config, defaults, body, requested)
         return config
 
     handler._validate_request = lambda body: validate(without_further_fields(body))

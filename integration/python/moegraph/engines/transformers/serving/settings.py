@@ -60,11 +60,17 @@ class Settings:
         return self
 
 
-def complete(config: Any, body: Mapping[str, Any], requested: Mapping[str, Any]) -> None:
+def complete(
+    config: Any, defaults: Any, body: Mapping[str, Any], requested: Mapping[str, Any]
+) -> None:
     """Adds to `config` what the server passes over in a request's `body`.
 
-    `requested` is the request's own "generation_config".
+    `requested` is the request's own "generation_config", and `defaults` is the model's.
     """
+    # Given `requested`, the server starts from nothing, not even the end of sequence.
+    for name, value in vars(defaults).items():
+        if getattr(config, name, None) is None:
+            setattr(config, name, copy.deepcopy(value))
     for name in FURTHER_FIELDS:
         if body.get(name) is not None:
             setattr(config, name, body[name])
@@ -134,6 +140,9 @@ def _stop_strings(stop: Any) -> tuple[str, ...]:
     strings = stop if isinstance(stop, list) else [] if stop is None else [stop]
     if not all(isinstance(string, str) and string for string in strings):
         raise ValueError(f"stop is {stop!r}; accepted is a string or a list of them, none empty")
+    # JSON can spell half of a surrogate pair, and the batching loop would die of encoding it.
+    if any("\ud800" <= character <= "\udfff" for string in strings for character in string):
+        raise ValueError(f"stop is {stop!r}; accepted is valid Unicode")
     return tuple(strings)
 
 
