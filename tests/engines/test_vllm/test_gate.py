@@ -99,6 +99,15 @@ def test_the_gate_traces_whole_as_vllms_cpu_backend_needs(padding):
         torch.testing.assert_close(traced, select(router, logits))
 
 
+def test_redundant_experts_need_not_fit_the_groups():
+    shape = SHAPES["DeepSeek-V3"]
+    bias, logits = shape.bias(), shape.logits(4)
+    router = router_for(replace(shape, experts=shape.experts + 4), bias)
+    router._compute_routing = Gate(router, num_experts=shape.experts)
+    expected = select(router_for(shape, bias, on_cpu=True), logits)
+    assert_same_routing(select(router, logits), expected)
+
+
 def test_a_bias_that_is_loaded_later_is_used():
     shape = SHAPES["Kimi K2"]
     router = switched_on(router_for(shape, torch.nn.Parameter(shape.bias())))

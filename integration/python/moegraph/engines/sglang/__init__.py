@@ -21,6 +21,7 @@ _HOOKS = {
     f"{_EXECUTOR}.forward_context:ForwardContext.moe_num_token_non_padded": None,
     f"{_LAYERS}.moe.topk:TopKConfig.num_shared_topk_slots": None,
     f"{_LAYERS}.moe.topk:fused_shared_expert_weight": "routed_scaling_factor fused_in_topk",
+    f"{_LAYERS}.moe.utils:is_moe_input_scattered_across_dp_ranks": "",
     f"{_LAYERS}.moe.topk:select_experts": (
         "hidden_states router_logits topk_config layer_id num_token_non_padded "
         "expert_location_dispatch_info dynamic_expert_bias router_logits_partials"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from sglang.srt.layers import sampler as sglang_sampler
 from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
+from sglang.srt.layers.moe.utils import is_moe_input_scattered_across_dp_ranks
 from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 
@@ -105,7 +106,7 @@ class _Report:
             return Part(False, "this worker has none of SGLang's TopK layers")
         if self._live_rows.is_ours():
             served = "(padded rows follow row 0)"
-        elif get_parallel().moe_ep_size > 1:
+        elif _sglang_marks_padding():
             served = "(padded rows get -1)"
         else:
             served = "(padded rows are left to SGLang)"
@@ -116,6 +117,13 @@ class _Report:
         if phases and not self._aligner.was_called:
             return Part(False, "no expert backend called moe_align_block_size during capture")
         return ALIGNS
+
+
+def _sglang_marks_padding() -> bool:
+    """Not in rows gathered from several data-parallel ranks, which have no single count."""
+    parallel = get_parallel()
+    gathered = parallel.attn_dp_size > 1 and not is_moe_input_scattered_across_dp_ranks()
+    return bool(parallel.moe_ep_size > 1 and not gathered)
 
 
 def _obstacle(config: Any, has_run: bool) -> str | None:

@@ -18,16 +18,23 @@ class Gate:
     """Stands in for `router._compute_routing`. Load balancing and recording follow it as before.
 
     Raises ValueError, with the reason, for a router whose formula is not one of moegraph's.
+    `num_experts` is the width of the logits. The router's own count includes redundant experts.
     """
 
-    def __init__(self, router: Any, pad: Literal["mirror", "skip"] = "mirror") -> None:
+    def __init__(
+        self,
+        router: Any,
+        pad: Literal["mirror", "skip"] = "mirror",
+        num_experts: int | None = None,
+    ) -> None:
+        num_experts = num_experts or router.global_num_experts
         self.pad = pad
         self.was_called = False
         self.count: Callable[[moegraph.Gating, int], None] | None = None
         self._router = router
-        self._biased, self._formula = _formula_of(router)
+        self._biased, self._formula = _formula_of(router, num_experts)
         # With no rows, this only checks the arguments against moegraph's limits.
-        moegraph.gate(torch.empty(0, router.global_num_experts, device="cpu"), **self._formula)
+        moegraph.gate(torch.empty(0, num_experts, device="cpu"), **self._formula)
 
     def __call__(
         self,
@@ -58,7 +65,11 @@ def gate_for(layer: Any) -> Gate:
     """The gate of a `MoERunner`. Raises ValueError, with the reason, if it cannot have one."""
     if layer.is_monolithic:
         raise ValueError("the expert backend routes inside its own kernel")
-    return Gate(layer.router, "skip" if _relies_on_minus_one(layer) else "mirror")
+    return Gate(
+        layer.router,
+        "skip" if _relies_on_minus_one(layer) else "mirror",
+        layer.moe_config.num_logical_experts,
+    )
 
 
 def _relies_on_minus_one(layer: Any) -> bool:
@@ -76,7 +87,7 @@ def _relies_on_minus_one(layer: Any) -> bool:
     return bool(layer.router.masks_padding and (dispatches or shares_a_scale))
 
 
-def _formula_of(router: Any) -> tuple[bool, dict[str, Any]]:
+def _formula_of(router: Any, num_experts: int) -> tuple[bool, dict[str, Any]]:
     """Whether the router applies a bias, and the other arguments of `moegraph.gate`."""
     routing = getattr(type(router), "_compute_routing", None)
     on_cpu = routing is CPURouter._compute_routing
@@ -100,7 +111,7 @@ def _formula_of(router: Any) -> tuple[bool, dict[str, Any]]:
     biased = router.e_score_correction_bias is not None
     formula["scale"] = router.routed_scaling_factor
     if grouped:
-        if router.num_expert_group >= router.global_num_experts:
+        if router.num_expert_group >= num_experts:
             raise ValueError("its groups have no more than one expert")
         formula["groups"], formula["top_groups"] = router.num_expert_group, router.topk_group
         formula["group_score"] = "top2" if biased else "max"
