@@ -33,10 +33,10 @@ export MOEGRAPH_TESTS_DIR=$PWD/tests MOEGRAPH_COMMIT
 MOEGRAPH_COMMIT=$(<revision)
 if $rehearsal; then
   export MOEGRAPH_REQUIRE_GPU=0 CUDA_VISIBLE_DEVICES=
-  patience=4 gtest_filter='*' pytest_filter='not cuda'
+  patience=4 gtest_filter='*' pytest_filter='not cuda and not test_manual.py'
 else
   export MOEGRAPH_REQUIRE_GPU=1
-  patience=1 gtest_filter='*/cuda*' pytest_filter='not cpu'
+  patience=1 gtest_filter='*/cuda*' pytest_filter='not cpu and not test_manual.py'
 fi
 
 # stage NAME SECONDS COMMAND...

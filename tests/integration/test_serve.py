@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
@@ -11,6 +12,7 @@ import pytest
 import torch
 import transformers
 
+import manual
 from moegraph.bench import harness, machine, serving
 from moegraph.bench.cases import Case
 from moegraph.bench.servers import Server, as_tokens, as_words, save_with_words
@@ -270,3 +272,13 @@ def test_ctrl_c_ends_the_process(server):
     """The last test of this server."""
     server.address()
     assert server.interrupt() in (0, 130)
+
+
+def test_the_manuals_client_gets_an_answer(server):
+    (block,) = manual.of_kind("client")
+    code, replaced = re.subn(r"127\.0\.0\.1:8000", "{}:{}".format(*server.address()), block.code)
+    assert replaced == 1
+    names = {}
+    block._replace(code=re.sub(r'model=".*"', f"model={server.model!r}", code)).run(names)
+    names["client"].close()
+    assert len(as_tokens(names["reply"].choices[0].message.content)) == 20
