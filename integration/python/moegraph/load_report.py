@@ -20,15 +20,16 @@ def draw(stats: dict[str, Any], title: str, path: Path) -> None:
     layers = stats["tokens_per_expert"]
     heights = [min(max(0.2 * len(layers), 2.2), 7), 2]
     figure = Figure(figsize=(11, sum(heights) + 1.9), layout="constrained")
-    upper, lower = figure.subfigures(2, height_ratios=[height + 0.8 for height in heights])
-    load, peaks = upper.subplots(1, 2, sharey=True, width_ratios=(6, 1))
+    halves: Any = figure.subfigures(2, height_ratios=[height + 0.8 for height in heights])
+    load, peaks = halves[0].subplots(1, 2, sharey=True, width_ratios=(6, 1))
     if layers:
         _draw_load(load, peaks, layers)
     else:
         load.text(0.5, 0.5, "moegraph sees none of this model's routing", ha="center")
         load.set_axis_off()
         peaks.set_axis_off()
-    _draw_buckets(*lower.subplots(1, 2), stats)
+    passes, rows = halves[1].subplots(1, 2)
+    _draw_buckets(passes, rows, stats)
     figure.suptitle(title, fontweight="bold", parse_math=False, wrap=True)
     figure.supxlabel(repairs(stats), fontsize=9)
     figure.get_layout_engine().set(w_pad=0.1, h_pad=0.06)  # type: ignore[call-arg,union-attr]

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.utils.hub import cached_file
 
 from moegraph.engines.transformers.swap import is_mixture
 
@@ -23,13 +24,14 @@ def load(name: str, dtype: torch.dtype, accept_dense: bool = False) -> tuple[Any
     """The language model and its tokenizer."""
     place, tokenizer = examine(name, accept_dense)
     with explained(f"the weights of {name!r} cannot be loaded"):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             place,
             dtype=dtype,
             trust_remote_code=False,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
+    model, report = loaded
     # transformers fills both kinds with random numbers.
     if missing := sorted(report["missing_keys"]):
         raise CheckpointError(f"the weights of {name!r} lack {_some(missing)}")
@@ -50,7 +52,7 @@ def examine(
     options["trust_remote_code"] = trust_remote_code
     if folder is None:
         with explained(f"{name!r} is not a folder, and the hub gave no such model"):
-            transformers.utils.cached_file(name, "config.json", revision=options.get("revision"))
+            cached_file(name, "config.json", revision=options.get("revision"))
     with explained(f"the config.json of {name!r} is not usable"):
         config = transformers.AutoConfig.from_pretrained(place, **options)
         skeleton = _skeleton(config, trust_remote_code)

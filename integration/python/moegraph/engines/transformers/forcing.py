@@ -1,6 +1,6 @@
 """Makes a plain forward pass take recorded experts, with weights that carry gradients."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ from moegraph.engines.transformers.tap import tap
 
 _ID_TYPES = (torch.uint8, torch.int16, torch.int32, torch.int64)
 _TINY = torch.finfo(torch.float32).tiny
-_SCORES = {
+_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(1),
     "sigmoid": torch.sigmoid,
     # The root's slope is infinite at 0.
