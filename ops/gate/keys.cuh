@@ -5,8 +5,15 @@
 #include <array>
 
 #include "gate/params.h"
+#include "row_reader.cuh"
 
 namespace moegraph::detail {
+
+// The logits of a `source_of`. No source reads as -Inf, since a padded row is never touched.
+template <int N>
+MOEGRAPH_DEVICE RowReader<N> reader_of(const GateParams& p, std::int64_t source) {
+  return {p.logits, std::max<std::int64_t>(source, 0), source < 0 ? 0 : p.experts};
+}
 
 struct ExpertKeys {
   Key rank;   // what the expert is picked by

@@ -53,20 +53,15 @@ class RegisterRow {
  public:
   MOEGRAPH_DEVICE static Team team(const GatePlan& plan) { return {plan.lanes_per_row}; }
 
-  // Waits for no load, so the logits, the bias and the caller's padding arrive together.
+  // Waits for no load, so the logits and the bias arrive together.
   MOEGRAPH_DEVICE RegisterRow(const GateParams& params, const GatePlan& plan, std::int64_t row,
                               Key* /*scratch*/)
       : p_(params),
         plan_(plan),
         first_(team(plan).lane() * N),
-        row_(params.logits, row, params.experts),
+        row_(reader_of<N>(params, row)),
         bias_(params.bias, params.bias ? params.experts : 0) {
-    load(row);
     bias_.load(pending_bias_, first_);
-  }
-
-  MOEGRAPH_DEVICE void load(std::int64_t row) {
-    row_ = RowReader<N>(p_.logits, row, p_.experts);
     row_.load(pending_logits_, first_);
   }
 

@@ -18,10 +18,8 @@ MOEGRAPH_DEVICE void gate_row(const GateParams& p, const GatePlan& plan, std::in
                               bool active, Key* keys, int* picks) {
   const Team team = Row::team(plan);
   auto* numerators = reinterpret_cast<float*>(picks + p.k);
-  // A row is loaded before it is known to be live, or its loads would wait for the padding's.
-  Row logits(p, plan, row, keys);
   const std::int64_t source = p.source_of(row);
-  if (source >= 0 && source != row) logits.load(source);
+  Row logits(p, plan, source, keys);
 
   const Summary summary = team.merge(logits.own_summary());
   Status found = source < 0 ? Status::kEmpty : summary.status();

@@ -19,12 +19,13 @@ class SharedRow {
   MOEGRAPH_DEVICE SharedRow(const GateParams& params, const GatePlan& /*plan*/, std::int64_t row,
                             Key* scratch)
       : p_(params),
-        row_(params.logits, row, params.experts),
+        row_(reader_of<4>(params, row)),
         keys_(scratch),
         worths_(scratch + params.experts) {}
 
-  MOEGRAPH_DEVICE void load(std::int64_t row) { row_ = RowReader<4>(p_.logits, row, p_.experts); }
-  MOEGRAPH_DEVICE float logit(int expert) const { return row_.at(expert); }
+  MOEGRAPH_DEVICE float logit(int expert) const {
+    return expert < row_.size() ? row_.at(expert) : -kInfinity;
+  }
 
   MOEGRAPH_DEVICE Summary own_summary() const {
     Summary summary;

@@ -21,13 +21,8 @@ class TournamentRow {
 
   MOEGRAPH_DEVICE TournamentRow(const GateParams& params, const GatePlan& plan, std::int64_t row,
                                 Key* scratch)
-      : p_(params), plan_(plan), logits_(params.logits, row, params.experts), columns_(scratch) {
-    load(row);
-  }
-
-  // Neighbouring lanes load neighbouring runs.
-  MOEGRAPH_DEVICE void load(std::int64_t row) {
-    logits_ = RowReader<kRun>(p_.logits, row, p_.experts);
+      : p_(params), plan_(plan), logits_(reader_of<kRun>(params, row)), columns_(scratch) {
+    // Neighbouring lanes load neighbouring runs.
     MOEGRAPH_UNROLL
     for (int i = 0; i < kRuns; ++i)
       logits_.load(pending_[i], (i * Width + Team{Width}.lane()) * kRun);
