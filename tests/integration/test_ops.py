@@ -234,7 +234,7 @@ def test_every_operator_passes_opcheck(device):
 
     with Record():
         every_operation(*inputs(5, device))
-    assert len(calls) == 8
+    assert len(calls) == 9
     for operator, args in calls.items():
         torch.library.opcheck(operator, args)
 

@@ -268,12 +268,6 @@ def test_the_benchmark_checks_and_times_both_servers(model, servers):
     assert all(len(side.figures) == 3 and min(side.figures.values()) > 0 for side in outcome.sides)
 
 
-def test_ctrl_c_ends_the_process(server):
-    """The last test of this server."""
-    server.address()
-    assert server.interrupt() in (0, 130)
-
-
 def test_the_manuals_client_gets_an_answer(server):
     (block,) = manual.of_kind("client")
     code, replaced = re.subn(r"127\.0\.0\.1:8000", "{}:{}".format(*server.address()), block.code)
@@ -282,3 +276,9 @@ def test_the_manuals_client_gets_an_answer(server):
     block._replace(code=re.sub(r'model=".*"', f"model={server.model!r}", code)).run(names)
     names["client"].close()
     assert len(as_tokens(names["reply"].choices[0].message.content)) == 20
+
+
+def test_ctrl_c_ends_the_process(server):
+    """The last test of this server."""
+    server.address()
+    assert server.interrupt() in (0, 130)
