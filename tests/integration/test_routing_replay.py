@@ -104,6 +104,17 @@ def test_a_block_that_routes_by_a_method_gets_weights_of_its_own_type(device):
     assert [found[name].any().item() for name in found if "router" in name] == [True, True]
 
 
+@pytest.mark.parametrize("lengths", [(4,), (7, 2, 4)])
+def test_a_replayed_prompt_is_recorded_as_the_captured_one_was(device, lengths):
+    handle, batch = moegraph.enable(build("mixtral", device)), prompts(device, *lengths)
+    _, captured = handle.record(**batch, max_new_tokens=2, do_sample=False)
+    captures = handle.stats()["captures"]
+    _, replayed = handle.record(**batch, max_new_tokens=2, do_sample=False)
+    assert handle.stats()["captures"] == captures
+    handle.disable()
+    assert torch.equal(replayed.ids, captured.ids)
+
+
 def test_a_continued_call_records_its_new_tokens(device):
     model, batch = build("mixtral", device), prompts(device, 5)
     _, whole = record(model, batch, 6)

@@ -27,8 +27,8 @@ class Recording:
         self._live: list[Tensor] = []
 
     def add(self, ids: Tensor, live: Tensor) -> None:
-        """`ids` are from `compact`, for the tokens [batch, length] that `live` describes."""
-        self._ids.append(torch.unflatten(ids, 0, live.shape).clone())  # They may be a graph's.
+        """Keeps `ids`, from `compact`, of the tokens [batch, length] that `live` describes."""
+        self._ids.append(torch.unflatten(ids, 0, live.shape))
         self._live.append(live)
 
     def finish(self, length: int) -> Routing:

@@ -68,6 +68,7 @@ class Runner:
                 samples, ids = self._decode(*rows, slab, records, processes, **settings)
             else:
                 hidden, ids = self._body(*rows, None, records)
+                ids = None if ids is None else ids.clone()  # The head may reuse their memory.
                 last = torch.unflatten(hidden, 0, tokens.shape)[:, -1]
                 samples = self._head(last, None, processes, **settings)
             if recording is not None and ids is not None:
