@@ -29,6 +29,10 @@ class _Tap(threading.local):
         self.choices: list[Choice] | None = None
         self._gate_has_chosen = False
 
+    def listen(self) -> list[Choice]:
+        self.choices, self._gate_has_chosen = [], False
+        return self.choices
+
     def gate_chose(self, choice: Choice) -> None:
         if self.choices is not None:
             self.choices.append(choice)
@@ -49,8 +53,7 @@ def counted(monitor: Monitor, live: Tensor, graphed: bool) -> Iterator[list[Choi
 
     Gives the layers' choices, in the order in which they are made.
     """
-    choices: list[Choice] = []
-    tap.choices = choices
+    choices = tap.listen()
     try:
         yield choices
     finally:
