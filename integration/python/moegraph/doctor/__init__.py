@@ -8,7 +8,7 @@ from moegraph.doctor import inventory, probes
 
 
 def run() -> int:
-    """Prints the findings. Returns 1 if a test fails or a GPU is there but unusable, else 0."""
+    """Prints the findings. Returns 1 if a test fails or torch sees an unusable GPU, else 0."""
     gpus = inventory.gpus()
     for label, text in inventory.describe(gpus):
         print(f"{label + ':':<15}{text}")
