@@ -113,6 +113,11 @@ def test_no_weight_is_made_up(folder, capsys, damage, message):
     assert message in refusal(capsys, "demo", "--model", folder)
 
 
+def test_a_broken_chat_template_gets_one_line(folder, capsys):
+    (folder / "chat_template.jinja").write_text("{% if")
+    assert "the chat template of" in refusal(capsys, "demo", "--model", folder)
+
+
 def test_a_name_that_is_no_folder_is_told_so(folder, capsys):
     assert "the hub gave no such model" in refusal(capsys, "demo", "--model", "someone/absent")
     assert "is a file" in refusal(capsys, "demo", "--model", folder / "config.json")

@@ -63,9 +63,10 @@ def _checkpoint(name: str, prompt: str | None, dtype: torch.dtype) -> Subject:
     text = _DEFAULT_PROMPT if prompt is None else prompt
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": text}]
-        encoded = tokenizer.apply_chat_template(
-            chat, add_generation_prompt=True, return_tensors="pt"
-        )
+        with checkpoints.explained(f"the chat template of {name!r} is not usable"):
+            encoded = tokenizer.apply_chat_template(
+                chat, add_generation_prompt=True, return_tensors="pt"
+            )
     else:
         encoded = tokenizer(text, return_tensors="pt")
     if encoded["input_ids"].numel() == 0:
