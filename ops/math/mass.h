@@ -13,7 +13,7 @@ using Mass = std::uint64_t;
 
 // The best token's mass. 2^20 such fit in 62 bits, and truncating them all loses under 2^-22.
 inline constexpr int kPeakMassBits = 42;
-inline constexpr float kPeakMass = Mass{1} << kPeakMassBits;
+inline constexpr float kPeakMass = static_cast<float>(Mass{1} << kPeakMassBits);
 
 struct Softmax {
   float peak;  // the row's largest logit, capped
