@@ -33,10 +33,10 @@ export MOEGRAPH_TESTS_DIR=$PWD/tests MOEGRAPH_COMMIT
 MOEGRAPH_COMMIT=$(<revision)
 if $rehearsal; then
   export MOEGRAPH_REQUIRE_GPU=0 CUDA_VISIBLE_DEVICES=
-  patience=4 gtest_filter='*' pytest_filter='not cuda and not test_manual.py'
+  patience=4 gtest_filter='*' pytest_filter='not cuda'
 else
   export MOEGRAPH_REQUIRE_GPU=1
-  patience=1 gtest_filter='*/cuda*' pytest_filter='not cpu and not test_manual.py'
+  patience=1 gtest_filter='*/cuda*' pytest_filter='not cpu'
 fi
 
 # stage NAME SECONDS COMMAND...
@@ -80,7 +80,14 @@ bench=("$moegraph" bench --out "$logs")
 run_tests() {
   stages+=(gtest pytest demo bench)
   stage gtest 70 ./moegraph_tests --gtest_filter="$gtest_filter"
-  stage pytest 150 python3 -m pytest -q -p no:cacheprovider --tb=short -k "$pytest_filter"
+  # One module that cannot be imported would stop pytest before its first test.
+  local ignored=(--ignore tests/integration/test_manual.py)
+  if ! python3 -c 'import fastapi, openai, uvicorn' 2>/dev/null; then
+    echo "Leaving out the server's tests, which need fastapi, openai and uvicorn"
+    ignored+=(--ignore-glob '*/test_serve*' --ignore tests/integration/test_checkpoints.py)
+  fi
+  stage pytest 150 python3 -m pytest -q -p no:cacheprovider --tb=short "${ignored[@]}" \
+    -k "$pytest_filter"
   stage demo 45 "$moegraph" demo
   stage bench 60 "${bench[@]}" --quick --out "$scratch/bench"
   $rehearsal && return
