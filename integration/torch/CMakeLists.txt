@@ -1,4 +1,8 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+if(NOT Python_FOUND)
+  message(FATAL_ERROR "The Python module needs Python 3.11 or later with its headers. "
+                      "On Debian and Ubuntu: sudo apt install python3-dev")
+endif()
 
 # Finds an installed Python package without importing it.
 function(moegraph_find_python_package name directory)

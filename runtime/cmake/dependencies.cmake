@@ -13,7 +13,7 @@ function(moegraph_fetch name)
     list(POP_FRONT status code)
     if(NOT code EQUAL 0)
       message(FATAL_ERROR "${name} is not installed, and fetching it failed: ${status}. "
-                          "Install it: on Debian and Ubuntu the package is ${arg_PACKAGE}.")
+                          "On Debian and Ubuntu: sudo apt install ${arg_PACKAGE}")
     endif()
     file(RENAME ${archive}.part ${archive})
   endif()
@@ -30,7 +30,11 @@ function(moegraph_fetch name)
   set(${name}_SOURCE_DIR ${${key}_SOURCE_DIR} PARENT_SCOPE)
 endfunction()
 
-find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(OpenMP COMPONENTS CXX)
+if(NOT OpenMP_CXX_FOUND)
+  message(FATAL_ERROR "The compiler has no OpenMP. g++ brings its own; for clang, on Debian and "
+                      "Ubuntu: sudo apt install libomp-dev")
+endif()
 
 find_package(fmt 9 QUIET)
 if(NOT fmt_FOUND)
