@@ -73,7 +73,13 @@ def find(name: str) -> Callable[..., None]:
                     f"moegraph.{name}: the output {argument} is a lazily negated or conjugated "
                     "view; expected a plain tensor"
                 )
-        operator(*arguments)
+        try:
+            operator(*arguments)
+        except RuntimeError as error:
+            # Recent torch turns every exception of a stable-ABI kernel into this type.
+            if type(error) is RuntimeError and str(error).startswith("moegraph."):
+                raise ValueError(str(error)) from None
+            raise
         increment_version(outputs.values())
 
     return call
