@@ -54,16 +54,15 @@ class Counts : public testing::Test {
         {rows, kVocabulary}, {0, 1});
     Ints seeds(rows);
     std::iota(seeds.begin(), seeds.end(), 0);
-    const Tensor seeded = rig.upload(seeds);
-    const Tensor tokens = rig.poisoned(DType::kInt64, {rows});
-    const Tensor status = rig.poisoned(DType::kUInt8, {rows});
+    Stage stage(rig, Layout::kContiguous);
+    const Samples out{stage.output(DType::kInt64, {rows}), stage.output(DType::kUInt8, {rows})};
     SampleOptions options;
     options.filters.top_k = filter.top_k;
     options.filters.top_p = filter.top_p;
-    options.seeds = TensorView(seeded);
+    options.seeds = stage.ints(seeds, {rows}, DType::kInt64);
     expect_cost(
         detail::formatted("{}, batch {}", name, rows), logits,
-        [&] { sample(logits, options, {tokens, status}, rig.stream()); }, expected);
+        [&] { sample(logits, options, out, rig.stream()); }, expected);
   }
 
   GateProblem deepseek(std::int64_t rows) {
