@@ -35,18 +35,17 @@ def unobserved() -> bool:
 def find(name: str) -> Callable[..., None]:
     """Finds the operator, and tells tracing that it returns nothing."""
     operator = getattr(torch.ops.moegraph, name).default
+    names = [argument.name.removesuffix("_tensor") for argument in operator._schema.arguments]
 
     # torch also sends a call here if any one of its tensors is on the meta device.
     def fake(first: Tensor, *rest: Any) -> None:
-        for argument, value in zip(operator._schema.arguments[1:], rest, strict=False):
+        for argument, value in zip(names[1:], rest, strict=False):
             if isinstance(value, Tensor) and value.device != first.device:
                 raise ValueError(
-                    f"moegraph.{name}: {argument.name.removesuffix('_tensor')} is on "
-                    f"{value.device}; expected {first.device}"
+                    f"moegraph.{name}: {argument} is on {value.device}; expected {first.device}"
                 )
 
     torch.library.register_fake(operator, fake)
-    names = [argument.name.removesuffix("_tensor") for argument in operator._schema.arguments]
 
     # The stable ABI cannot see autograd. Inference mode, and so a replay, skips this.
     def refuse_gradients(keys: torch.DispatchKeySet, *arguments: Any) -> None:
