@@ -4,12 +4,13 @@ import pytest
 import torch
 
 import moegraph
+from moegraph import demo
 from moegraph.cli import main
 from tiny_models import build, word_tokenizer
 
 
 def report(capsys):
-    return dict(re.findall(r"^([a-z ,]+): +(.*)$", capsys.readouterr().out, re.MULTILINE))
+    return dict(re.findall(r"^([a-z ,-]+): +(.*)$", capsys.readouterr().out, re.MULTILINE))
 
 
 def test_the_default_demo_agrees_and_replays(device, capsys):
@@ -19,6 +20,9 @@ def test_the_default_demo_agrees_and_replays(device, capsys):
     assert lines["device"].startswith(device.type)
     assert lines["greedy tokens agree"] == "yes, all 8"
     assert (lines["captures"], lines["replays"]) == ("3", "9")
+    assert lines["after the warm-up"] == "9 replays, 0 captures, 0 eager runs"
+    assert "one graph" in lines["graphs"]
+    assert "first difference" not in lines
     assert "tokens/s" in lines["flag off"]
     assert "tokens/s" in lines["flag on"]
 
@@ -28,7 +32,25 @@ def test_differing_tokens_fail_in_float32_only(device, monkeypatch, capsys, dtyp
     combine = moegraph.combine
     monkeypatch.setattr(moegraph, "combine", lambda *args: -combine(*args))
     assert main(["demo", "--device", device.type, "--new-tokens", "8", "--dtype", dtype]) == status
-    assert report(capsys)["greedy tokens agree"] == "NO"
+    lines = report(capsys)
+    assert lines["greedy tokens agree"] == "NO"
+    assert "NOT a near tie" in lines["first difference"]
+
+
+def test_a_tie_is_named_as_one(device, monkeypatch, capsys):
+    subject = demo.load(None, None, "float32", device.type)
+    # Each token gets a twin with the same logit, and the sampler is made to take the later one.
+    head, sample = subject.model.lm_head.weight.data, moegraph.sample
+    head[1::2] = head[::2]
+
+    def later_twin(logits, **options):
+        samples = sample(logits, **options)
+        samples.tokens.bitwise_or_(1)
+        return samples
+
+    monkeypatch.setattr(moegraph, "sample", later_twin)
+    assert demo.compare(subject, 4) == 1
+    assert report(capsys)["first difference"].startswith("token 1, a near tie")
 
 
 def test_the_report_shows_the_load_without_the_warm_up(device, tmp_path, capsys):
@@ -42,7 +64,8 @@ def test_the_report_shows_the_load_without_the_warm_up(device, tmp_path, capsys)
         assert text in picture.read_text(encoding="utf-8")
 
 
-def test_a_checkpoint_prints_its_text(device, tmp_path, capsys):
+def test_a_checkpoint_prints_its_text(device, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # They would be fetched for a GPU.
     tmp_path /= "my modèle 模型"
     model, tokenizer = build("mixtral", "cpu"), word_tokenizer()
     model.save_pretrained(tmp_path)

@@ -1,5 +1,6 @@
 """`moegraph demo`: one greedy generation with the flag off and on."""
 
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from moegraph.engines.transformers.families import family_of
 _DEFAULT_PROMPT = "In two sentences, why is the sky blue?"
 _GREEDY = {"do_sample": False, "num_beams": 1}
 _WARM_UP_TOKENS, _BATCH_TOKENS = 2, 16
+# Two logits nearly tie if they are within so many roundings of each other.
+_TIE_ROUNDINGS = 4
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,22 @@ def load(name: str | None, prompt: str | None, dtype: str, device: str | None) -
     subject = _random_subject(precision) if name is None else _checkpoint(name, prompt, precision)
     family_of(subject.model)
     subject.model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
+    if subject.model.use_kernels:
+        _fetch_kernels(subject.model)
     return subject
+
+
+def _fetch_kernels(model: Any) -> None:
+    """Gives the model the hub's kernels for its new device, as loading with `device_map` does.
+
+    That load fails as a whole if they cannot be fetched, as behind a mirror of the hub.
+    """
+    try:
+        with checkpoints.explained("going on without the hub's kernels"):
+            model.set_use_kernels(True)
+    except checkpoints.CheckpointError as error:
+        model.use_kernels = False
+        print(f"moegraph demo: {error}", file=sys.stderr)
 
 
 def _random_subject(dtype: torch.dtype) -> Subject:
@@ -74,10 +92,10 @@ def _checkpoint(name: str, prompt: str | None, dtype: torch.dtype) -> Subject:
     return Subject(name, model, encoded["input_ids"], tokenizer)
 
 
-def _generate(subject: Subject, new_tokens: int) -> tuple[list[int], float]:
+def _generate(subject: Subject, new_tokens: int, **options: Any) -> tuple[list[int], float]:
     """Returns the new tokens and their rate per second, prefill included."""
     prompt = subject.prompt.to(subject.model.device)
-    options = {"attention_mask": torch.ones_like(prompt), **_GREEDY}
+    options |= {"attention_mask": torch.ones_like(prompt), **_GREEDY}
     start = time.perf_counter()
     output = subject.model.generate(prompt, max_new_tokens=new_tokens, **options)
     tokens = output[0, prompt.shape[1] :].tolist()
@@ -94,6 +112,30 @@ def _generate_batches(subject: Subject, new_tokens: int) -> None:
         subject.model.generate(
             prompt.repeat(rows, 1), attention_mask=mask, max_new_tokens=new_tokens, **_GREEDY
         )
+
+
+def _first_difference(subject: Subject, stock_tokens: list[int], tokens: list[int]) -> str:
+    """Says how far apart the two choices were, with the flag off."""
+    at = next(at for at, (a, b) in enumerate(zip(stock_tokens, tokens, strict=False)) if a != b)
+    latest: list[Tensor] = []
+
+    def keep(_: Tensor, logits: Tensor) -> Tensor:
+        latest[:] = logits
+        return logits
+
+    _generate(subject, at + 1, logits_processor=[keep])
+    theirs, ours = latest[0][[stock_tokens[at], tokens[at]]].tolist()
+    rounding = torch.finfo(subject.model.dtype).eps * abs(theirs)
+    verdict = "a near tie" if theirs - ours <= _TIE_ROUNDINGS * rounding else "NOT a near tie"
+    return f"token {at + 1}, {verdict}: with the flag off, the logits are {theirs:g} and {ours:g}"
+
+
+def _describe_calls(before: dict[str, Any], after: dict[str, Any]) -> str:
+    """What the graphed calls between two readings of `handle.stats()` were."""
+    captures, replays, eager = (
+        after[name] - before[name] for name in ("captures", "replays", "eager_runs")
+    )
+    return f"{replays} replays, {captures} captures, {eager} eager runs"
 
 
 def _show(label: str, value: object) -> None:
@@ -113,11 +155,12 @@ def compare(subject: Subject, new_tokens: int, report: Path | None = None) -> in
     handle = moegraph.enable(model)
     _generate(subject, _WARM_UP_TOKENS)
     handle._forget_load()
+    warm = handle.stats()
     tokens, rate = _generate(subject, new_tokens)
     stats = handle.stats()
     if report is not None:
         _generate_batches(subject, min(new_tokens, _BATCH_TOKENS))
-    load = handle.stats()
+    load, graphs = handle.stats(), handle.parts()["graphs"].detail
     handle.disable()
 
     agree = tokens == stock_tokens
@@ -128,8 +171,12 @@ def compare(subject: Subject, new_tokens: int, report: Path | None = None) -> in
                 "text, flag off", subject.tokenizer.decode(stock_tokens, skip_special_tokens=True)
             )
     _show("greedy tokens agree", f"yes, all {len(tokens)}" if agree else "NO")
+    if not agree:
+        _show("first difference", _first_difference(subject, stock_tokens, tokens))
+    _show("graphs", graphs)
     _show("captures", stats["captures"])
     _show("replays", stats["replays"])
+    _show("after the warm-up", _describe_calls(warm, stats))
     _show("flag off", f"{stock_rate:.1f} tokens/s")
     _show("flag on", f"{rate:.1f} tokens/s ({rate / stock_rate:.2f}x)")
     if report is not None:
@@ -139,6 +186,6 @@ def compare(subject: Subject, new_tokens: int, report: Path | None = None) -> in
         load_report.draw(load, f"{load['tokens']} tokens through {name}", report)
         _show("report", report)
     if not agree and model.dtype != torch.float32:
-        print("Below float32, rounding and ties between experts can change a token.")
+        print("Below float32, experts can tie too, which moves the logits. Try --dtype float32.")
         return 0
     return 0 if agree else 1
