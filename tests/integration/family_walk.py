@@ -17,11 +17,13 @@ HEADER = "| Family | Gate | A decoding step |\n|---|---|---|\n"
 _NOT_RUN = {
     "diffusion_gemma": "not run: it denoises blocks in a loop of its own",
     "doge": "not run: transformers' own MoE layer raises",
+    "granite_docling": "not run: it has no experts",
     "openai_privacy_filter": "not run: it does not generate",
     "vitpose_backbone": "not run: it does not generate",
 }
-_OFF_GRAPHS = ("nllb_moe", "switch_transformers")
-_KEEP_THEIR_ROUTER = ("llama4", "phimoe", *_OFF_GRAPHS)
+_OFF_GRAPHS = ("ergo", "inkling2", "inkling2_loop", "kolibri1_1", "muse_spark", "nllb_moe")
+_OFF_GRAPHS += ("switch_transformers", "unlimited_ocr")
+_KEEP_THEIR_ROUTER = ("kolibri1", "llama4", "phimoe", *_OFF_GRAPHS)
 
 
 def _is_walked(model_class):
@@ -53,6 +55,10 @@ def _compare(family, model, device):
     assert torch.equal(actual.sequences, expected.sequences)
     torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-4)
     parts = handle.parts()
+    if parts["alignment"].active:
+        stats = handle.stats()
+        picks = max(map(sum, stats["tokens_per_expert"]))
+        assert picks == stats["tokens"] * handle._runner.network.swap.top_k
     if "one graph" in parts["graphs"].detail:
         assert handle._runner._decode.stats()["segments"] == 2, "one break, which keeps the logits"
     return parts

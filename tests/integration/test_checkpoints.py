@@ -13,6 +13,7 @@ from moegraph.bench.cases import Missing
 from moegraph.bench.logits import model_logits
 from moegraph.cli import main
 from moegraph.engines.transformers import checkpoints
+from serving_reference import SERVER_FITS, needs_the_server
 from tiny_models import VOCABULARY, build, word_tokenizer
 
 
@@ -93,7 +94,11 @@ def test_a_folder_and_a_hub_name_give_the_same_model(folder, hub_cache):
         (overwrite("tokenizer.json", "{"), "the tokenizer of"),
     ],
 )
-@pytest.mark.parametrize("command", [("demo", "--model"), ("serve",)], ids=["demo", "serve"])
+@pytest.mark.parametrize(
+    "command",
+    [("demo", "--model"), pytest.param(("serve",), marks=needs_the_server)],
+    ids=["demo", "serve"],
+)
 def test_a_bad_checkpoint_gets_one_line(folder, capsys, command, damage, message):
     damage(folder)
     line = refusal(capsys, *command, folder)
@@ -111,6 +116,13 @@ def test_a_bad_checkpoint_gets_one_line(folder, capsys, command, damage, message
 def test_no_weight_is_made_up(folder, capsys, damage, message):
     damage(folder)
     assert message in refusal(capsys, "demo", "--model", folder)
+
+
+@pytest.mark.skipif(SERVER_FITS, reason="the server fits this transformers")
+def test_the_server_names_the_release_that_it_needs(folder, capsys):
+    line = refusal(capsys, "serve", folder)
+    assert f"does not fit transformers {transformers.__version__}; supported is" in line
+    assert "transformers 5.17, which moegraph[serving] installs" in line
 
 
 def test_a_broken_chat_template_gets_one_line(folder, capsys):

@@ -17,8 +17,10 @@ from moegraph.bench import harness, machine, serving
 from moegraph.bench.cases import Case
 from moegraph.bench.servers import Server, as_tokens, as_words, save_with_words
 from moegraph.bench.timing import LEAST_ROUNDS, Stopwatch
-from serving_reference import POISON, answer, poisoned, prompt
+from serving_reference import POISON, answer, needs_the_server, poisoned, prompt
 from tiny_models import VOCABULARY
+
+pytestmark = needs_the_server
 
 # The longer prompts take several steps, and fill blocks that later requests share.
 OPTIONS = ["--device=cpu", "--cb-block-size=8", "--cb-num-blocks=512", "--cb-max-batch-tokens=32"]

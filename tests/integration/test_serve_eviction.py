@@ -3,8 +3,10 @@
 import pytest
 import transformers
 
-from serving_reference import answer, poisoned, prompt
+from serving_reference import answer, needs_the_server, poisoned, prompt
 from test_serve_engine import serving
+
+pytestmark = needs_the_server
 
 
 @pytest.mark.parametrize("ending", ["hangs up", "fails"])

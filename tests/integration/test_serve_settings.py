@@ -7,11 +7,16 @@ import pytest
 import torch
 from transformers.cli.serving.chat_completion import ChatCompletionHandler
 
-from moegraph.engines.transformers.serving import server, settings
+from moegraph.engines.transformers.serving import settings
+from serving_reference import needs_the_server
 from tiny_models import VOCABULARY, build
+
+pytestmark = needs_the_server
 
 
 def read(model, **body):
+    from moegraph.engines.transformers.serving import server  # Only where the server fits.
+
     handler = ChatCompletionHandler(None, SimpleNamespace(_compile=False))
     server._extend(handler)
     config = handler._build_generation_config(body, model.generation_config, use_cb=True)

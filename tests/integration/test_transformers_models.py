@@ -94,6 +94,44 @@ def test_each_expert_product(device, monkeypatch, family, product, width, bytes_
     assert graph_calls(handle) == {"captures": 3, "replays": 6, "eager_runs": 0}
 
 
+@pytest.mark.parametrize(
+    ("picks", "detail", "whole"),
+    [
+        (16, "a decoding step is one graph; prefill breaks at attention", [1, 4, 8]),
+        (
+            15,
+            "a decoding step is one graph up to 4 rows; prefill breaks at attention; "
+            "the experts break past 4 rows",
+            [1, 4],
+        ),
+        (1, "prefill breaks at attention; the experts break in every step", []),
+    ],
+)
+def test_the_table_says_where_the_experts_break(device, monkeypatch, picks, detail, whole):
+    monkeypatch.setattr(experts, "BATCHED_BYTES_LIMIT", picks * 3 * 18 * 32 * 4)
+    model = build("qwen3", device, moe_intermediate_size=18, experts_implementation="eager")
+    handle = moegraph.enable(model, buckets=(1, 4, 8))
+    assert handle.parts()["graphs"].detail == detail
+    for rows in handle.buckets:
+        handle._runner.free_graphs()
+        greedy(model, prompts(device, *[2] * rows), 2)
+        assert (handle._runner._decode.stats()["segments"] == 1) == (rows in whole)
+
+
+@pytest.mark.parametrize("count", [1023, 1024])
+def test_more_experts_than_a_gpu_s_grouped_product_takes(device, count):
+    model = build("qwen3", device, num_hidden_layers=1, num_experts=count).bfloat16()
+    matrices = layouts._standard_matrices(model.model.layers[0].mlp.experts)
+    takes_them = device.type == "cpu" or (
+        count < 1024 and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    )
+    assert (experts.choose_product(matrices, 1 << 16) is experts.grouped_product) == takes_them
+
+    batch, handle = prompts(device, 3), moegraph.enable(model)
+    assert torch.equal(greedy(model, batch, 3), greedy(model, batch, 3))
+    assert graph_calls(handle) == {"captures": 3, "replays": 5, "eager_runs": 0}
+
+
 def test_padded_rows_reach_no_expert(device, monkeypatch):
     product, pairs = experts.looped_product, []
 

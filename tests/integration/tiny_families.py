@@ -51,6 +51,16 @@ def _axes(*sections, **more):
     return {"rope_parameters": rope}
 
 
+_QWEN4 = {
+    **_axes(1, 1, 0, partial_rotary_factor=0.5),
+    "ple_layer_ids": [1],
+    "eos_token_id": 1,
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 8,
+    "indexer_budget": 4,
+    "indexer_compress_ratio": 2,
+}
 # What a family's text config needs besides, to be valid and to have each kind of layer.
 _SETTINGS = {
     **dict.fromkeys(
@@ -60,6 +70,8 @@ _SETTINGS = {
     **dict.fromkeys(
         ["afmoe", "cohere2_moe", "exaone_moe", "laguna", "mellum", "granitemoe_swa"], _WINDOWS
     ),
+    "bailing_hybrid": {**_LATENT, **_LINEAR},
+    "beam": {**_WINDOWS, **_SPARSE},
     "deepseek_v4": {
         "head_dim": 16,
         "num_key_value_heads": 1,
@@ -70,8 +82,15 @@ _SETTINGS = {
     },
     "deepseek_ocr2": {**_SPARSE, "topk_method": "group_limited_greedy"},
     "dots1": {"n_shared_experts": 1},
+    "dots3_note": {
+        **_LATENT,
+        "per_layer_config": {0: {"kv_lora_rank": 8}},
+        "head_dim": 16,
+        "layer_types": ["sliding_attention", "indexed_attention"],
+    },
     "doge": {"is_moe": True, "num_experts": 16},
     "ernie4_5_vl_moe": {**_axes(1, 1, 2), "moe_intermediate_size": [16, 16]},
+    "flint": {**_WINDOWS, "mlp_only_layers": [0]},
     "gemma4": {
         "enable_moe_block": True,
         "num_hidden_layers": 3,
@@ -89,14 +108,24 @@ _SETTINGS = {
     "glm_moe_dsa": _SHARED_INDEX,
     "granitemoehybrid": {**_LINEAR, "position_embedding_type": "rope"},
     "hy_v4": _SHARED_INDEX,
+    "hy_v4_vl": {**_SHARED_INDEX, **_axes(2, 1, 1)},
     "inkling": {"layer_types": ["hybrid_sliding", "hybrid"], "unpadded_vocab_size": 90},
+    "inkling2": {"unpadded_vocab_size": 90},
+    "inkling2_loop": {"unpadded_vocab_size": 90},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "kimi_linear": {**_LATENT, **_LINEAR},
+    "kolibri1": _WINDOWS,
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 2, "mlp_only_layers": []},
+    "lara_mini": {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "sliding_attention", "full_attention"],
+    },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "llama4": {"no_rope_layer_interval": 2, "floor_scale": 4},
     "longcat_flash": {**_LATENT, "num_layers": 1},
     "mimo_v2_flash": {**_WINDOWS, "head_dim": 12},
     "minimax_m3_vl": {"layer_types": ["full_attention", "minimax_m3_sparse"]},
+    "mistral_large4": {**_SHARED_INDEX, "kv_source_layers": [0, 0], "no_rope_layers": [1, 1]},
     "nemotron_h": {"layers_block_type": ["mamba", "moe", "attention"], "moe_latent_size": 16},
     "nllb_moe": {
         **dict.fromkeys(("encoder_layers", "decoder_layers"), 2),
@@ -106,17 +135,8 @@ _SETTINGS = {
     "qwen3_next": _LINEAR,
     "qwen3_omni_moe": {**_axes(2, 1, 1), "sliding_window": None},
     "qwen3_vl_moe": _axes(2, 1, 1),
-    "qwen4_exp": {
-        **_axes(1, 1, 0, partial_rotary_factor=0.5),
-        "layer_types": ["linear_attention", "qwen_sparse_attention"],
-        "ple_layer_ids": [1],
-        "eos_token_id": 1,
-        "indexer_n_heads": 2,
-        "indexer_kv_heads": 1,
-        "indexer_head_dim": 8,
-        "indexer_budget": 4,
-        "indexer_compress_ratio": 2,
-    },
+    "qwen4_exp": {**_QWEN4, "layer_types": ["linear_attention", "qwen_sparse_attention"]},
+    "qwen4_moe": {**_QWEN4, "layer_types": ["linear_attention", "indexed_attention"]},
     "step3p7": {**_WINDOWS, **_SPARSE},
     "switch_transformers": {
         **dict.fromkeys(("num_layers", "num_decoder_layers"), 2),
@@ -128,6 +148,17 @@ _SETTINGS = {
 # What a model reads of a config that declares no usable default for it.
 _NO_DEFAULT = {
     "DbrxAttentionConfig": {"rope_theta": 1e4, "clip_qkv": 8.0},
+    "Dots3NoteVisionConfig": {
+        "mlp_layer_types": ["dense"],
+        "adapter_in_dim": 32,
+        "adapter_out_dim": 32,
+    },
+    "Dots3NoteAudioConfig": {
+        "adapter_input_size": 32,
+        "adapter_out_dim": 32,
+        "num_key_value_heads": 4,
+    },
+    "MuseSparkAudioConfig": {"patch_sizes": [4], "hidden_sizes": [16], "depths": [1]},
     "Qwen3OmniMoeThinkerConfig": {"vision_start_token_id": VOCABULARY},
 }
 _TOWERS = {"projector_patch_to_query_dict": {4: 2}, "num_position_embeddings": 16, "patch_size": 2}

@@ -18,13 +18,14 @@ from moegraph.engines.transformers.preallocated import Slot
 IMPLEMENTATION = "moegraph_attend"
 
 # These hand what the cache returns straight to the attention function...
-_DIRECT = """Afmoe AriaText Cohere2Moe Dbrx DeepseekOcr2Text Dots1 Ernie4_5_Moe Ernie4_5_VLMoeText
-    ExaoneMoe FlexOlmo Glm4Moe Glm4vMoeText GptOss GraniteMoe GraniteMoeHybrid GraniteMoeSWA
-    GraniteMoeShared HYV3 HunYuanMoEV1 Jamba Laguna Lfm2Moe Mellum MiMoV2Flash MiniMax MiniMaxM2
-    Mixtral NemotronH Olmoe Phimoe Qwen2Moe Qwen3Moe Qwen3Next Qwen3OmniMoeThinkerText
-    Qwen3VLMoeText Qwen3_5Moe SolarOpen Step3p7"""
+_DIRECT = """Afmoe AriaText Beam Cohere2Moe Dbrx DeepseekOcr2Text Dots1 Ernie4_5_Moe
+    Ernie4_5_VLMoeText ExaoneMoe FlexOlmo Flint Glm4Moe Glm4vMoeText GptOss GraniteMoe
+    GraniteMoeHybrid GraniteMoeSWA GraniteMoeShared HYV3 HunYuanMoEV1 Jamba Kolibri1 Laguna
+    LaraMini Lfm2Moe Mellum MiMoV2Flash MiniCPM5Moe MiniMax MiniMaxM2 Mixtral NemotronH Olmoe
+    Phimoe Qwen2Moe Qwen3Moe Qwen3Next Qwen3OmniMoeThinkerText Qwen3VLMoeText Qwen3_5Moe
+    SolarOpen Step3p7"""
 # ...and these cache latents, which their `expand_kv` turns into keys and values.
-_LATENT = "AXK1 DeepseekV2 DeepseekV3 Glm4MoeLite KimiLinear Mistral4"
+_LATENT = "AXK1 BailingHybrid DeepseekV2 DeepseekV3 Glm4MoeLite KimiLinear Mistral4"
 _PLAIN = {f"{name}Attention" for name in f"{_DIRECT} {_LATENT}".split()} | {"LongcatFlashMLA"}
 
 

@@ -16,6 +16,8 @@ BATCHED_BYTES_LIMIT = 256 << 20
 # On a CPU, `grouped_mm` calls a product for each expert, picked or not. That costs about as much
 # as copying this many bytes.
 _CPU_GROUP_BYTES = 32 << 10
+# On a GPU, `grouped_mm` sets its groups up with one block of threads, and refuses more.
+_MOST_GPU_GROUPS = 1023
 
 # Multiplies each dispatched row [N, in] by its expert's matrix in the weights [E, out, in].
 Product = Callable[[Tensor, Tensor, moegraph.Alignment], Tensor]
@@ -59,6 +61,8 @@ def _grouped_mm_captures(weights: Tensor) -> bool:
         return False
     if not weights.is_cuda:
         return True
+    if len(weights) > _MOST_GPU_GROUPS:
+        return False
     # Torch's other CUDA paths copy the offsets to the host.
     major, _ = torch.cuda.get_device_capability(weights.device)
     return weights.dtype == torch.bfloat16 and major in (9, 10)

@@ -48,13 +48,14 @@ def _qwen4_arguments(
 # as one sequence, so a family is listed only if nothing but its mixers looks across tokens.
 FAMILIES = {
     **dict.fromkeys(
-        """afmoe aria axk1 axk2 cohere2_moe dbrx deepseek_ocr2 deepseek_v2 deepseek_v3 deepseek_v32
-        dots1 ernie4_5_moe ernie4_5_vl_moe exaone_moe flex_olmo glm4_moe glm4_moe_lite
-        glm4v_moe glm_moe_dsa gpt_oss granitemoe granitemoe_swa granitemoehybrid granitemoeshared
-        hunyuan_v1_moe hy_v3 hy_v4 inkling jamba jetmoe kimi_linear laguna lfm2_moe llama4
-        longcat_flash mellum mimo_v2_flash minimax_m2 minimax_m3_vl mistral4 nemotron_h olmoe
-        qwen2_moe qwen3_5_moe qwen3_next qwen3_omni_moe qwen3_vl_moe solar_open step3p7
-        zaya""".split(),  # noqa: SIM905
+        """afmoe aria axk1 axk2 bailing_hybrid beam cohere2_moe dbrx deepseek_ocr2 deepseek_v2
+        deepseek_v3 deepseek_v32 dots1 dots3_note ernie4_5_moe ernie4_5_vl_moe exaone_moe
+        flex_olmo flint glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa gpt_oss granitemoe
+        granitemoe_swa granitemoehybrid granitemoeshared hunyuan_v1_moe hy_v3 hy_v4 hy_v4_vl
+        inkling jamba jetmoe kimi_linear kolibri1 laguna lara_mini lfm2_moe llama4 longcat_flash
+        mellum mimo_v2_flash minicpm5_moe minimax_m2 minimax_m3_vl mistral4 mistral_large4
+        nemotron_h olmoe qwen2_moe qwen3_5_moe qwen3_next qwen3_omni_moe qwen3_vl_moe solar_open
+        step3p7 zaya""".split(),  # noqa: SIM905
         Family(),
     ),
     **dict.fromkeys(("deepseek_v4", "mixtral", "phimoe", "qwen3_moe"), Family(slides=True)),
@@ -62,7 +63,7 @@ FAMILIES = {
     "gemma4": Family(options={"logits_to_keep": None}),
     "glm5_next": Family(attends_by_padding=True),
     "minimax": Family(slides=True, cache_class="MiniMaxCache"),
-    "qwen4_exp": Family(derive=_qwen4_arguments),
+    **dict.fromkeys(("qwen4_exp", "qwen4_moe"), Family(derive=_qwen4_arguments)),
 }
 
 

@@ -14,6 +14,7 @@ import moegraph
 from moegraph import Routing
 from moegraph.engines.transformers.families import Anatomy
 from moegraph.engines.transformers.formulas import FORMULAS, Formula
+from moegraph.engines.transformers.hub_kernels import kernel_of, remove_kernel
 from moegraph.engines.transformers.shadow import shadow_tree
 from moegraph.engines.transformers.swap import Swap
 from moegraph.engines.transformers.tap import tap
@@ -40,7 +41,7 @@ def forcible_routers(operation: str, decoder: Any) -> dict[nn.Module, Formula]:
                 routers[router] = formula
                 if not hasattr(router, formula.method):
                     reasons.append(f"{type(router).__name__} also sorts the tokens by expert")
-                elif formula.method in vars(router):
+                elif formula.method in vars(router) and not kernel_of(router):
                     reasons.append(f"{name}.{formula.method} has been replaced already")
     if reasons or not routers:
         reason = reasons[0] if reasons else f"{type(decoder).__name__} has none that it knows"
@@ -60,6 +61,7 @@ def forced(model: nn.Module, routing: Routing) -> Iterator[None]:
     decoder, force = Anatomy.of(inner).decoder, _Force(routing)
     with ExitStack() as undo:
         for router, formula in forcible_routers("force_routing", decoder).items():
+            undo.callback(vars(router).update, remove_kernel(router))
             vars(router)[formula.method] = partial(force.route, router, formula)
             undo.callback(vars(router).pop, formula.method)
         undo.enter_context(decoder.register_forward_pre_hook(force.check_input, with_kwargs=True))

@@ -63,11 +63,17 @@ def _scaling(router: Any) -> dict[str, Any]:
 @_formula(
     "softmax",
     """FlexOlmoTopKRouter MellumTopKRouter OlmoeTopKRouter Qwen2MoeTopKRouter Qwen3MoeTopKRouter
-    Qwen3NextTopKRouter Qwen3OmniMoeThinkerTextTopKRouter
-    Qwen4ExpTextTopKRouter""",
+    Qwen3NextTopKRouter Qwen3OmniMoeThinkerTextTopKRouter Qwen4ExpTextTopKRouter
+    Qwen4MoeTextTopKRouter""",
 )
 def _softmax(router: Any, x: Tensor) -> tuple[Tensor, ...]:
     logits = _project(x, router.weight)
+    return logits, *pick(logits, router.top_k, renormalize=bool(router.norm_topk_prob))
+
+
+@_formula("softmax", "LaraMiniTopKRouter")
+def _softmax_in_float32(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits = _project(x, router.weight.float())
     return logits, *pick(logits, router.top_k, renormalize=bool(router.norm_topk_prob))
 
 
@@ -145,6 +151,12 @@ def _mistral4(router: Any, x: Tensor) -> tuple[Tensor, ...]:
     return logits, *pick(logits, router.top_k, **_scaling(router), **_groups(router, "top2"))
 
 
+@_formula("softmax, groups by their two best", "MistralLarge4TextTopkRouter")
+def _mistral_large4(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits, scale = _project(x, router.weight.float()), router.routed_scaling_factor
+    return logits, *pick(logits, router.top_k, scale=scale, **_groups(router, "top2"))
+
+
 _ERNIE = "Ernie4_5_MoeTopKRouter Ernie4_5_VLMoeMoeTopKRouter"
 
 
@@ -193,15 +205,29 @@ def _cohere(router: Any, x: Tensor) -> tuple[Tensor, ...]:
 
 @_formula(
     "sigmoid with bias, groups by their two best",
-    """AXK1TopkRouter AXK2TopkRouter DeepseekV3TopkRouter DeepseekV32TopkRouter Dots1TopkRouter
-    ExaoneMoeTopkRouter Glm4MoeTopkRouter Glm4MoeLiteTopkRouter Glm4vMoeTextTopkRouter
-    Glm5NextTextTopkRouter GlmMoeDsaTopkRouter HYV4TopkRouter KimiLinearTopkRouter
-    MiMoV2FlashTopkRouter NemotronHTopkRouter SolarOpenTopkRouter""",
+    """AXK1TopkRouter AXK2TopkRouter BailingHybridTopkRouter DeepseekV32TopkRouter
+    DeepseekV3TopkRouter Dots1TopkRouter Dots3NoteTextTopkRouter ExaoneMoeTopkRouter
+    Glm4MoeLiteTopkRouter Glm4MoeTopkRouter Glm4vMoeTextTopkRouter Glm5NextTextTopkRouter
+    GlmMoeDsaTopkRouter HYV4TopkRouter HYV4VLTopkRouter KimiLinearTopkRouter
+    MiMoV2FlashTopkRouter MiniCPM5MoeTopkRouter NemotronHTopkRouter SolarOpenTopkRouter""",
 )
 def _deepseek_v3(router: Any, x: Tensor) -> tuple[Tensor, ...]:
     logits = _project(x, router.weight.float())
     options = {"scoring": "sigmoid", **_scaling(router), **_groups(router, "top2")}
     return logits, *pick(logits, router.top_k, router.e_score_correction_bias, **options)
+
+
+@_formula("sigmoid with bias, groups by their two best", "BeamTopKRouter")
+def _beam(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits, bias = _project(x, router.weight.float()), router.e_score_correction_bias
+    options = {"renormalize": bool(router.norm_topk_prob), **_groups(router, "top2")}
+    return logits, *pick(logits, router.top_k, bias, scoring="sigmoid", **options)
+
+
+@_formula("sigmoid", "FlintTopKRouter")
+def _flint(router: Any, x: Tensor) -> tuple[Tensor, ...]:
+    logits, renormalize = _project(x, router.weight.float()), bool(router.norm_topk_prob)
+    return logits, *pick(logits, router.top_k, scoring="sigmoid", renormalize=renormalize)
 
 
 @_formula("sigmoid with bias", "MiniMaxM2TopKRouter MiniMaxM3VLTopKRouter Step3p7TopKRouter")

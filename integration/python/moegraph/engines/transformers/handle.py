@@ -71,7 +71,7 @@ class Handle:
             "gate": network.swap.gate_part(),
             "alignment": network.swap.alignment_part(),
             "sampler": Part(True, "in the graph"),
-            "graphs": Part(True, network.description),
+            "graphs": Part(True, network.describe(self.buckets)),
         }
 
     def disable(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -82,19 +82,25 @@ def _jetmoe(block: Any, x: Tensor) -> Tensor:
     return run_experts(_jetmoe_matrices, block, x, ids, weights) + block.bias  # type: ignore[no-any-return]
 
 
-_OTHERS: dict[str, Callable[..., Tensor]] = {
-    "AriaExperts": _aria,
-    "DbrxExperts": _dbrx,
-    "JetMoeMoE": _jetmoe,
-    "LongcatFlashExperts": _longcat,
-    "Step3p7Experts": _standard,
+class Layout(NamedTuple):
+    forward: Callable[..., Tensor]  # stands in for the module's own
+    matrices: Callable[[Any], Matrices]
+
+
+_STANDARD = Layout(_standard, _standard_matrices)
+_OTHERS = {
+    "AriaExperts": Layout(_aria, _aria_matrices),
+    "DbrxExperts": Layout(_dbrx, _dbrx_matrices),
+    "JetMoeMoE": Layout(_jetmoe, _jetmoe_matrices),
+    "LongcatFlashExperts": Layout(_longcat, _longcat_matrices),
+    "Step3p7Experts": _STANDARD,
 }
 
 
-def experts_forward(module: Any) -> Callable[..., Tensor] | None:
-    """What stands in for the `forward` of `module`, if it holds experts in a known layout."""
+def layout_of(module: Any) -> Layout | None:
+    """None unless `module` holds experts in a known layout."""
     if getattr(module, "has_post_expert_norm", False):
         return None
     if all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed")):
-        return _standard
+        return _STANDARD
     return _OTHERS.get(type(module).__name__)

@@ -1,6 +1,7 @@
 """A model's own code, rearranged so that it can be captured on rows of tokens."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from moegraph.engines.transformers.attention import IMPLEMENTATION, Attention, is_plain
 from moegraph.engines.transformers.context import Context
 from moegraph.engines.transformers.families import Anatomy, Family, defined_beside
+from moegraph.engines.transformers.hub_kernels import keep_capturable
 from moegraph.engines.transformers.mixers import Mixer, takes_cache
 from moegraph.engines.transformers.preallocated import Slab
 from moegraph.engines.transformers.shadow import shadow_tree, shallow_copy
@@ -45,6 +47,7 @@ class Network:
         for layer, shadow in zip(original._modules[name], decoder._modules[name], strict=True):
             self._rearrange(layer, shadow)
         self.swap = Swap(decoder)
+        self._kernel_remarks = keep_capturable(self._head, on_gpu=model.device.type == "cuda")
         _reconfigure(self._head)
         _fix_frequencies(decoder)
         # The head's own `forward` scales and caps the logits, so it runs on a trunk that is done.
@@ -56,15 +59,31 @@ class Network:
         )
 
     @property
-    def can_decode_in_one_graph(self) -> bool:
+    def can_capture_attention(self) -> bool:
         return not self.mixers and all(each.can_be_captured for each in self.attentions)
 
-    @property
-    def description(self) -> str:
-        if self.can_decode_in_one_graph:
-            return "a decoding step is one graph; prefill breaks at attention"
-        counts = {"attention": len(self.attentions), "mixer": self.mixers}
-        return "breaks: " + ", ".join(f"{n} {kind}" for kind, n in counts.items() if n)
+    def describe(self, buckets: Sequence[int]) -> str:
+        """For the table that `enable` logs."""
+        if not self.can_capture_attention:
+            counts = {"attention": len(self.attentions), "mixer": self.mixers}
+            phrases = ["breaks: " + ", ".join(f"{n} {kind}" for kind, n in counts.items() if n)]
+        else:
+            phrases = ["prefill breaks at attention"]
+            if most := self._most_unbroken_rows(buckets):
+                limit = "" if most == max(buckets) else f" up to {most} rows"
+                phrases.insert(0, f"a decoding step is one graph{limit}")
+        return "; ".join(phrases + self.remarks(buckets))
+
+    def remarks(self, buckets: Sequence[int]) -> list[str]:
+        """Phrases for a table: where the experts break, and what became of the hub's kernels."""
+        most = self._most_unbroken_rows(buckets)
+        if most == max(buckets):
+            return self._kernel_remarks
+        when = f"past {most} rows" if most else "in every step"
+        return [f"the experts break {when}", *self._kernel_remarks]
+
+    def _most_unbroken_rows(self, buckets: Sequence[int]) -> int:
+        return max((rows for rows in buckets if not self.swap.experts_break(rows)), default=0)
 
     def new_cache(self) -> Any:
         """For a model that transformers' `generate` leaves to make its own."""
@@ -73,7 +92,7 @@ class Network:
     def windows(self) -> list[int | None] | None:
         """How many tokens each layer's mask shows, None for all; or None if they are not known."""
         sizes = {"causal": None, "sliding": getattr(self._config, "sliding_window", None)}
-        if not self.can_decode_in_one_graph or any(a.kind not in sizes for a in self.attentions):
+        if not self.can_capture_attention or any(a.kind not in sizes for a in self.attentions):
             return None
         return [sizes[str(each.kind)] for each in self.attentions]
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, StaticCache
 
 from moegraph.engines.transformers.context import CACHE
+from moegraph.engines.transformers.hub_kernels import kernel_of, with_functions
 from moegraph.engines.transformers.swap import DTYPES
 
 _STOCK_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus")
@@ -139,7 +140,7 @@ def _module_obstacle(module: nn.Module) -> str | None:
     """Python that a replay would skip, or whose changing state it would miss."""
     if not type(module).__module__.startswith(_KNOWN_MODULES):
         return f"a module of type {type(module).__name__}"
-    if "forward" in vars(module):
+    if any("forward" in vars(each) and not kernel_of(each) for each in with_functions(module)):
         return "a replaced forward"
     for hook in chain(module._forward_pre_hooks.values(), module._forward_hooks.values()):
         # Transformers leaves its own hooks behind; they act only when outputs are asked for.

@@ -34,7 +34,7 @@ class Past:
         is_watched = getattr(cache, "_is_user_defined", False) and any(
             _runs_users_code(each) for each in callbacks if each is not None
         )
-        self._may_use_slabs = runner.network.can_decode_in_one_graph and not is_watched
+        self._may_use_slabs = runner.network.can_capture_attention and not is_watched
 
     def for_step(self) -> Slab | tuple[Tensor, Cache]:
         return self._slab or (self._mask(), self._cache)

@@ -56,6 +56,7 @@ class Engine:
             undo.callback(self._swap.restore)
             self._start(graphed)
             self._monitor.reset()
+            self._finish_queued_work()
             undo.pop_all()
 
     def admit(self, prompt: list[int], config: Any) -> dict[str, settings.Settings]:
@@ -94,6 +95,8 @@ class Engine:
     def table(self) -> str:
         attention = self._model.config._attn_implementation
         graphs = f"up to {self._buckets()[-1]} tokens, with a break for {attention}"
+        if isinstance(forward := self._step.forward, GraphedForward):
+            graphs = "; ".join([graphs, *forward.remarks(self._buckets())])
         where = "in the head's graph" if self._graphs else "launched directly"
         return table(
             ENGINE,
@@ -106,6 +109,11 @@ class Engine:
     def stop(self) -> None:
         if self.manager.is_running():
             self.manager.stop(hard_stop=True, keep_for_next_session=True)
+
+    def _finish_queued_work(self) -> None:
+        """The batching thread does not know which stream this thread has used."""
+        if self._model.device.type == "cuda":
+            torch.cuda.current_stream(self._model.device).synchronize()
 
     def _buckets(self) -> list[int]:
         largest = _LARGEST_CPU_BUCKET if self._model.device.type == "cpu" else DEFAULT_BUCKETS[-1]
@@ -156,6 +164,7 @@ class Engine:
             self.manager.add_request(
                 prompt, max_new_tokens=config.max_new_tokens, eos_token_id=-1, **keywords
             )
+        self._finish_queued_work()
         self.manager.start()
         results: list[Any] = []
         while len(results) < len(rehearsal.PROMPTS) and self.manager.is_running():

@@ -46,7 +46,7 @@ def _reopen_when_idle(scheduler: Any) -> None:
 
 
 def _adapt(given: Any, model: Any) -> Any:
-    config = copy.deepcopy(given) if given else transformers.ContinuousBatchingConfig()
+    config: Any = copy.deepcopy(given) if given else transformers.ContinuousBatchingConfig()
     # Our step has graphs of its own, and reads each step's tokens before the next is prepared.
     config.use_cuda_graph = config.use_async_batching = False
     if model.device.type == "cpu":

@@ -10,7 +10,13 @@ from typing import Any
 from fastapi.responses import JSONResponse
 from torch import Tensor
 from transformers import LogitsProcessorList
-from transformers.cli.serving.utils import CBGenerateManager, CBWorkerDeadError, GenerateManager
+
+# mypy sees the current transformers, whose server lacks these.
+from transformers.cli.serving.utils import (  # type: ignore[attr-defined]
+    CBGenerateManager,
+    CBWorkerDeadError,
+    GenerateManager,
+)
 
 import moegraph
 from moegraph.engines.transformers.serving import settings
@@ -32,7 +38,7 @@ def bad_request() -> Iterator[None]:
         raise RequestError(400, "invalid_request_error", error) from None
 
 
-class Batched(CBGenerateManager):
+class Batched(CBGenerateManager):  # type: ignore[misc]
     """Through the engine's batching loop."""
 
     def __init__(self, engine: Engine) -> None:
@@ -45,7 +51,7 @@ class Batched(CBGenerateManager):
         self._add_request = engine.manager.add_request
         engine.manager.add_request = self._add_soon
 
-    def generate_streaming(  # type: ignore[override]
+    def generate_streaming(
         self, model: Any, processor: Any, inputs: Any, config: Any, request_id: str, **options: Any
     ) -> Any:
         name = self._admit(inputs, config, request_id)
@@ -75,17 +81,17 @@ class Batched(CBGenerateManager):
         return request_id
 
 
-class OneAtATime(GenerateManager):
+class OneAtATime(GenerateManager):  # type: ignore[misc]
     """Through `generate`, with `moegraph.enable`."""
 
     def __init__(self, model: Any) -> None:
         self.handle = moegraph.enable(model)
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
 
     def stats(self) -> dict[str, Any]:
         return self.handle.stats()
 
-    def generate_streaming(  # type: ignore[override]
+    def generate_streaming(
         self, model: Any, processor: Any, inputs: Any, config: Any, request_id: str, **options: Any
     ) -> Any:
         inputs = self._admit(model, inputs, config)

@@ -29,7 +29,7 @@ _logger = logging.getLogger("moegraph")
 def hooked() -> Iterator[None]:
     """A server that starts within gets moegraph, between loading its model and listening."""
     build_app: Any = server.build_server
-    load = ModelManager.load_model_and_processor
+    load = ModelManager.load_model_and_processor  # type: ignore[attr-defined]
 
     def load_or_explain(models: Any, versioned: str, *args: Any, **kwargs: Any) -> Any:
         if models.loaded_models:  # Every request comes this way.
@@ -57,13 +57,13 @@ def hooked() -> Iterator[None]:
     with ExitStack() as cleanup:
         server.build_server = build_with_moegraph  # type: ignore[assignment]
         cleanup.callback(setattr, server, "build_server", build_app)
-        ModelManager.load_model_and_processor = load_or_explain  # type: ignore[assignment,method-assign]
+        ModelManager.load_model_and_processor = load_or_explain  # type: ignore[attr-defined]
         cleanup.callback(setattr, ModelManager, "load_model_and_processor", load)
         yield
 
 
 def _install_manager(models: Any, state: Any, cleanup: ExitStack) -> Batched | OneAtATime:
-    model_id, model, processor = BaseHandler(models, state)._resolve_model({})
+    model_id, model, processor = BaseHandler(models, state)._resolve_model({})  # type: ignore[attr-defined]
     if state.use_continuous_batching(model, models.get_model_modality(model, processor)):
         try:
             engine = Engine(model, getattr(processor, "tokenizer", processor), state._cb_config)
