@@ -13,11 +13,14 @@ from transformers.generation.continuous_batching.model_runner import ModelRunner
 from moegraph import cli
 from moegraph.bench.servers import as_tokens, as_words, save_with_words
 from moegraph.engines.monitor import Monitor
+from moegraph.engines.transformers import experts
 from moegraph.engines.transformers.serving import forward
 from moegraph.engines.transformers.serving.engine import Engine
 from moegraph.engines.transformers.serving.hooks import Unservable
-from serving_reference import POISON, answer, poisoned, prompt
+from serving_reference import POISON, answer, needs_the_server, poisoned, prompt
 from tiny_models import build, stock_choices, word_tokenizer
+
+pytestmark = needs_the_server
 
 SAMPLED = {"temperature": 1.2, "repetition_penalty": 1.5, "presence_penalty": 1.0}
 
@@ -99,6 +102,40 @@ def test_layers_with_masks_of_their_own_and_attention_sinks(device):
     with serving(model) as engine:
         assert serve(engine, requests, 8) == expected
         assert all(state.startswith("active") for state in states(engine).values())
+
+
+def test_the_table_says_where_the_experts_break(device, monkeypatch):
+    model = poisoned("mixtral", device, intermediate_size=18, experts_implementation="eager")
+    monkeypatch.setattr(experts, "BATCHED_BYTES_LIMIT", 4 * 3 * 18 * 32 * 4)  # four picks
+    table, _ = check_answers_beside_nan(model)
+    assert table["graphs"].endswith("; the experts break past 2 rows")
+
+
+def keep_busy(device):
+    """Queues work on the current stream, so that what follows it there is late."""
+    scratch = torch.ones(1 << 20, device=device)
+    for _ in range(20):
+        scratch.neg_()
+
+
+def test_a_step_waits_for_its_batch_and_the_loop_for_its_tokens(device, monkeypatch):
+    model, tokens = poisoned("qwen3", device), prompt(5, 0)
+    expected = answer(model, tokens, 6)
+    with serving(model) as engine:
+        exchange = engine.manager.batch_processor.inputs_and_outputs
+        batch_of = exchange.get_model_kwargs
+
+        def late_batch(**options):
+            batch = batch_of(**options)
+            ids = batch["input_ids"].clone()
+            batch["input_ids"].fill_(POISON).tolist()
+            keep_busy(device)
+            batch["input_ids"].copy_(ids)
+            return batch
+
+        monkeypatch.setattr(exchange, "get_model_kwargs", late_batch)
+        monkeypatch.setattr(exchange, "retrieve_device_outputs", lambda: None)  # the loop's wait
+        assert serve(engine, [(tokens, {})], 6) == [expected]
 
 
 def test_a_model_that_cannot_be_captured_is_served_without_graphs_and_told_so(device):

@@ -3,9 +3,12 @@
 import logging
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moegraph import Status
@@ -39,6 +42,10 @@ class BatchStep:
         self, model: Any, batch: Batch, carried: Tensor, previous: Tensor, output_ids: Tensor
     ) -> None:
         """Writes a token to `output_ids` for each request that is due one and has not failed."""
+        with _in_order_with_the_loop(output_ids.device):
+            self._run(batch, output_ids)
+
+    def _run(self, batch: Batch, output_ids: Tensor) -> None:
         self.counts["steps"] += 1
         entries = self._processor.inputs_and_outputs.requests_in_batch
         due = [entry for entry in entries if entry.has_new_token]  # Not halfway through a prompt.
@@ -83,6 +90,20 @@ class BatchStep:
         error = RuntimeError(" ".join(reason.replace('"', "'").replace("\\", "/").split()))
         self._processor._handle_request_error(error, entry.state)
         self._processor.scheduler.finish_request(entry.state.request_id)
+
+
+@contextmanager
+def _in_order_with_the_loop(device: torch.device) -> Iterator[None]:
+    """The loop fills a batch and reads its tokens on the default stream, but steps on another."""
+    if device.type != "cuda":
+        yield
+        return
+    loop, ours = torch.cuda.default_stream(device), torch.cuda.current_stream(device)
+    ours.wait_stream(loop)
+    try:
+        yield
+    finally:
+        loop.wait_stream(ours)
 
 
 def _draw_of(state: Any) -> Draw:
