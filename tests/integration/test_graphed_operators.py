@@ -32,6 +32,49 @@ def accumulates(x):
     return total * count
 
 
+def host_scalars(x):
+    half, two, ids = torch.tensor(0.5), torch.tensor(2), x.argmax(0) % 4
+    return (
+        torch.where(x > 0, x, half),
+        torch.where(torch.tensor(True), x, -x),
+        x * half.to(x.device),
+        x * torch.ops.aten.index(x, [ids, two]),
+        x[:, 0].select_scatter(half, 0, 1),
+        x.as_strided_scatter(half, (), (), 3),
+        x.masked_fill(x > 0, half),
+    )
+
+
+def fills_from_the_device(x):
+    value, ids = x.mean(), x.argmax(1) - 8
+    y = x.clone()
+    y.masked_fill_(x > 1, y[0, 0]).index_fill_(1, ids[:1], y[1, 1])
+    y[x < -1] = value
+    y[:, x[0] > 0] = value.view(1)
+    y[x[:, 0] > 1] = value * 2
+    return (
+        y,
+        x.masked_fill(x > 0, value),
+        x[0].half().masked_fill(x > 0, x.argmax()),
+        x.index_fill(-1, ids, value),
+        x[0, 0].index_fill(0, ids[0] * 0, value),
+        x.index_put((x > 0,), value),
+    )
+
+
+def many_members(x):
+    ids = (x * 20).long()
+    odd = x.round().where(x > -0.5, torch.nan).where(x < 1, torch.inf)
+    return (
+        torch.isin(ids, ids[1:]),
+        torch.isin(ids.t().int(), ids[1:] / 2, invert=True).t(),
+        torch.isin(x.round(), odd),
+        torch.isin(odd, odd.where(x < 1, torch.nan)),
+        torch.isin(odd, odd * torch.nan),
+        torch.isin(3, ids),
+    )
+
+
 FUNCTIONS = {
     "arithmetic": lambda x: (1 - x) * 2 / 3 + x**2 - torch.add(x, x, alpha=3) + 2 ** x.abs() % 3,
     "promotion": lambda x: (x.long() / 3, x.half() + x, (x > 0) & (x < 1), x.int() // 2 * 0.5),
@@ -59,6 +102,12 @@ FUNCTIONS = {
     "writes": writes,
     "out": into_out,
     "literals": accumulates,
+    "host scalars": host_scalars,
+    "fills": fills_from_the_device,
+    "isin": many_members,
+    "sorter": lambda x: torch.searchsorted(x, x / 2, sorter=x.argsort(1), right=True),
+    "statistics": lambda x: (x.histc(4, -1, 1), x.round().mode(1).values),
+    "growth in place": lambda x: x[0, :4].clone().addbmm_(x[None], x.t()[None]),
 }
 
 
@@ -74,9 +123,48 @@ def test_replay_equals_eager(device, name, mode):
     assert step.stats()["replays"] == 2
 
 
+def segments(x):
+    return torch.segment_reduce(x, "sum", lengths=x[:, 0].long())
+
+
+# On a GPU each of these waits for the device, deep in torch's C++.
+WAITING = {
+    "histc": lambda x: x.histc(4),
+    "linspace": lambda x: torch.linspace(x[0, 0], 2, 4, device=x.device),
+    "logspace": lambda x: torch.logspace(0, x[0, 0], 4, device=x.device),
+    "mode": lambda x: x.repeat(1, 513).mode(1),
+    "segment_reduce": segments,
+    "tensor_split": lambda x: x.tensor_split(x[0].long(), 1),
+    "normal": lambda x: torch.normal(x, x, out=torch.empty_like(x)),
+    "isin": lambda x: torch.isin(x, x.repeat(2, 1), out=torch.empty_like(x, dtype=torch.bool)),
+    "searchsorted": lambda x: torch.searchsorted(x, x, sorter=x.argsort(), out=x.long()),
+    "pack_padded": lambda x: torch._pack_padded_sequence(x, x[0].long(), False),
+    "pinv": torch.linalg.pinv,
+    "eig": torch.linalg.eig,
+    "eigvals": lambda x: torch.linalg.eigvals(x, out=x.new_empty(4, dtype=torch.complex64)),
+    "cholesky": torch.cholesky,
+    "cholesky_inverse": torch.cholesky_inverse,
+    "matrix_exp": torch.linalg.matrix_exp,
+}
+
+
+@pytest.mark.parametrize("name", WAITING)
+def test_an_operator_that_waits_on_a_gpu_is_refused_before_it_runs(device, name):
+    step = moegraph.graphed(WAITING[name], buckets=(4,))
+    with pytest.raises(moegraph.CaptureError, match=f"{name}.* reads a tensor's values"):
+        step(torch.ones(4, 4, device=device))
+
+
+def test_a_sparse_result_is_refused(device):
+    step = moegraph.graphed(lambda x: x.to_sparse().to_dense(), buckets=(4,))
+    with pytest.raises(moegraph.CaptureError, match="gives a sparse"):
+        step(torch.ones(4, 4, device=device))
+
+
 def test_random_operators_draw_once_in_every_call(device):
     def fn(x):
-        return x + torch.rand_like(x) + torch.empty_like(x).exponential_()
+        y = x + torch.rand_like(x) + torch.empty_like(x).exponential_()
+        return torch.normal(y[0], y) + torch.normal(2.0, y)
 
     step = moegraph.graphed(fn, buckets=(4,))
     x = torch.zeros(4, 8, device=device)

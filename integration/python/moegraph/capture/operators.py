@@ -62,6 +62,19 @@ def written_tensors(traits: Traits, args: Args, kwargs: Kwargs) -> list[torch.Te
     return list(tensors_in(*values))
 
 
+def has_mask(indices: list[torch.Tensor | None]) -> bool:
+    return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices)
+
+
+def by_name(op: Operator, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+    return dict(zip(_parameters(op), args, strict=False)) | kwargs
+
+
+@functools.cache
+def _parameters(op: Operator) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
 def fixed(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     """The same memory, which no `resize_` can move: torch never resizes a slice of a storage."""
     part: torch.UntypedStorage = storage[0 : storage.nbytes()]

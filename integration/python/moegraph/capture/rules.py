@@ -4,7 +4,7 @@ The rules are a GPU's. They apply on the CPU too, so that a step tested there is
 on a GPU; and they apply in the warm-up, since torch does not recover from a broken CUDA capture.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,20 +12,19 @@ from torch.overrides import TorchFunctionMode
 
 from moegraph._native import CaptureError
 from moegraph.capture.errors import USE_A_BREAK, Fault, refusal
-from moegraph.capture.operators import Args, Kwargs, Operator
+from moegraph.capture.operators import Args, Kwargs, Operator, has_mask, tensors_in
+from moegraph.capture.waits import waits_on_cuda
 
-# Their CUDA kernels wait for the device, which no tag tells.
-_SYNCHRONISING = {"aten::_linalg_check_errors", "aten::_linalg_svd", "aten::_linalg_eigh"}
 _INDEXED_WRITES = {"aten::index_put", "aten::index_put_", "aten::_index_put_impl_"}
 _HOST_READERS = {"tolist", "numpy", "__array__", "__repr__", "__format__", "__reduce_ex__"}
 
 
-def check_operator(op: Operator, args: Args, kwargs: Kwargs) -> None:
-    """Raises if this call cannot be replayed."""
+def check_operator(op: Operator, args: Args, kwargs: Kwargs, device: torch.device) -> None:
+    """Raises if this call, in a step on `device`, cannot be replayed."""
     name = op._schema.name
     if torch.Tag.data_dependent_output in op.tags:
         raise _reads_on_host("item(), or the use of a tensor as a Python number or condition,")
-    if name in _SYNCHRONISING or _synchronises_on_cuda(op, args):
+    if waits_on_cuda(op, args, kwargs, device):
         raise _reads_on_host(str(op))
     if name == "aten::lift_fresh" and (args[0].dim() > 0 or args[0].is_cuda):
         raise _uploads("building a tensor from a Python list or an array")
@@ -58,19 +57,6 @@ def _uploads(what: str) -> CaptureError:
     return refusal(f"{what} copies host data to the device", remedy, Fault.HOST_DATA)
 
 
-def _synchronises_on_cuda(op: Operator, args: Args) -> bool:
-    if op._opname.rstrip("_") in ("masked_fill", "index_fill"):
-        return isinstance(args[-1], torch.Tensor) and args[-1].is_cuda
-    if op._opname == "_grouped_mm" and args[0].is_cuda:
-        major, _ = torch.cuda.get_device_capability(args[0].device)
-        return args[0].dtype != torch.bfloat16 or major not in (9, 10)
-    return False
-
-
-def has_mask(indices: list[torch.Tensor | None]) -> bool:
-    return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices)
-
-
 def _is_masked_fill(
     indices: list[torch.Tensor | None], values: torch.Tensor, accumulate: bool = False
 ) -> bool:
@@ -97,6 +83,8 @@ class FunctionRules(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in _HOST_READERS and not self._is_constant(args[0]):
             raise _reads_on_host(f"{name}()")
+        if name == "tensor_split" and not all(map(self._is_constant, _split_points(args, kwargs))):
+            raise _reads_on_host("tensor_split() at a tensor of positions")
         if name in ("tensor", "as_tensor", "new_tensor") and self._is_upload(name, args, kwargs):
             raise _uploads(f"{name}()")
         if func is torch.nn.functional.one_hot:
@@ -111,6 +99,10 @@ class FunctionRules(TorchFunctionMode):
         if device is None or isinstance(data, torch.Tensor):
             return False
         return torch.device(device).type == self._device.type
+
+
+def _split_points(args: Args, kwargs: Kwargs) -> Iterator[torch.Tensor]:
+    return tensors_in(args[1:], kwargs.get("tensor_indices_or_sections"))
 
 
 def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:

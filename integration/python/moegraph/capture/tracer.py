@@ -21,10 +21,8 @@ from moegraph.capture.operators import (
     traits_of,
     written_tensors,
 )
-from moegraph.capture.rules import FunctionRules, check_operator, has_mask, reshaped
-
-# The argument that these would upload, were it a host scalar.
-_UPLOADED_AT = {"aten::copy_": 1, "aten::index_put_": 2, "aten::index_put": 2}
+from moegraph.capture.rewrites import REWRITES, without_uploads
+from moegraph.capture.rules import FunctionRules, check_operator, reshaped
 
 
 class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -106,6 +104,10 @@ class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
             with self:
                 return func._op_dk(COMPOSITE, *args, **kwargs)
         inputs = list(tensors_in(args, *kwargs.values()))
+        if func in REWRITES and any(tensor.device == self._device for tensor in inputs):
+            with self:
+                if (result := REWRITES[func](*args, **kwargs)) is not None:
+                    return result
         written = written_tensors(traits, args, kwargs)
         is_literal = func is torch.ops.aten.lift_fresh.default
         if is_literal:
@@ -114,12 +116,14 @@ class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
         if on_device and (traits.launches or is_literal):
             self.written.update(map(storage_id, written))
-            result = self._launch(func, self._without_upload(func, args), kwargs)
+            result = self._launch(func, without_uploads(func, args, self._device), kwargs)
         else:
             result = func(*args, **kwargs)
 
         given = set(map(storage_id, inputs))
         for tensor in tensors_in(result):
+            if not _is_dense(tensor):
+                raise refusal(f"{func} gives a sparse or nested tensor")
             if not any(tensor is other for other in inputs):
                 self.adopt(tensor, made=storage_id(tensor) not in given)
         return result
@@ -134,7 +138,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
     ) -> bool:
         """Raises unless a replay can do without this call's Python. False for host arithmetic."""
         for tensor in inputs:
-            if tensor.layout != torch.strided or tensor.is_nested:
+            if not _is_dense(tensor):
                 raise refusal(f"{op} takes a sparse or nested tensor")
             if tensor.device != self._device and not self._is_host_constant(tensor):
                 raise refusal(f"{op} reads a tensor on {tensor.device} in a step on {self._device}")
@@ -150,24 +154,13 @@ class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
                 cause = f"{op} draws on the host, so every replay would get the same numbers"
                 raise refusal(cause, "draw on the step's device", Fault.HOST_DRAW)
             return not inputs and target is None
-        check_operator(op, args, kwargs)
+        check_operator(op, args, kwargs, self._device)
         if (target is not None and not arrives) or any(
-            tensor.device != self._device and (tensor.dim() > 0 or op._opname == "_to_copy")
-            for tensor in inputs
+            tensor.device != self._device and tensor.dim() > 0 for tensor in inputs
         ):
             fault = Fault.HOST_DATA if arrives or target is None else Fault.HOST_READ
             raise refusal(f"{op} copies between devices", USE_A_BREAK, fault)
         return True
-
-    def _without_upload(self, op: Operator, args: Args) -> Args:
-        """`x[ids] = 1` would copy its scalar from the host; a fill has it as a kernel argument."""
-        at = _UPLOADED_AT.get(op._schema.name)
-        if at is None or args[at].device == self._device:
-            return args
-        if op._opname != "copy_" and has_mask(args[1]):  # torch makes this one a fill itself
-            return args
-        scalar = torch.full((), args[at].item(), dtype=args[at].dtype, device=self._device)
-        return (*args[:at], scalar, *args[at + 1 :])
 
     def _has_seen(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._seen and self._seen[id(tensor)][0]() is tensor
@@ -184,6 +177,10 @@ class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
             if tensor is not None and storage_id(tensor) in self._made:
                 return line
         return None
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def _names(target: torch.device, device: torch.device) -> bool:

@@ -1,13 +1,11 @@
 """Which arguments of an operator are indices, and what they may hold."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from moegraph.capture.operators import Args, Kwargs, Operator
-from moegraph.capture.rules import has_mask
+from moegraph.capture.operators import Args, Kwargs, Operator, by_name, has_mask
 
 _ALONG_A_DIMENSION = {
     *("gather", "index_select", "index_add", "index_copy", "index_fill", "index_reduce"),
@@ -61,15 +59,6 @@ def indices_of(op: Operator, args: Args, kwargs: Kwargs) -> Iterator[Index]:
         yield Index(args[1], len(args[0]))
     elif name in ("take", "put"):
         yield Index(args[1], args[0].numel(), -args[0].numel())
-
-
-def by_name(op: Operator, args: Args, kwargs: Kwargs) -> dict[str, Any]:
-    return dict(zip(_parameters(op), args, strict=False)) | kwargs
-
-
-@functools.cache
-def _parameters(op: Operator) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
 
 
 def _expert_ids(name: str, given: dict[str, Any]) -> Iterator[Index]:

@@ -14,6 +14,7 @@ from moegraph.capture.operators import (
     Args,
     Kwargs,
     Operator,
+    by_name,
     storage_id,
     tensors_in,
     traits_of,
@@ -22,9 +23,10 @@ from moegraph.capture.operators import (
 from moegraph.capture.passes import Pass
 from moegraph.capture.scope import scope
 from moegraph.checking.flow import Flow
-from moegraph.checking.indices import OutOfRange, by_name, indices_of
+from moegraph.checking.indices import OutOfRange, indices_of
 from moegraph.checking.snapshot import Snapshot, is_plain
 from moegraph.checking.subject import Batch
+from moegraph.checking.text import shown
 
 # A GPU asserts on a bad weight, as on a bad index: the argument's position, and its upper limit.
 _DRAWS_BY_WEIGHT = {
@@ -84,6 +86,9 @@ class Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self, func: Operator, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            # A step called from a break is recording. Work of ours would become part of its graph.
+            return func(*args, **kwargs)
         traits = traits_of(func, self._device.type)
         if traits.composite:
             with self:
@@ -131,7 +136,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
                 self._snapshot.save_generator(value)
                 event.outside.append(value)
             elif next(tensors_in(value), None) is None:
-                event.constants.append(f"{name}={value!r}")
+                event.constants.append(f"{name}={shown(value)}")
         for tensor in inputs:
             event.reads.append(storage_id(tensor))
             event.layouts.append((tuple(tensor.shape), tensor.stride(), tensor.storage_offset()))
