@@ -1,5 +1,6 @@
 """The interface of `check`: its arguments, steps, and the report."""
 
+import dataclasses
 import itertools
 import pickle
 
@@ -137,3 +138,36 @@ def test_a_failed_assertion_shows_the_finding():
     assert f"padding leak at test_check.py:{centre.__code__.co_firstlineno + 1}" in str(brief.value)
     assert finding.cause in str(brief.value)
     assert pickle.loads(pickle.dumps(report)).findings == report.findings
+
+
+def test_no_tensor_or_storage_is_printed(device, monkeypatch):
+    @dataclasses.dataclass(eq=False)
+    class Settings:
+        scale: torch.Tensor
+
+    settings = Settings(torch.ones(3, device=device))
+    names = {settings.scale: "scale"}
+    scaled = moegraph.eager(lambda x, settings: x * settings.scale * len(names))
+    inner = moegraph.graphed(torch.tanh, buckets=(2,))
+    nested = moegraph.eager(lambda x: inner(x))
+
+    def fn(x):
+        return nested(scaled(x, settings)), Settings(settings.scale)
+
+    def fail(*args, **kwargs):
+        pytest.fail("check printed device memory")
+
+    monkeypatch.setattr(torch._tensor_str, "_str", fail)
+    monkeypatch.setattr(torch.UntypedStorage, "__repr__", fail)
+    x = torch.randn(2, 3, device=device)
+    assert moegraph.check(fn, x, buckets=(2,))
+
+
+def test_a_check_adds_nothing_to_the_graph_of_a_nested_step(device):
+    def inner_bytes(run):
+        inner = moegraph.graphed(lambda x: x.repeat(1, 1 << 21).mul_(2).amax(1), buckets=(2,))
+        run(moegraph.eager(lambda x: inner(x)), torch.ones(2, 1, device=device))
+        return inner.stats()["bytes"]
+
+    checked = inner_bytes(lambda fn, x: moegraph.check(fn, x, buckets=(2,)))
+    assert checked == inner_bytes(lambda fn, x: fn(x))

@@ -8,6 +8,7 @@ import torch
 
 from moegraph.checking.runs import Outcome, Run, Runner, Seen
 from moegraph.checking.subject import Batch
+from moegraph.checking.text import shown
 
 _LEAST_TOLERANCE = 1e-4
 
@@ -55,7 +56,7 @@ class Comparison:
         pairs = zip(self.reference.outcomes, other.outcomes, strict=False)
         for at, (expected, got) in enumerate(pairs):
             if same_shapes and not _same_constants(expected, got):
-                detail = f"are {got.result!r} instead of {expected.result!r}"
+                detail = f"are {shown(got.result)} instead of {shown(expected.result)}"
                 yield Difference(at, got.batch, "the Python values returned", detail)
             for name, seen in (got.tensors | expected.tensors).items():
                 ours, theirs = self._tensor(expected, name), self._tensor(got, name)
@@ -130,7 +131,7 @@ def _is_layout(seen: Seen) -> bool:
 
 def _same_constants(one: Outcome, other: Outcome) -> bool:
     try:
-        return one.result == other.result or repr(one.result) == repr(other.result)
+        return one.result == other.result or shown(one.result) == shown(other.result)
     except RuntimeError:  # objects that compare the tensors within them
         return True
 

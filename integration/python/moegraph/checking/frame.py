@@ -12,6 +12,7 @@ from moegraph.capture.scope import scope
 from moegraph.capture.structure import Value, join, split, whole
 from moegraph.checking.snapshot import is_plain
 from moegraph.checking.subject import has_rows
+from moegraph.checking.text import shown
 from moegraph.checking.watcher import Event, Watcher
 
 
@@ -46,7 +47,7 @@ class EagerFrame:
         name = f"the break {getattr(fn, '__name__', type(fn).__name__)}"
         given: list[Value] = []
         arguments = split((args, kwargs), given, copy=False)
-        event = Event(name, user_line(), is_break=True, constants=[repr(arguments)])
+        event = Event(name, user_line(), is_break=True, constants=[shown(arguments)])
         self._note_choices(given)
         self.lent += [(value.tensor, event) for value in given if is_plain(value.tensor)]
         self._watcher.events.append(event)

@@ -13,6 +13,7 @@ import torch
 
 from moegraph.capture.pool import Pool
 from moegraph.capture.step import Step
+from moegraph.checking.text import shown
 
 Named = tuple[str, Any]
 
@@ -87,7 +88,7 @@ def _children(name: str, node: Any) -> Iterator[Named]:
     if isinstance(node, Variables):
         yield from ((f"{name}.{key}".lstrip("."), item) for key, item in node.read().items())
     elif isinstance(node, dict):
-        yield from ((f"{name}[{key!r}]", item) for key, item in list(dict.items(node)))
+        yield from ((f"{name}[{shown(key)}]", item) for key, item in list(dict.items(node)))
     elif isinstance(node, list | tuple | deque | set | frozenset):
         yield from ((f"{name}[{at}]", item) for at, item in enumerate(node))
     elif isinstance(node, types.CellType):
