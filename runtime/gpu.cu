@@ -25,15 +25,6 @@ GpuTraits query_traits(int device) {
 
 }  // namespace
 
-DeviceGuard::DeviceGuard(int device) : device_(device) {
-  check_cuda(cudaGetDevice(&previous_), "cudaGetDevice");
-  if (previous_ != device_) check_cuda(cudaSetDevice(device_), "cudaSetDevice");
-}
-
-DeviceGuard::~DeviceGuard() {
-  if (previous_ != device_) cudaSetDevice(previous_);
-}
-
 const GpuTraits& gpu_traits(int device) {
   static std::mutex mutex;
   static std::map<int, GpuTraits> known;
@@ -55,7 +46,10 @@ std::shared_ptr<void> gpu_allocate(int device, std::size_t bytes) {
   void* data = nullptr;
   check_cuda(cudaMalloc(&data, bytes), "cudaMalloc");
   // At exit the runtime may be gone already, and the memory with it: the status does not matter.
-  return {data, [](void* allocated) { cudaFree(allocated); }};
+  return {data, [device](void* allocated) {
+            const DeviceGuard owner(device, std::nothrow);
+            cudaFree(allocated);
+          }};
 }
 
 void gpu_upload(const void* source, void* target, std::size_t bytes, Stream stream) {

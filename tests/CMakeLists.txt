@@ -94,7 +94,8 @@ if(MOEGRAPH_CUDA)
   # The emulator needs the toolkit's headers.
   add_subdirectory(emulator)
   moegraph_add_test_program(moegraph_tests_emulated
-    LINK moegraph_emulated_kernels moegraph_emulated_tests ${host_objects})
+    LINK moegraph_emulated_kernels moegraph_emulated_support moegraph_emulated_tests
+      ${host_objects})
 
   moegraph_add_test_program(moegraph_tests_asan
     LINK moegraph_asan_kernels ${host_objects}
@@ -111,7 +112,11 @@ if(MOEGRAPH_CUDA)
   add_executable(moegraph_soak EXCLUDE_FROM_ALL
     soak/growth_soak.cpp soak/heap.cpp soak/large_soak.cpp soak/random_soak.cpp)
   target_link_libraries(moegraph_soak PRIVATE
-    moegraph_emulated_kernels moegraph_test_helpers ${host_objects})
+    moegraph_emulated_kernels moegraph_emulated_support moegraph_test_helpers ${host_objects})
+
+  if(MOEGRAPH_PYTHON)
+    add_subdirectory(standin)
+  endif()
 endif()
 
 add_subdirectory(package)

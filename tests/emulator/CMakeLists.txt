@@ -1,13 +1,19 @@
-# Stands in for the CUDA runtime library. Whatever links it gets its cuda_runtime.h.
-add_library(moegraph_emulator STATIC
-  api_device.cpp api_event.cpp api_memory.cpp api_stream.cpp fault.cpp guarded_memory.cpp
-  machine.cpp scheduler.cpp)
-target_include_directories(moegraph_emulator BEFORE PUBLIC include)
-target_link_libraries(moegraph_emulator
+# CUDA's runtime and the scheduler of kernels, for the C++ tests and for the stand-in.
+add_library(moegraph_emulator_core OBJECT
+  address_space.cpp api_device.cpp api_event.cpp api_graph.cpp api_memory.cpp api_stream.cpp
+  fault.cpp guarded_memory.cpp launch.cpp machine.cpp scheduler.cpp work.cpp)
+target_include_directories(moegraph_emulator_core BEFORE PUBLIC include)
+target_link_libraries(moegraph_emulator_core
   PUBLIC ${CMAKE_DL_LIBS} moegraph_runtime_host
   PRIVATE moegraph_flags Boost::context fmt::fmt-header-only)
 # The scheduler is the inner loop of every emulated test, whatever the build type.
-target_compile_options(moegraph_emulator PRIVATE -O2)
+target_compile_options(moegraph_emulator_core PRIVATE -O2)
+
+# Takes the place of the CUDA runtime library. Whatever links it gets its cuda_runtime.h.
+add_library(moegraph_emulator STATIC standalone.cpp)
+target_link_libraries(moegraph_emulator PUBLIC moegraph_emulator_core PRIVATE moegraph_flags)
+# The product looks the driver's functions up by name.
+target_link_options(moegraph_emulator INTERFACE LINKER:--export-dynamic-symbol=cu[A-Z]*)
 
 # Builds .cu files as C++. A source's language holds for one directory, hence this one.
 function(moegraph_emulate name)
@@ -19,15 +25,16 @@ function(moegraph_emulate name)
   target_compile_options(${name} PRIVATE -fno-strict-aliasing)
 endfunction()
 
-set(kernels ../support/cuda_calls.cu ../support/emulated_backends.cpp)
 foreach(host ${host_objects})
   get_property(layer_kernels TARGET ${host} PROPERTY MOEGRAPH_CUDA_SOURCES)
   list(APPEND kernels ${layer_kernels})
 endforeach()
+set(support ../support/cuda_calls.cu ../support/emulated_backends.cpp)
 list(TRANSFORM test_cuda_sources PREPEND ../)
-list(REMOVE_ITEM test_cuda_sources ${kernels})
+list(REMOVE_ITEM test_cuda_sources ${support})
 
 moegraph_emulate(moegraph_emulated_kernels ${kernels})
+moegraph_emulate(moegraph_emulated_support ${support})
 moegraph_emulate(moegraph_emulated_tests
   ${test_cuda_sources} ../runtime/gpu_support_test.cu
   counts_test.cpp kernel_checks_test.cu runtime_rules_test.cu)
@@ -40,7 +47,7 @@ foreach(objects moegraph_emulated_kernels moegraph_emulated_tests)
 endforeach()
 
 function(moegraph_emulate_sanitized name checks broken_kernels)
-  moegraph_emulate(${name} ${kernels} ../capture/add.cu ${broken_kernels})
+  moegraph_emulate(${name} ${kernels} ${support} ../capture/add.cu ${broken_kernels})
   target_compile_options(${name} PRIVATE -O1 -g1 -fsanitize=${checks} -fno-sanitize-recover=all)
   target_link_options(${name} INTERFACE -fsanitize=${checks})
 endfunction()

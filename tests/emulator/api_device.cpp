@@ -1,105 +1,45 @@
-// Devices, errors and launches.
+// Devices, their contexts, and errors.
 
-#include <cuda_runtime.h>
+#include <cuda.h>
 
-#include <limits>
-#include <span>
+#include <array>
 #include <utility>
+#include <vector>
 
+#include "hardware.h"
 #include "machine.h"
-#include "scheduler.h"
 
-namespace moegraph::emulator {
+using moegraph::emulator::exists;
+using moegraph::emulator::hardware;
+using moegraph::emulator::host_thread;
+using moegraph::emulator::Machine;
+using moegraph::emulator::StreamState;
+
+// NOLINTBEGIN(readability-identifier-naming): types and parameters are named as CUDA declares them
+
+struct CUctx_st {
+  int device;
+};
+
 namespace {
 
-constexpr unsigned kMaxThreads = 1024;
-
-bool exists(int device) { return device >= 0 && device < std::ssize(kDevices); }
-
-unsigned cluster_size_of(const cudaLaunchConfig_t& config) {
-  unsigned size = 1;
-  for (const cudaLaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
-    const auto& dim = attribute.val.clusterDim;
-    if (attribute.id != cudaLaunchAttributeClusterDimension || dim.y != 1 || dim.z != 1) {
-      fault("the only launch attribute emulated is a one-dimensional cluster");
-    }
-    size = dim.x;
-  }
-  return size;
-}
-
-cudaError_t check_limits(const cudaLaunchConfig_t& config, const DeviceModel& device) {
-  const unsigned blocks = config.gridDim.x;
-  const unsigned threads = config.blockDim.x;
-  if (blocks == 0 || std::cmp_greater(blocks, std::numeric_limits<int>::max()) || threads == 0 ||
-      threads > kMaxThreads) {
-    return cudaErrorInvalidConfiguration;
-  }
-  if (config.dynamicSmemBytes > detail::kMaxSharedBytes) return cudaErrorInvalidValue;
-  if (config.numAttrs > 0 && !device.has_clusters()) return cudaErrorNotSupported;
-  const unsigned cluster = cluster_size_of(config);
-  if (cluster == 0 || cluster > detail::kMaxClusterSize || blocks % cluster != 0) {
-    return cudaErrorInvalidClusterSize;
-  }
-  if (threads % kLanes != 0 || config.blockDim.y * config.blockDim.z != 1 ||
-      config.gridDim.y * config.gridDim.z != 1) {
-    fault("only one-dimensional grids of whole warps are emulated");
-  }
-  return cudaSuccess;
-}
+// Of the devices that were current before each cuCtxPushCurrent. It has no destructor, since static
+// objects free their memory after a thread's own are destroyed.
+thread_local std::array<int, 16> pushed;
+thread_local std::size_t pushes = 0;
 
 }  // namespace
 
-cudaError_t launch(const cudaLaunchConfig_t& config, Kernel kernel) {
-  return Machine::call([&](Machine& machine) {
-    StreamState* stream = machine.find_stream(config.stream);
-    if (stream == nullptr || stream->device != host_thread().device) {
-      return cudaErrorInvalidResourceHandle;
-    }
-    if (const cudaError_t status = check_limits(config, kDevices[stream->device])) return status;
-    const detail::LaunchShape shape{config.gridDim.x, static_cast<int>(config.blockDim.x),
-                                    static_cast<int>(config.dynamicSmemBytes),
-                                    static_cast<int>(cluster_size_of(config))};
-    return machine.submit(*stream, [&machine, shape, bound = std::move(kernel)] {
-      run_grid(shape, bound);
-      machine.check_margins();
-      ++machine.grids_run;
-    });
-  });
-}
+cudaError_t cudaGetLastError() { return std::exchange(host_thread().last_error, cudaSuccess); }
+cudaError_t cudaPeekAtLastError() { return host_thread().last_error; }
 
-std::int64_t grids_run() {
-  std::int64_t count = 0;
-  Machine::call([&](Machine& machine) {
-    count = machine.grids_run;
-    return cudaSuccess;
-  });
-  return count;
-}
-
-std::int64_t blocking_calls() {
-  std::int64_t count = 0;
-  Machine::call([&](Machine& machine) {
-    count = machine.blocking_calls;
-    return cudaSuccess;
-  });
-  return count;
-}
-
-}  // namespace moegraph::emulator
-
-using moegraph::emulator::exists;
-using moegraph::emulator::host_thread;
-using moegraph::emulator::kDevices;
-using moegraph::emulator::Machine;
-
-cudaError_t cudaGetDeviceCount(int* count) {
-  *count = kDevices.size();
+cudaError_t cudaDriverGetVersion(int* driverVersion) {
+  *driverVersion = hardware().driver_version;
   return cudaSuccess;
 }
 
-cudaError_t cudaDriverGetVersion(int* driverVersion) {  // NOLINT(readability-identifier-naming)
-  *driverVersion = 12080;
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = static_cast<int>(hardware().devices.size());
   return cudaSuccess;
 }
 
@@ -109,54 +49,59 @@ cudaError_t cudaGetDevice(int* device) {
 }
 
 cudaError_t cudaSetDevice(int device) {
-  return Machine::call([&](Machine&) {
+  return Machine::call([&](Machine& machine) {
     if (!exists(device)) return cudaErrorInvalidDevice;
+    machine.use_context(device);
     host_thread().device = device;
     return cudaSuccess;
   });
 }
 
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) {
-  return Machine::call([&](Machine&) {
-    if (!exists(device)) return cudaErrorInvalidDevice;
-    if (attr != cudaDevAttrMultiProcessorCount) {
-      moegraph::emulator::fault("this device attribute is not emulated");
+cudaError_t cudaDeviceSynchronize() {
+  return Machine::call([](Machine& machine) {
+    const int device = host_thread().device;
+    machine.use_context(device);
+    cudaError_t status = machine.permit_unsafe_call();
+    for (const StreamState& stream : machine.streams) {  // whatever a capture's thread and mode
+      if (!stream.capture || stream.device != device) continue;
+      status = stream.capture->invalidate(cudaErrorStreamCaptureUnsupported);
     }
-    *value = kDevices[device].multiprocessors;
-    return cudaSuccess;
+    return status != cudaSuccess ? status : machine.wait(machine.queued_on(device));
   });
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attr, const void* /*func*/) {
-  *attr = {};
-  attr->ptxVersion = attr->binaryVersion = kDevices[host_thread().device].architecture;
+  const int architecture = hardware().devices[host_thread().device].architecture;
+  *attr = {.maxThreadsPerBlock = 1024,
+           .numRegs = 32,
+           .ptxVersion = architecture,
+           .binaryVersion = architecture};
   return cudaSuccess;
 }
 
-cudaError_t cudaGetLastError() { return std::exchange(host_thread().last_error, cudaSuccess); }
-
-const char* cudaGetErrorString(cudaError_t error) {
-  switch (error) {
-#define MOEGRAPH_NAME(code) \
-  case code:                \
-    return #code
-    MOEGRAPH_NAME(cudaSuccess);
-    MOEGRAPH_NAME(cudaErrorIllegalState);
-    MOEGRAPH_NAME(cudaErrorInvalidClusterSize);
-    MOEGRAPH_NAME(cudaErrorInvalidConfiguration);
-    MOEGRAPH_NAME(cudaErrorInvalidDevice);
-    MOEGRAPH_NAME(cudaErrorInvalidResourceHandle);
-    MOEGRAPH_NAME(cudaErrorInvalidValue);
-    MOEGRAPH_NAME(cudaErrorMemoryAllocation);
-    MOEGRAPH_NAME(cudaErrorNotSupported);
-    MOEGRAPH_NAME(cudaErrorStreamCaptureImplicit);
-    MOEGRAPH_NAME(cudaErrorStreamCaptureInvalidated);
-    MOEGRAPH_NAME(cudaErrorStreamCaptureIsolation);
-    MOEGRAPH_NAME(cudaErrorStreamCaptureUnjoined);
-    MOEGRAPH_NAME(cudaErrorStreamCaptureUnsupported);
-    MOEGRAPH_NAME(cudaErrorStreamCaptureWrongThread);
-#undef MOEGRAPH_NAME
-    default:
-      return "an error that the emulator never returns";
-  }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  *device = ordinal;
+  return exists(ordinal) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* pctx, CUdevice dev) {
+  static auto* const contexts = new std::vector<CUctx_st>(hardware().devices.size());
+  return static_cast<CUresult>(Machine::call([&](Machine& machine) {
+    machine.use_context(dev);
+    (*contexts)[dev].device = dev;
+    *pctx = &(*contexts)[dev];
+    return cudaSuccess;
+  }));
+}
+
+CUresult cuCtxPushCurrent(CUcontext ctx) {
+  pushed.at(pushes++) = std::exchange(host_thread().device, ctx->device);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext* /*pctx*/) {
+  host_thread().device = pushed.at(--pushes);
+  return CUDA_SUCCESS;
+}
+
+// NOLINTEND(readability-identifier-naming)

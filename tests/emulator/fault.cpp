@@ -13,11 +13,13 @@
 namespace moegraph::emulator {
 namespace {
 
+volatile std::sig_atomic_t device_is_working = 0;
+
 // Not async-signal-safe, but the signal is the faulting thread's own and the process is ending.
 void on_signal(int signal, siginfo_t* info, void* /*context*/) {
   if (signal != SIGSEGV) fault("a trap: a misaligned access, or an index past an array's bounds");
   const void* address = info->si_addr;
-  if (whereabouts().empty()) {
+  if (device_is_working == 0) {
     fault(detail::formatted("illegal address {} on the host: is it device memory?", address));
   }
   fault(detail::formatted(
@@ -35,6 +37,8 @@ void fault(std::string_view what) {
   }
   std::abort();
 }
+
+void note_device_working(bool working) { device_is_working = working ? 1 : 0; }
 
 void explain_signals() {
   struct sigaction action{};

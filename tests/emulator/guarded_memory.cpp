@@ -26,18 +26,12 @@ bool is_intact(std::span<const std::byte> margin) {
          (*first == kMargin && std::memcmp(first, first + 1, margin.size() - 1) == 0);
 }
 
-void protect(std::span<std::byte> pages, int access) {
-  if (mprotect(pages.data(), pages.size(), access) != 0) fault("mprotect failed");
-}
-
 // Freed addresses stay reserved, so that a use after free faults and meets no new allocation. The
 // oldest are given up at last, or a long run would fill memory with their page tables.
 void retire(std::span<std::byte> mapping) {
   constexpr std::size_t kMostRetired = 4096;
   static auto* const retired = new std::deque<std::span<std::byte>>;
-  if (mmap(mapping.data(), mapping.size(), PROT_NONE, kReserve | MAP_FIXED, -1, 0) == MAP_FAILED) {
-    fault("mmap failed");
-  }
+  discard_pages(mapping);
   retired->push_back(mapping);
   if (retired->size() <= kMostRetired) return;
   munmap(retired->front().data(), retired->front().size());
@@ -46,12 +40,29 @@ void retire(std::span<std::byte> mapping) {
 
 }  // namespace
 
+std::span<std::byte> reserve_pages(std::size_t size) {
+  void* mapping = mmap(nullptr, size, PROT_NONE, kReserve, -1, 0);
+  if (mapping == MAP_FAILED) throw std::bad_alloc();
+  // Changing the access takes time for each page, and is done whenever the host waits.
+  madvise(mapping, size, MADV_HUGEPAGE);
+  return {static_cast<std::byte*>(mapping), size};
+}
+
+void set_access(std::span<std::byte> pages, bool accessible) {
+  const int access = accessible ? PROT_READ | PROT_WRITE : PROT_NONE;
+  if (mprotect(pages.data(), pages.size(), access) != 0) fault("mprotect failed");
+}
+
+void discard_pages(std::span<std::byte> pages) {
+  if (mmap(pages.data(), pages.size(), PROT_NONE, kReserve | MAP_FIXED, -1, 0) == MAP_FAILED) {
+    fault("mmap failed");
+  }
+}
+
 GuardedMemory::GuardedMemory(std::size_t size) {
   const std::size_t aligned = detail::round_up(size, kAlignment);
   const std::size_t paged = detail::round_up(aligned, static_cast<std::size_t>(getpagesize()));
-  void* mapping = mmap(nullptr, paged + 2 * kGuardBytes, PROT_NONE, kReserve, -1, 0);
-  if (mapping == MAP_FAILED) throw std::bad_alloc();
-  pages_ = {static_cast<std::byte*>(mapping) + kGuardBytes, paged};
+  pages_ = reserve_pages(paged + 2 * kGuardBytes).subspan(kGuardBytes, paged);
   bytes_ = pages_.last(aligned).first(size);
   open();
   for (const std::span<std::byte> margin : margins()) {
@@ -75,8 +86,8 @@ bool GuardedMemory::holds(const void* begin, std::size_t size) const {
   return offset <= bytes_.size() && size <= bytes_.size() - offset;
 }
 
-void GuardedMemory::open() const { protect(pages_, PROT_READ | PROT_WRITE); }
-void GuardedMemory::close() const { protect(pages_, PROT_NONE); }
+void GuardedMemory::open() const { set_access(pages_, true); }
+void GuardedMemory::close() const { set_access(pages_, false); }
 
 bool GuardedMemory::margins_intact() const {
   // AddressSanitizer stops at the access itself, a read too.

@@ -6,6 +6,15 @@
 
 namespace moegraph::emulator {
 
+// Addresses without memory behind them. Throws std::bad_alloc.
+std::span<std::byte> reserve_pages(std::size_t size);
+
+// Pages without access fault.
+void set_access(std::span<std::byte> pages, bool accessible);
+
+// Frees their memory. They stay reserved.
+void discard_pages(std::span<std::byte> pages);
+
 // Bytes that end where an inaccessible page begins, so that a read past them faults too. What
 // alignment and page size leave around them holds a pattern, which shows a stray write.
 class GuardedMemory {
@@ -20,6 +29,7 @@ class GuardedMemory {
   GuardedMemory& operator=(const GuardedMemory&) = delete;
 
   std::span<std::byte> bytes() const { return bytes_; }
+  std::span<std::byte> pages() const { return pages_; }
   bool holds(const void* begin, std::size_t size) const;
 
   // While it is closed, any access faults.

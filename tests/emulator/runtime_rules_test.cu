@@ -4,6 +4,8 @@
 
 #include <thread>
 
+#include "capture/capture_test.h"
+#include "support/cuda_calls.h"
 #include "support/run_kernel.cuh"
 
 namespace moegraph::test {
@@ -79,6 +81,35 @@ TEST_F(EmulatedRuntime, RunsNothingBeforeItsStreamIsSynchronised) {
   EXPECT_EQ(emulator::grids_run(), before);
   EXPECT_THAT(download<int>(counter), ElementsAre(1));
   EXPECT_EQ(emulator::grids_run(), before + 1);
+}
+
+TEST_F(EmulatedRuntime, RunsTheNewerOfTwoUnorderedPiecesOfWorkFirst) {
+  for (const bool waits : {false, true}) {
+    overwrite(counter, std::vector{0});
+    Rig other(device());
+    if (waits) wait_for_cuda(other.stream(), stream());
+    other.overwrite(counter, std::vector{7});
+    ASSERT_EQ(cudaDeviceSynchronize(), cudaSuccess);
+    EXPECT_THAT(download<int>(counter), ElementsAre(waits ? 7 : 0));
+  }
+}
+
+TEST_F(EmulatedRuntime, WorkOnTheSecondDeviceNeedsNoContextOnTheFirst) {
+  const std::int64_t before = emulator::context_uses(0);
+  {
+    Rig second(Device::cuda(1));
+    Manager manager(make_backend(second));
+    const Values arguments{{second.upload(std::vector{1, 2, 3})}};
+    manager.run(double_step, arguments);
+    const Results replayed = manager.run(double_step, arguments);
+    EXPECT_THAT(second.download<int>(replayed.tensors[0]), ElementsAre(2, 4, 6));
+  }
+  int current = -1;
+  cudaGetDevice(&current);
+  EXPECT_EQ(current, 0);
+  EXPECT_EQ(emulator::context_uses(0), before);
+  cudaSetDevice(0);
+  EXPECT_GT(emulator::context_uses(0), before);
 }
 
 TEST_F(EmulatedRuntime, RunsCapturedWorkOnReplayOnly) {

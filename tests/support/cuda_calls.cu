@@ -1,5 +1,6 @@
 #include "support/cuda_calls.h"
 
+#include "moegraph/detail/cuda_streams.h"
 #include "moegraph/detail/launch.cuh"
 
 namespace moegraph::test {
@@ -8,10 +9,7 @@ using detail::check_cuda;
 using detail::DeviceGuard;
 
 std::shared_ptr<CUstream_st> create_cuda_stream(int device) {
-  const DeviceGuard guard(device);
-  cudaStream_t stream = nullptr;
-  check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
-  return {stream, cudaStreamDestroy};
+  return {detail::create_stream(device), cudaStreamDestroy};
 }
 
 void synchronize_cuda(Stream stream) {

@@ -2,6 +2,8 @@
 
 #include <cuda_runtime.h>
 
+#include <new>
+
 #include "moegraph/detail/gpu.h"
 #include "moegraph/detail/nvtx.h"
 
@@ -10,17 +12,20 @@ namespace moegraph::detail {
 // Throws CudaError, and clears the runtime's record of the error so that no later call reports it.
 void check_cuda(cudaError_t status, const char* what);
 
-// Makes a device current for a scope.
+// Makes a device current for a scope, and creates no context on any other.
 class DeviceGuard {
  public:
   explicit DeviceGuard(int device);
+  // For a destructor: at exit the runtime may be gone already, and then this does nothing.
+  DeviceGuard(int device, std::nothrow_t /*tag*/) noexcept;
   ~DeviceGuard();
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  int device_;
-  int previous_ = 0;
+  cudaError_t enter(int device);
+
+  bool has_switched_ = false;
 };
 
 // Every kernel is launched here. It takes one struct by value, which is what a graph records.

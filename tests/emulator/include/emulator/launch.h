@@ -19,6 +19,9 @@ std::int64_t grids_run();
 // How many calls have allocated, freed, or waited for a device.
 std::int64_t blocking_calls();
 
+// How many calls have needed the device's context. CUDA creates it for the first.
+std::int64_t context_uses(int device);
+
 // What the grids have done that costs time on a GPU, whatever its speed.
 struct Counts {
   std::int64_t launches = 0;
