@@ -171,3 +171,13 @@ def test_a_check_adds_nothing_to_the_graph_of_a_nested_step(device):
 
     checked = inner_bytes(lambda fn, x: moegraph.check(fn, x, buckets=(2,)))
     assert checked == inner_bytes(lambda fn, x: fn(x))
+
+
+def test_a_dict_that_lists_keys_it_does_not_store_is_restored():
+    class Lazy(dict):
+        def __iter__(self):
+            return iter(["unloaded", *super().__iter__()])
+
+    table = Lazy(scale=2)
+    assert moegraph.check(lambda x: x * table["scale"], torch.ones(2), buckets=(2,))
+    assert list(dict.items(table)) == [("scale", 2)]

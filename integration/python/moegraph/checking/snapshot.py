@@ -7,7 +7,7 @@ import pickle
 import random
 import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from operator import is_
 from typing import Any
@@ -177,7 +177,7 @@ def _rebind(tensor: torch.Tensor, first: torch.Tensor) -> None:
 
 def _undo_changes(node: Any) -> Iterator[Undo]:
     if isinstance(node, dict):
-        yield functools.partial(_refill_dict, node, dict(dict.items(node)), list(node))
+        yield functools.partial(_refill_dict, node, _entries(node))
     elif isinstance(node, list | deque | set | bytearray):
         yield functools.partial(_refill, node, list(node))
     elif isinstance(node, types.CellType):
@@ -188,7 +188,7 @@ def _undo_changes(node: Any) -> Iterator[Undo]:
     if has_own_state(node):
         yield functools.partial(_reclass, node, type(node))
         attributes = attributes_of(node)
-        yield functools.partial(_refill_dict, attributes, dict(attributes), list(attributes))
+        yield functools.partial(_refill_dict, attributes, _entries(attributes))
         for name, value in slots_of(node).items():
             yield functools.partial(_refill_slot, node, name, value)
 
@@ -219,11 +219,18 @@ def _refill_slot(node: Any, name: str, value: Any) -> None:
         object.__setattr__(node, name, value)
 
 
-def _refill_dict(table: dict[Any, Any], items: dict[Any, Any], order: list[Any]) -> None:
-    if not (_same(table, order) and _same(dict.values(table), items.values())):
+def _entries(table: dict[Any, Any]) -> dict[Any, Any]:
+    """What it stores, in order. A subclass may list other keys, which it loads on demand."""
+    base: Any = OrderedDict if isinstance(table, OrderedDict) else dict
+    return {key: dict.__getitem__(table, key) for key in base.__iter__(table)}
+
+
+def _refill_dict(table: dict[Any, Any], before: dict[Any, Any]) -> None:
+    now = _entries(table)
+    if not (_same(now, before) and _same(now.values(), before.values())):
         table.clear()
-        for key in order:
-            table[key] = items[key]
+        for key, value in before.items():
+            table[key] = value
 
 
 def _reassign(variables: Variables, before: dict[str, Any]) -> None:
