@@ -9,6 +9,8 @@
 #include "call.h"
 #include "errors.h"
 #include "graph.h"
+#include "moegraph/detail/cuda_streams.h"
+#include "moegraph/detail/portable.h"
 #include "policy.h"
 #include "staging/pad.h"
 
@@ -49,12 +51,23 @@ std::optional<std::int64_t> choose_bucket(const Buckets& buckets, std::optional<
   return forced;
 }
 
-void check_call(const Step& step) {
+bool is_being_recorded(Stream stream) {
+  if (!stream.device().is_cuda()) return stream.host().is_recording();
+  if constexpr (detail::kWithCuda) return detail::is_capturing(stream);
+  return false;
+}
+
+void check_call(const Step& step, Stream stream) {
   if (!step) detail::capture_checker().fail("the step is empty; expected a function");
   if (detail::Call::is_capturing_on_this_thread()) {
     detail::refuse(
         "a step was called from within another that is being captured, whose replays "
         "would skip it; call it in a break, or call its function with the outer frame");
+  }
+  if (is_being_recorded(stream)) {
+    detail::refuse(
+        "a step was called while its stream is being captured into another graph, which cannot "
+        "hold the step's own; call the plain function there");
   }
 }
 
@@ -84,7 +97,8 @@ Results Manager::run(const Step& step, std::span<const Value> arguments,
 void Manager::run(const Step& step, std::span<const Value> arguments, const CallOptions& options,
                   Results& results) {
   const Backend::Turn turn(*backend_);
-  check_call(step);
+  check_call(step, backend_->stream());
+  backend_->begin_call();
   const auto rows = count_rows(arguments, backend_->stream().device());
   const auto bucket = choose_bucket(policy_->buckets(), rows, options.bucket);
   policy_->serve(
@@ -94,7 +108,8 @@ void Manager::run(const Step& step, std::span<const Value> arguments, const Call
 void Manager::capture(const Step& step, std::span<const Value> examples, std::uint64_t key,
                       const Progress& progress) {
   const Backend::Turn turn(*backend_);
-  check_call(step);
+  check_call(step, backend_->stream());
+  backend_->begin_call();
   const bool has_rows = count_rows(examples, backend_->stream().device()).has_value();
   std::vector<Value> arguments(examples.begin(), examples.end());
   for (Value& argument : arguments) argument.tensor.shape = detail::padded_shape(argument, 0);

@@ -2,6 +2,7 @@
 #include <stdexcept>
 #include <type_traits>
 
+#include "moegraph/detail/cuda_streams.h"
 #include "moegraph/detail/launch.cuh"
 #include "moegraph/stream_backends.h"
 
@@ -28,6 +29,13 @@ class CudaSegment final : public Segment {
     executable_.reset(executable);
   }
 
+  ~CudaSegment() override {
+    const DeviceGuard guard(stream_.device().index, std::nothrow);
+    executable_.reset();
+  }
+  CudaSegment(const CudaSegment&) = delete;
+  CudaSegment& operator=(const CudaSegment&) = delete;
+
   void launch() override {
     const DeviceGuard guard(stream_.device().index);
     check_cuda(cudaGraphLaunch(executable_.get(), stream_.cuda()), "cudaGraphLaunch");
@@ -39,6 +47,20 @@ class CudaSegment final : public Segment {
 };
 
 }  // namespace
+
+bool detail::is_capturing(Stream stream) {
+  const DeviceGuard guard(stream.device().index);
+  cudaStreamCaptureStatus status{};
+  check_cuda(cudaStreamIsCapturing(stream.cuda(), &status), "cudaStreamIsCapturing");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+CUstream_st* detail::create_stream(int device) {
+  const DeviceGuard guard(device);
+  cudaStream_t stream = nullptr;
+  check_cuda(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate");
+  return stream;
+}
 
 CudaBackend::CudaBackend(Stream stream) : stream_(stream) {
   if (stream.cuda() == nullptr || stream.cuda() == cudaStreamLegacy) {

@@ -21,6 +21,7 @@ moegraph_find_python_package(nanobind nanobind_directory)
 find_package(nanobind CONFIG REQUIRED HINTS ${nanobind_directory}/cmake)
 
 nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moegraph NOMINSIZE
+  blas_workspaces.cpp
   capture_backend.cpp
   capture_binding.cpp
   capture_frame.cpp

@@ -29,13 +29,11 @@ class PythonBackend final : public Backend {
 
   PythonBackend(nb::handle device, nb::object recorder);
 
-  // Under the lock, before a manager submits anything.
-  void begin_call();
-
   // The key of the call in progress.
   nb::handle key() const { return key_; }
 
   Stream stream() override;
+  void begin_call() override;
   Tensor allocate(DType dtype, const Dims& shape) override;
   Tensor allocate_intermediate(DType dtype, const Dims& shape) override;
   void begin_capture() override { recorder_.attr("begin_capture")(); }

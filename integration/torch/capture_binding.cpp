@@ -6,11 +6,15 @@
 #include <memory>
 #include <utility>
 
+#include "blas_workspaces.h"
 #include "capture_backend.h"
 #include "capture_frame.h"
 #include "capture_places.h"
 #include "capture_stats.h"
 #include "capture_tensors.h"
+#include "moegraph/detail/checker.h"
+#include "moegraph/detail/cuda_streams.h"
+#include "moegraph/detail/portable.h"
 #include "moegraph/manager.h"
 
 namespace moegraph::python {
@@ -39,7 +43,7 @@ class PythonManager {
                 std::optional<std::int64_t> bucket, bool borrow) {
     Manager& manager = this->manager();
     const PythonBackend::Use use(backend_, references_, key);
-    const std::uint64_t number = begin_call(key);
+    const std::uint64_t number = number_of(key);
     const Results results =
         manager.run([&](Frame& frame) { return run_step(step, frame, references_); },
                     to_values(arguments, references_), {number, bucket, borrow});
@@ -56,7 +60,7 @@ class PythonManager {
                const nb::callable& progress) {
     Manager& manager = this->manager();
     const PythonBackend::Use use(backend_, references_, key);
-    const std::uint64_t number = begin_call(key);
+    const std::uint64_t number = number_of(key);
     bool has_run = false;
     const auto run_pass = [&](Frame& frame) {
       has_run = true;
@@ -97,9 +101,7 @@ class PythonManager {
     return *manager_;
   }
 
-  // Returns the number that stands for `key`.
-  std::uint64_t begin_call(nb::handle key) {
-    backend_.begin_call();
+  std::uint64_t number_of(nb::handle key) {
     const nb::object known = keys_.get(key, nb::none());
     return known.is_none() ? next_key_++ : nb::cast<std::uint64_t>(known);
   }
@@ -137,6 +139,16 @@ void bind_capture(nb::module_& module) {
   const nb::tuple default_buckets = to_python(defaults.buckets.sizes());
   module.attr("DEFAULT_BUCKETS") = default_buckets;
   module.attr("DEFAULT_MAX_GRAPHS") = defaults.max_graphs;
+
+  module.def("create_stream", [](int device) {
+    const detail::Checker refuses_a_build_without_cuda("graphed", Device::cuda(device));
+    CUstream_st* stream = nullptr;
+    if constexpr (detail::kWithCuda) stream = detail::create_stream(device);
+    return reinterpret_cast<std::uintptr_t>(stream);
+  });
+  module.def("free_blas_workspaces", [](std::uintptr_t stream) {
+    free_blas_workspaces(reinterpret_cast<CUstream_st*>(stream));  // NOLINT(*-no-int-to-ptr)
+  });
 
   nb::class_<PythonBackend>(module, "Backend", collectable<PythonBackend>())
       .def(nb::init<nb::handle, nb::object>(), "device"_a, "recorder"_a);

@@ -1,7 +1,8 @@
 #include "torch_stream.h"
 
-#include <dlfcn.h>
 #include <torch/csrc/stable/ops.h>
+
+#include "torch_cuda.h"
 
 namespace moegraph::python {
 namespace {
@@ -17,23 +18,12 @@ class TorchThreads final : public Threads {
 
 using GetCudaStream = AOTITorchError(std::int32_t device_index, void** stream);
 
-// Linking libtorch_cuda would keep the module from loading beside a CPU-only torch.
-GetCudaStream* find_get_cuda_stream() {
-  void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-  void* symbol =
-      library != nullptr ? dlsym(library, "aoti_torch_get_current_cuda_stream") : nullptr;
-  if (symbol == nullptr) {
-    // Falling back to the default stream would race with torch and escape its graph capture.
-    throw CudaError("moegraph: cannot find torch's current stream; torch must be a CUDA build");
-  }
-  return reinterpret_cast<GetCudaStream*>(symbol);
-}
-
 }  // namespace
 
 Stream current_stream(Device device) {
   if (device.is_cuda()) {
-    static GetCudaStream* const get_cuda_stream = find_get_cuda_stream();
+    static GetCudaStream* const get_cuda_stream =
+        torch_cuda_function<GetCudaStream>("aoti_torch_get_current_cuda_stream");
     void* stream = nullptr;
     if (get_cuda_stream(device.index, &stream) != AOTI_TORCH_SUCCESS) {
       throw CudaError("moegraph: torch has no current stream on " + to_string(device));

@@ -46,6 +46,22 @@ TEST_P(CaptureFailures, BadArgumentsAreRefusedBeforeTheStepRuns) {
   expect_usable();
 }
 
+TEST_P(CaptureFailures, ACallWithinTheCallersOwnRecordingIsRefused) {
+  const Tensor x = upload(Ints{1, 2, 3});
+  const Stream own = backend->stream();
+  const auto expect_refusal = [&] {
+    EXPECT_THAT([&] { run(double_step, {{x}}); }, cannot_capture("captured into another graph"));
+  };
+  if (own.device().is_cuda()) {
+    record(expect_refusal);  // throws if the refusal has harmed that capture
+  } else {
+    own.host().begin_recording();
+    expect_refusal();
+    EXPECT_TRUE(own.host().end_recording().empty());
+  }
+  expect_usable();
+}
+
 TEST_P(CaptureFailures, AStepsExceptionPassesThrough) {
   for (const Pass pass : {Pass::kWarmUp, Pass::kRecord}) {
     EXPECT_THAT(calling(in_pass(pass, [](Frame&) { throw Surprise(); })), Throws<Surprise>());

@@ -14,7 +14,10 @@ def device(request):
         if os.environ.get("MOEGRAPH_REQUIRE_GPU") == "1":
             pytest.fail(f"MOEGRAPH_REQUIRE_GPU=1, but: {reason}")
         pytest.skip(reason)
-    return torch.device("cuda:0" if request.param == "cuda" else "cpu")
+    if request.param == "cpu":
+        return torch.device("cpu")
+    # The last one, so that with several the tests are not on the current device.
+    return torch.device("cuda", torch.cuda.device_count() - 1)
 
 
 @pytest.fixture(autouse=True)

@@ -42,6 +42,9 @@ class Backend {
 
   virtual Stream stream() = 0;
 
+  // Under the lock, before a call submits anything.
+  virtual void begin_call() {}
+
   // Contiguous, uninitialised and the holder's alone. Never called within a segment.
   virtual Tensor allocate(DType dtype, const Dims& shape) = 0;
 

@@ -221,6 +221,12 @@ class GpuSupport:
     toolkit_version: int
     architectures: list[int]
 
+def create_stream(device: int, /) -> int:
+    """The handle of a new CUDA stream, which is not ordered with the default one."""
+
+def free_blas_workspaces(stream: int, /) -> None:
+    """For torch 2.10 and 2.11 alone."""
+
 def simd_target() -> str: ...
 def gpu_support() -> GpuSupport: ...
 def require_gpu(device: int, /) -> None: ...

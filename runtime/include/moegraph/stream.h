@@ -56,6 +56,7 @@ class HostStream {
     }
   }
 
+  bool is_recording() const { return recording_; }
   void begin_recording() { recording_ = true; }
   Launches end_recording() {
     recording_ = false;

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -37,6 +38,10 @@ class Backend(ABC):
         The graph touches that memory only between the operators that made and last used it.
         """
         return alias(tensor, whole, self._unclaimed(tensor.untyped_storage()))
+
+    def eager_pass(self) -> AbstractContextManager[object]:
+        """Surrounds a run of the function that no tracer follows."""
+        return nullcontext()
 
     def warm_up(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
         """Runs an operator of the warm-up."""

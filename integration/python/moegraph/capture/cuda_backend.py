@@ -1,82 +1,62 @@
-"""Segments as `torch.cuda.CUDAGraph`s, so that torch's allocator and generator know of them."""
+"""Segments as `torch.cuda.CUDAGraph`s, so that torch's allocator and generator know of them.
 
-import gc
-import threading
-import warnings
+The warm-up and the replays run on the caller's stream. Only the recording has streams of its own.
+"""
+
+import functools
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from moegraph.capture.backend import Backend
+from moegraph.capture.cuda_pool import GraphPool, Graphs, LastCall, end_graph, on_stream
+from moegraph.capture.cuda_turns import between_recordings, generator_turn, recording_turn
 from moegraph.capture.errors import refusal
-
-# torch's generators and allocator bear one recording at a time in a process, and no graph may be
-# destroyed during it.
-_recording = threading.Lock()
-_retired: list[torch.cuda.CUDAGraph] = []
+from moegraph.capture.operators import Args, Kwargs, Operator, fixed
+from moegraph.capture.structure import alias
 
 
-@contextmanager
-def _recording_alone() -> Iterator[None]:
-    with _recording, ExitStack() as cleanup:
-        cleanup.callback(_retired.clear)
-        if gc.isenabled():  # the collector may come upon a graph that is not ours
-            gc.disable()
-            cleanup.callback(gc.enable)
-        yield
-
-
-def _retire(graphs: list[torch.cuda.CUDAGraph]) -> None:
-    _retired.extend(graphs)
-    graphs.clear()
-    if _recording.acquire(blocking=False):
-        _retired.clear()
-        _recording.release()
-
-
-class _Generation:
-    """The graphs captured on one stream, which die together, with the last segment in use.
-
-    Destroying one graph frees the cuBLAS workspace that all graphs of its stream address, and a
-    memory pool cannot be captured into again once its graphs are gone.
-    """
-
-    def __init__(self) -> None:
-        self.graphs: list[torch.cuda.CUDAGraph] = []
-        self.pools: weakref.WeakKeyDictionary[Backend, Any] = weakref.WeakKeyDictionary()
-        weakref.finalize(self, _retire, self.graphs).atexit = False
-
-    def replayer(self, index: int) -> Callable[[], None]:
-        return lambda: self.graphs[index].replay()
-
-
-# By stream, not by backend: torch deals its streams from a small set, so backends may share one.
-_generations: weakref.WeakValueDictionary[Any, _Generation] = weakref.WeakValueDictionary()
-
-
-# torch's allocators keep pointers to a graph whose capture broke, so it must never be freed.
-_broken: list[torch.cuda.CUDAGraph] = []
+@dataclass
+class _Capture:
+    graphs: Graphs
+    generator_offset: int  # before the warm-up
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    warm_up_streams: set[torch.cuda.Stream] = field(default_factory=set)
+    # Known once the recording has begun.
+    draws: bool = False
+    main: torch.cuda.Stream | None = None
+    spare_streams: list[torch.cuda.Stream] = field(default_factory=list)
+    side_streams: dict[torch.cuda.Stream, torch.cuda.Stream] = field(default_factory=dict)
 
 
 class CudaBackend(Backend):
-    _generation: _Generation  # during a capture
+    _capture: _Capture  # from begin_capture to end_capture
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        self._cleanup = ExitStack()
-        self._last_caller: torch.cuda.Stream | None = None
-        self._has_recorded = False  # in this capture
+        self._pool: Callable[[], GraphPool | None] = lambda: None
+        self._last_call = LastCall()
+        self._has_drawn = False
+        # By the storage that is handed out: the tensor that torch's allocator knows.
+        self._statics: weakref.WeakKeyDictionary[Any, torch.Tensor] = weakref.WeakKeyDictionary()
+        self._streams_using_statics: set[torch.cuda.Stream] = set()
+
+    def allocate_static(self, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+        tensor = self.allocate(dtype, shape)
+        storage = fixed(tensor.untyped_storage())
+        if tensor.numel():
+            self._statics[storage] = tensor
+            self._streams_using_statics.clear()
+        return alias(tensor, storage=storage)
 
     def pool_bytes(self) -> int:
-        generation = _generations.get(self._stream)
-        if generation is None or self not in generation.pools:
-            return 0
-        segments = torch.cuda.memory_snapshot(generation.pools[self])  # type: ignore[no-untyped-call]
-        return sum(segment["total_size"] for segment in segments)
+        pool = self._pool()
+        return pool.nbytes() if pool else 0
 
     def undo_pool_growth(self) -> None:
         """torch gives a pool back only as a whole."""
@@ -85,15 +65,24 @@ class CudaBackend(Backend):
         kept: Any = torch._C._construct_storage_from_data_pointer(
             storage.data_ptr(), self.device, storage.nbytes()
         )
-        kept.generation = self._generation  # its graphs keep the pool mapped
+        kept.pool = self._capture.graphs.pool
         return cast(torch.UntypedStorage, kept)
 
     def begin_call(self) -> None:
+        caller, last = torch.cuda.current_stream(self.device), self._last_call.stream
+        self._last_call.stream = caller
+        if last is None or last == caller:
+            return
         # The lock orders the host alone: the last call may still be using the static buffers.
-        caller = torch.cuda.current_stream(self.device)
-        if self._last_caller is not None and self._last_caller != caller:
-            caller.wait_stream(self._last_caller)
-        self._last_caller = caller
+        caller.wait_stream(last)
+        # torch would hand a freed buffer out again at once, on the stream that it was made on.
+        if caller not in self._streams_using_statics:
+            self._streams_using_statics.add(caller)
+            for tensor in list(self._statics.values()):
+                tensor.record_stream(caller)
+
+    def eager_pass(self) -> AbstractContextManager[object]:
+        return _DrawsBetweenRecordings() if self._has_drawn else nullcontext()  # type: ignore[no-untyped-call]
 
     def begin_capture(self) -> None:
         # The others have no pools that keep what one graph allocates mapped for the next.
@@ -102,59 +91,91 @@ class CudaBackend(Backend):
                 f"torch's CUDA allocator is {allocator}, under which graphs cannot share memory",
                 "use the native one, which is the default of PYTORCH_CUDA_ALLOC_CONF",
             )
-        self._has_recorded = False
-        caller = torch.cuda.current_stream(self.device)
-        with ExitStack() as cleanup:
-            self._generation = _generations.setdefault(self._stream, _Generation())
-            cleanup.callback(delattr, self, "_generation")
-            if self not in self._generation.pools:
-                self._generation.pools[self] = torch.cuda.graph_pool_handle()
-            self._stream.wait_stream(caller)
-            cleanup.callback(caller.wait_stream, self._stream)
-            cleanup.enter_context(torch.cuda.stream(self._stream))
-            self._cleanup = cleanup.pop_all()
+        pool = self._pool() or GraphPool(self.device, self._last_call)
+        self._pool = weakref.ref(pool)
+        self._capture = _Capture(Graphs(pool), self._generator_offset())
+        self._capture.cleanup.enter_context(torch.cuda.device(self.device))
 
     def end_capture(self) -> None:
-        self._cleanup.close()
+        with self._capture.cleanup:
+            del self._capture
+
+    def warm_up(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        self._capture.warm_up_streams.add(torch.cuda.current_stream(self.device))
+        return _run_between_recordings(op, args, kwargs)
+
+    def record(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """Moves the work of a side stream to one of the pool's, so that its workspace is too."""
+        capture, side = self._capture, torch.cuda.current_stream(self.device)
+        if side != capture.main and side not in capture.side_streams and capture.spare_streams:
+            capture.side_streams[side] = capture.spare_streams.pop()
+        if (own := capture.side_streams.get(side)) is None:
+            return op(*args, **kwargs)
+        own.wait_stream(side)
+        try:
+            with on_stream(own):
+                return op(*args, **kwargs)
+        finally:
+            side.wait_stream(own)
 
     def begin_segment(self) -> None:
-        if not self._has_recorded:
-            self._cleanup.enter_context(_recording_alone())
+        capture = self._capture
+        if capture.main is None:
+            capture.draws = self._generator_offset() != capture.generator_offset
+            self._has_drawn |= capture.draws
+            capture.cleanup.enter_context(recording_turn(self.device))
             torch.cuda.empty_cache()  # while capturing, torch cannot do so to make room
-            self._has_recorded = True
-        self._start_graph(self._generation.pools[self])
-
-    def _start_graph(self, pool: Any) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
-        self._generation.graphs.append(graph)
-        # The generator's state for graphs is allocated here, and every replay writes to it.
-        with torch.inference_mode(False):
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-        return graph
+            sides = len(capture.warm_up_streams - {self._last_call.stream})
+            capture.spare_streams = capture.cleanup.enter_context(
+                capture.graphs.pool.recording(sides)
+            )
+            capture.main = torch.cuda.current_stream(self.device)
+        capture.graphs.graphs.append(capture.graphs.pool.begin_graph())
 
     def _finish_segment(self) -> Callable[[], object] | None:
-        # Only torch can tell that a graph is empty, since Triton's launches pass no operator.
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            try:
-                self._generation.graphs[-1].capture_end()
-            except RuntimeError:
-                self._recover()
-                raise
-        if any("Graph is empty" in str(warning.message) for warning in caught):
-            return None
-        return self._generation.replayer(len(self._generation.graphs) - 1)
+        graphs = self._capture.graphs
+        try:
+            if not end_graph(graphs.graphs[-1]):
+                return None
+        except RuntimeError:
+            self._recover()
+            raise
+        replay = functools.partial(graphs.replay, len(graphs.graphs) - 1)
+        if self._capture.draws:
+            return functools.partial(_replay_in_turn, replay, self.device)
+        return replay
 
     def _recover(self) -> None:
-        """Does what `capture_end` skips when CUDA has invalidated the capture."""
-        _broken.append(self._generation.graphs[-1])
-        with suppress(RuntimeError):  # later releases of torch have done it
-            torch._C._cuda_endAllocateToPool(self.device.index, self._generation.pools[self])
-        self._generation.pools[self] = torch.cuda.graph_pool_handle()
-        # Only a capture that ends well takes the generator out of its capturing state.
-        with suppress(RuntimeError):
-            self._start_graph(torch.cuda.graph_pool_handle()).capture_end()
+        graphs = self._capture.graphs
+        graphs.pool.recover(graphs.graphs.pop())
+        self._pool = lambda: None
 
     def _discard_segment(self) -> None:
         with suppress(RuntimeError):  # the error that caused the abort is the one to report
             self._finish_segment()
+
+    def _generator_offset(self) -> int:
+        return torch.cuda.default_generators[self.device.index].get_offset()
+
+
+def _replay_in_turn(replay: Callable[[], None], device: torch.device) -> None:
+    with generator_turn(device):
+        replay()
+
+
+def _run_between_recordings(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """torch raises if an operator draws while another thread records."""
+    draws = torch.Tag.nondeterministic_seeded in op.tags
+    with between_recordings() if draws else nullcontext():
+        return op(*args, **kwargs)
+
+
+class _DrawsBetweenRecordings(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import the compiler, which takes seconds
+
+    def __torch_dispatch__(
+        self, func: Operator, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        return _run_between_recordings(func, args, kwargs or {})

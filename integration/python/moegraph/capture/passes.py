@@ -96,8 +96,7 @@ class Pass:
                 stack.enter_context(self._streams.applied())
             if guard:
                 stack.enter_context(guard.watching_modules(fn))
-            if tracer:
-                stack.enter_context(tracer.tracing())
+            stack.enter_context(tracer.tracing() if tracer else self._call.backend.eager_pass())
             returned = fn(*args, **kwargs)
         scope.last_line = definition_line(fn)
         if self._recording and (missed := self._call.warm_breaks[self._breaks_passed :]):
