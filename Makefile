@@ -17,17 +17,47 @@ export PATH := $(BIN):$(PATH)
 # uv compiles no bytecode, and without it each import of torch or an engine is several times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-engines soak readings lint lint-quick tidy format gpu-bundle gpu-rehearsal clean configure module
+.PHONY: demo test test-oldest test-engines operator-walk soak readings lint lint-quick tidy format
+.PHONY: gpu-bundle gpu-rehearsal clean configure module
 .DEFAULT_GOAL := module
 .NOTPARALLEL:
 
 demo: module
 	$(BIN)/moegraph demo $(ARGS)
 
-test: module
+HAS_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
+USES_STANDIN = $(if $(or $(HAS_GPU),$(filter cpu,$(PRESET))),,$(shell command -v nvcc))
+STANDIN := PRESET=$(PRESET) JOBS=$(JOBS) MOEGRAPH_REQUIRE_GPU=1 tests/standin/run
+OLDEST := PYTHONPATH=$(CURDIR)/build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+SERVER_TESTS := $(wildcard tests/integration/test_serve*.py) tests/integration/test_checkpoints.py
+ENABLE_TESTS := $(wildcard tests/integration/test_transformers_*.py) \
+  $(addprefix tests/integration/test_,routing_replay.py monitor.py demo.py)
+
+# $(call pytest,ENVIRONMENT,FILES) runs the tests on the CPU, and on a GPU or the stand-in for one.
+define pytest
+	$(1) $(BIN)/pytest $(2) $(if $(USES_STANDIN),-k 'not cuda')
+	$(if $(USES_STANDIN),$(1) $(STANDIN) pytest $(2) -k cuda)
+endef
+
+test: module build/oldest/installed
 	$(BIN)/cmake --build --preset $(PRESET) --parallel $(JOBS)
 	$(BIN)/ctest --preset $(PRESET) --parallel $(JOBS)
-	$(BIN)/pytest
+	$(if $(USES_STANDIN),$(STANDIN) pytest tests/standin)
+	$(call pytest)
+	$(if $(USES_STANDIN),STANDIN_GPUS='90 80' $(STANDIN) pytest -k cuda)
+	$(call pytest,$(OLDEST),$(SERVER_TESTS))
+
+test-oldest: module build/oldest/installed
+	$(call pytest,$(OLDEST),$(ENABLE_TESTS) $(SERVER_TESTS))
+
+# It shadows the transformers in .venv, and shares that torch.
+build/oldest/installed: pyproject.toml | $(ENVIRONMENT)
+	rm -rf $(@D)
+	echo torch | $(BIN)/uv pip install --python $(BIN)/python --target $(@D) --excludes - --group oldest
+	@touch $@
+
+operator-walk: module
+	$(if $(USES_STANDIN),$(STANDIN)) $(BIN)/python tests/integration/operator_walk.py $(ARGS)
 
 # Each engine pins a torch of its own, and the one module serves them all.
 ENGINES ?= vllm sglang
@@ -79,7 +109,6 @@ module: configure
 	$(BIN)/cmake --build --preset $(PRESET) --parallel $(JOBS) --target moegraph_native
 	$(BIN)/cmake --install $(BUILD) --component python --prefix integration/python
 
-HAS_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
 NATIVE_KERNELS = $(if $(and $(filter dev,$(PRESET)),$(HAS_GPU)),-DCMAKE_CUDA_ARCHITECTURES=native)
 
 configure: $(ENVIRONMENT)
@@ -113,4 +142,5 @@ gpu-bundle: $(BUNDLE_VENV)/installed
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) tests/gpu/pack.sh build/bundle gpu-bundle
 
 gpu-rehearsal: gpu-bundle
-	gpu-bundle/run.sh --rehearse
+	STANDIN_BUILD=build/bundle $(STANDIN) gpu-bundle/run.sh --rehearse
+	STANDIN_BUILD=build/bundle $(STANDIN) gpu-bundle/run.sh --rehearse --bench --quick --sweep
