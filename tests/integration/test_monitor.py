@@ -17,9 +17,9 @@ def settle(monitor, device):
     """A GPU's totals are sent at one poll, and reported at a later one."""
     monitor.poll()
     if device.type == "cuda":
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(device)
         monitor.poll()
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(device)
 
 
 @pytest.mark.parametrize(("quiet_seconds", "warnings"), [(0, 2), (3600, 1)])

@@ -205,7 +205,7 @@ def test_results_do_not_depend_on_threads():
 def test_a_plain_cuda_graph_gives_the_bits_of_the_host(device):
     """A launch on any stream but torch's current one would stay out of the graph."""
     static, graph = inputs(40, device), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
         result = every_operation(*static)
     fresh = inputs(40, "cpu")
     for buffer, tensor in zip(static, fresh, strict=True):

@@ -154,9 +154,9 @@ def test_a_gradient_is_never_dropped_in_silence(device):
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 def test_host_and_device_tensors_do_not_mix(device):
-    with pytest.raises(ValueError, match="bias is on cpu; expected cuda:0"):
+    with pytest.raises(ValueError, match=f"bias is on cpu; expected {device}"):
         moegraph.gate(torch.zeros(3, 8, device=device), 2, bias=torch.zeros(8))
-    with pytest.raises(ValueError, match="bias is on cuda:0; expected cpu"):
+    with pytest.raises(ValueError, match=f"bias is on {device}; expected cpu"):
         moegraph.gate(torch.zeros(3, 8), 2, bias=torch.zeros(8, device=device))
 
 

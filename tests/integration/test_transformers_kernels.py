@@ -103,7 +103,7 @@ def offer(device, monkeypatch):
 def loaded(device, offer, tmp_path):
     def loaded(model):
         model.save_pretrained(tmp_path)
-        return type(model).from_pretrained(tmp_path, device_map=device.type)
+        return type(model).from_pretrained(tmp_path, device_map=device)
 
     return loaded
 

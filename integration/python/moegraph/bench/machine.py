@@ -49,9 +49,10 @@ def measure_floor(device: torch.device, stopwatch: Stopwatch, size: int = 256 <<
 def workspace_bytes(run: Run, argument: Tensor) -> int:
     """What one call asks of torch's allocator, less its results."""
     if argument.is_cuda:
-        before = torch.cuda.memory_stats()["requested_bytes.all.allocated"]
+        total = "requested_bytes.all.allocated"
+        before = torch.cuda.memory_stats(argument.device)[total]
         result = run(argument)
-        allocated = torch.cuda.memory_stats()["requested_bytes.all.allocated"] - before
+        allocated = torch.cuda.memory_stats(argument.device)[total] - before
     else:
         # The profiler that lists each allocation, and needs no Kineto, which starts slowly.
         config = profiler_legacy.profile(profile_memory=True).config()  # type: ignore[no-untyped-call]
