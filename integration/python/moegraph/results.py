@@ -1,10 +1,14 @@
 """What the operations return, and what they write into."""
 
+from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
+
+_INTEGERS = (torch.uint8, torch.int16, torch.int32, torch.int64)
 
 
 class Status(IntEnum):
@@ -104,10 +108,94 @@ class Tally(NamedTuple):
         return cls(*(torch.zeros(n, dtype=torch.int64, device=device) for n in sizes))
 
 
-class Routing(NamedTuple):
-    """The experts that a batch's tokens were given, as `handle.record` returns them."""
-
+class _RoutingFields(NamedTuple):
     ids: Tensor
     """uint8, or int16 past 256 experts, [tokens, MoE layers, k]: sequence after sequence."""
     mask: Tensor
     """bool [batch, length]: the tokens that `ids` describes."""
+
+
+class Routing(_RoutingFields):
+    """The experts that a batch's tokens were given, as `handle.record` returns them.
+
+    It unpacks as `ids, mask`. `tokens` rides along, for `force_routing` to check its input.
+    """
+
+    tokens: Tensor | None
+    """Integers [tokens]: the token id of each row of `ids`. None accepts any."""
+
+    # With `_make`, torch's pytrees would rebuild this from its two fields, whatever is registered.
+    _make = None  # type: ignore[assignment]
+
+    def __new__(cls, ids: Tensor, mask: Tensor, tokens: Tensor | None = None) -> "Routing":
+        routing = super().__new__(cls, ids, mask)
+        routing.tokens = tokens
+        return routing
+
+    def _replace(self, **changes: Any) -> "Routing":
+        return Routing(**self._parts() | changes)
+
+    __replace__ = _replace
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Routing":
+        device = torch.device(device)  # A dtype would spoil the mask.
+        parts = self._parts().values()
+        return Routing(*(part.to(device, non_blocking=non_blocking) for part in parts))
+
+    def select(self, rows: slice | Sequence[int] | Tensor) -> "Routing":
+        """The routing of `sequences[rows]`."""
+        if problem := self._inconsistency():
+            raise ValueError(f"Routing.select: {problem}")
+        # On the host, a row that is not there raises; a GPU would assert.
+        wanted = rows if isinstance(rows, slice) else torch.as_tensor(rows, device="cpu")
+        index = torch.arange(len(self.mask), device="cpu")[wanted]
+        mask = self.mask[index]
+        if mask.dim() != 2:
+            raise ValueError(
+                f"Routing.select: rows is {rows}; accepted is a slice, or a list or 1-D tensor"
+            )
+        places = (self.mask.flatten().cumsum(0) - 1).view(self.mask.shape)[index][mask]
+        tokens = None if self.tokens is None else self.tokens[places.to(self.tokens.device)]
+        return Routing(self.ids[places.to(self.ids.device)], mask, tokens)
+
+    def split(self, size: int | Sequence[int]) -> tuple["Routing", ...]:
+        """The routing of each micro-batch in `sequences.split(size)`."""
+        rows = torch.arange(len(self.mask)).split(size)  # type: ignore[no-untyped-call]
+        return tuple(map(self.select, rows))
+
+    def _parts(self) -> dict[str, Tensor]:
+        return self._asdict() | ({} if self.tokens is None else {"tokens": self.tokens})
+
+    def _inconsistency(self) -> str | None:
+        """Why the parts do not make a routing, for any model."""
+        ids, mask, tokens = *self, self.tokens
+        if ids.dim() != 3 or ids.dtype not in _INTEGERS or 0 in ids.shape[1:]:
+            return f"ids is {_kind(ids)}; accepted are integers [tokens, layers, k]"
+        if mask.dim() != 2 or mask.dtype != torch.bool or not mask.numel():
+            return f"mask is {_kind(mask)}; accepted is torch.bool [batch, length]"
+        if (marked := int(mask.sum())) != len(ids):
+            return f"mask marks {marked} tokens, and ids has {len(ids)}"
+        if tokens is not None and (tokens.shape != (marked,) or tokens.dtype not in _INTEGERS):
+            return f"tokens is {_kind(tokens)}; accepted are integers [{marked}], or None"
+        return None
+
+
+def _kind(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)}"
+
+
+_pytree.register_pytree_node(
+    Routing,
+    lambda routing: (list(routing._parts().values()), None),
+    lambda parts, _: Routing(*parts),
+    serialized_type_name="moegraph.Routing",
+    flatten_with_keys_fn=lambda routing: (
+        [(_pytree.GetAttrKey(name), part) for name, part in routing._parts().items()],
+        None,
+    ),
+)
+
+# Making one of these runs nothing that a file could steer, so `torch.load` may.
+torch.serialization.add_safe_globals(
+    [kind for kind in globals().values() if isinstance(kind, type) and kind.__module__ == __name__]
+)
