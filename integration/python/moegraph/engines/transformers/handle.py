@@ -59,7 +59,7 @@ class Handle:
         forcible_routers("record", Anatomy.of(self._model).decoder)
         recording = Recording()
         output = self._generate(self._model.generate.bind(args, kwargs), recording)
-        return output, recording.finish(getattr(output, "sequences", output).shape[1])
+        return output, recording.finish(getattr(output, "sequences", output))
 
     def parts(self) -> dict[str, Part]:
         """Whether "gate", "alignment", "sampler" and "graphs" are active, and how or why not."""

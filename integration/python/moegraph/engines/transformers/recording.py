@@ -31,9 +31,9 @@ class Recording:
         self._ids.append(torch.unflatten(ids, 0, live.shape))
         self._live.append(live)
 
-    def finish(self, length: int) -> Routing:
-        """For sequences of `length`, which may start with cached tokens."""
+    def finish(self, sequences: Tensor) -> Routing:
+        """For the call's `sequences`, which may start with cached tokens."""
         live = torch.cat(self._live, dim=1)
         # The token that was drawn last has not been through the model.
-        mask = functional.pad(live, (length - live.shape[1] - 1, 1))
-        return Routing(torch.cat(self._ids, dim=1)[live], mask)
+        mask = functional.pad(live, (sequences.shape[1] - live.shape[1] - 1, 1))
+        return Routing(torch.cat(self._ids, dim=1)[live], mask, sequences[mask].int())
