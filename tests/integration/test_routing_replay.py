@@ -1,10 +1,19 @@
 """`handle.record` and `moegraph.force_routing`."""
 
 import copy
+import gc
+import io
+import pickle
+import weakref
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
 
 import moegraph
 from moegraph import Routing
@@ -169,3 +178,289 @@ def test_a_call_that_cannot_be_recorded_is_refused(device):
     model = build_family("phimoe", transformers.PhimoeForCausalLM, device)
     with pytest.warns(match="keeps its router"), pytest.raises(ValueError, match="Router stays"):
         record(model, batch)
+
+
+class OwnCheckpoint(torch.autograd.Function):
+    """As training frameworks write theirs."""
+
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cuda")
+    def forward(ctx, function, x):
+        ctx.function = function
+        ctx.save_for_backward(x)
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.function(x).backward(gradient)
+        return None, x.grad
+
+
+REENTRANT = partial(checkpoint, use_reentrant=True)
+NOT_REENTRANT = partial(checkpoint, use_reentrant=False)
+# Of transformers' layers, of each MoE block, and of the whole model.
+CHECKPOINTS = {
+    "reentrant": (True, None, None),
+    "not reentrant": (False, None, None),
+    "blocks, reentrant": (None, REENTRANT, None),
+    "blocks, not reentrant": (None, NOT_REENTRANT, None),
+    "blocks, a framework's": (None, OwnCheckpoint.apply, None),
+    "model, reentrant": (None, None, REENTRANT),
+    "nested, reentrant": (True, REENTRANT, REENTRANT),
+    "nested, not reentrant": (False, NOT_REENTRANT, NOT_REENTRANT),
+    "nested, mixed": (True, NOT_REENTRANT, NOT_REENTRANT),
+    "nested, mixed the other way": (False, REENTRANT, REENTRANT),
+}
+
+
+class Trainer:
+    """Has two micro-batches, and routers that have moved since those were recorded."""
+
+    def __init__(self, device, of_layers=None, of_blocks=None, of_model=None):
+        torch.manual_seed(0)
+        self.model, self.of_model = build("mixtral", device), of_model
+        sequences, routing = record(self.model, prompts(device, 5, 5, 5, 5), 3)
+        self.sequences, self.routings = sequences.split(2), routing.split(2)
+        for router in routers(self.model.train()):
+            router.weight.data.normal_()
+        if of_layers is not None:
+            self.model.gradient_checkpointing_enable({"use_reentrant": of_layers})
+        for layer in self.model.model.layers if of_blocks else ():
+            layer.mlp.forward = partial(of_blocks, layer.mlp.forward)
+
+    def force(self, batch):
+        return moegraph.force_routing(self.model, self.routings[batch])
+
+    def loss(self, batch):
+        def run(embeddings):
+            return self.model(inputs_embeds=embeddings, use_cache=False).logits.logsumexp(-1).mean()
+
+        embeddings = self.model.get_input_embeddings()(self.sequences[batch])
+        return self.of_model(run, embeddings) if self.of_model else run(embeddings)
+
+    def forced_loss(self, batch):
+        with self.force(batch):
+            return self.loss(batch)
+
+    def gradients(self, schedule):
+        self.model.zero_grad()
+        schedule(self)
+        assert not any("forward" in vars(router) for router in routers(self.model))
+        return {name: weight.grad.clone() for name, weight in self.model.named_parameters()}
+
+
+def within_the_block(trainer):
+    with trainer.force(0):
+        trainer.loss(0).backward()
+
+
+def two_blocks_and_an_unforced_pass(trainer):
+    (trainer.forced_loss(0) + 2 * trainer.forced_loss(1) + 3 * trainer.loss(0)).backward()
+
+
+def within_another_block(trainer):
+    earlier = trainer.forced_loss(0) + 2 * trainer.loss(0)
+    with trainer.force(1):
+        earlier.backward()
+        trainer.loss(1).backward()
+
+
+def twice_and_then_unforced(trainer):
+    loss = trainer.forced_loss(0)
+    loss.backward(retain_graph=True)
+    loss.backward()
+    trainer.loss(0).backward()
+
+
+def under_offloading(trainer):
+    with torch.autograd.graph.save_on_cpu():
+        loss = trainer.forced_loss(0) + 2 * trainer.loss(1)
+    loss.backward()
+
+
+def the_block_within_a_checkpoint(trainer):
+    for around in (REENTRANT, NOT_REENTRANT):
+        scale = torch.ones((), device=trainer.model.device, requires_grad=True)
+        around(lambda x: x * trainer.forced_loss(0) + trainer.loss(1), scale).backward()
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+def test_checkpointing_changes_no_gradient_wherever_backward_is_called(device, kind):
+    plain, checkpointed = Trainer(device), Trainer(device, *CHECKPOINTS[kind])
+    for schedule in (
+        within_the_block,
+        two_blocks_and_an_unforced_pass,
+        within_another_block,
+        twice_and_then_unforced,
+        under_offloading,
+        the_block_within_a_checkpoint,
+    ):
+        torch.testing.assert_close(
+            checkpointed.gradients(schedule),
+            plain.gradients(schedule),
+            msg=partial("{}: {}".format, schedule.__name__),
+        )
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_pass_keeps_its_routing_for_as_long_as_its_graph_lives(device, reentrant):
+    trainer = Trainer(device, reentrant)
+    expected = trainer.gradients(within_the_block)
+
+    def fail_once_and_refill(trainer):
+        gc.disable()
+        with trainer.force(0):
+            loss, force = (
+                trainer.loss(0),
+                weakref.ref(routers(trainer.model)[0].forward.func.__self__),
+            )
+        failing = trainer.model.model.layers[-1].mlp.register_forward_pre_hook(lambda *_: 1 / 0)
+        with failing, pytest.raises(ZeroDivisionError):
+            loss.backward(retain_graph=True)
+        assert not any("forward" in vars(router) for router in routers(trainer.model))
+        for part in pytree.tree_leaves(trainer.routings[0]):
+            part.zero_()
+        trainer.model.zero_grad()
+        loss.backward()
+        del loss
+        assert force() is None
+
+    try:
+        torch.testing.assert_close(trainer.gradients(fail_once_and_refill), expected)
+    finally:
+        gc.enable()
+
+
+def test_a_checkpoint_that_cannot_be_followed_is_refused(device):
+    class WithoutContext(torch.autograd.Function):
+        @staticmethod
+        def forward(function, x):
+            return function(x)
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            pass
+
+    with pytest.raises(ValueError, match="whose forward takes no ctx"):
+        Trainer(device, of_blocks=WithoutContext.apply).forced_loss(0)
+
+
+@pytest.mark.parametrize(
+    "shard", [torch.flatten, lambda w: w[:0], lambda w: w.to("meta")], ids=["flat", "empty", "meta"]
+)
+def test_routers_that_are_not_whole_are_refused(device, shard):
+    trainer = Trainer(device)
+    router = routers(trainer.model)[1]
+    router.weight = torch.nn.Parameter(shard(router.weight.data))
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.gate are sharded or offloaded"):
+        trainer.forced_loss(0)
+
+
+def test_a_routing_is_for_the_tokens_that_it_was_recorded_for(device):
+    model = build("mixtral", device)
+    sequences, routing = record(model, prompts(device, 5, 3), 3)
+    assert torch.equal(routing.tokens.long(), sequences[routing.mask])
+    embed, edited = model.get_input_embeddings(), sequences.clone()
+    edited[1, 4] ^= 1
+    message = rf"at \[1, 4\] for token {sequences[1, 4]}, and the input has {edited[1, 4]}$"
+    for run in (
+        model,
+        model.forward,  # as peft calls it
+        model.model,
+        lambda tokens: model(input_ids=tokens[:, :-1].int()),
+        lambda tokens: model(inputs_embeds=embed(tokens)),
+    ):
+        with moegraph.force_routing(model, routing):
+            run(sequences)
+            run(sequences.where(routing.mask, 9))
+            with pytest.raises(ValueError, match=message):
+                run(edited)
+            with pytest.raises(ValueError, match="recorded for other tokens"):
+                run(sequences.flip(0))
+        with moegraph.force_routing(model, Routing(*routing)):
+            run(edited)
+    with moegraph.force_routing(model, routing):
+        model(inputs_embeds=embed(sequences) + 0.01)  # as NEFTune does
+    shorter = routing._replace(ids=routing.select([0]).ids, mask=routing.mask[:1])
+    with pytest.raises(ValueError, match="tokens is"), moegraph.force_routing(model, shorter):
+        pass
+
+
+def saved_and_loaded(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def test_the_check_goes_wherever_the_routing_does(device):
+    model = build("mixtral", device)
+    sequences, routing = record(model, prompts(device, 4, 4), 2)
+    for moved in (
+        saved_and_loaded(routing),
+        *(pickle.loads(pickle.dumps(routing, protocol)) for protocol in (0, 2, 5)),
+        copy.copy(routing),
+        copy.deepcopy(routing),
+        routing._replace(ids=routing.ids.long(), mask=routing.mask[:, :-1]),
+        routing.to("cpu"),
+        routing.to("cpu").to(device, non_blocking=True),
+        pytree.tree_map(torch.Tensor.cpu, {"batch": routing})["batch"],
+        pytree.tree_map_with_path(lambda _, part: part.clone(), routing),
+        pytree.tree_map(lambda *parts: torch.cat(parts), *routing.split(1)),
+    ):
+        ids, _ = moved
+        assert type(moved) is Routing
+        assert ids.tolist() == routing.ids.tolist()
+        with moegraph.force_routing(model, moved):
+            model(sequences[:, :-1])
+            with pytest.raises(ValueError, match="recorded for other tokens"):
+                model(sequences[:, :-1].flip(0))
+    assert {part.device.type for part in pytree.tree_leaves(routing.to("meta"))} == {"meta"}
+
+
+@pytest.mark.parametrize("checked", [True, False])
+def test_a_micro_batch_has_the_routing_of_its_rows(device, checked):
+    model = build("mixtral", device)
+    sequences, routing = record(model, prompts(device, 5, 2, 4), 2)
+    recorded = stock_choices(model, sequences, routing.mask).sort().values
+    routing = routing if checked else Routing(*routing)
+    for router in routers(model):
+        router.weight.data.normal_()
+    picks = [2, 0, 2], [-1], slice(1, None), torch.tensor([1, 0]), torch.tensor([1, 0, 1]).bool()
+    cuts = [(rows, routing.select(rows)) for rows in picks]
+    for size in (2, [1, 2]):
+        cuts += zip(torch.arange(3).split(size), routing.split(size), strict=True)
+    for rows, part in cuts:
+        assert torch.equal(part.mask, routing.mask[rows])
+        with moegraph.force_routing(model, part):
+            found = stock_choices(model, sequences[rows], part.mask).sort().values
+            with pytest.raises(ValueError, match="other tokens") if checked else nullcontext():
+                model(sequences[rows] ^ 1)
+        assert torch.equal(found[part.mask], recorded[rows][part.mask])
+    with pytest.raises(ValueError, match="rows is 1"):
+        routing.select(1)
+    with pytest.raises(IndexError):
+        routing.select([3])
+    with pytest.raises(ValueError, match="mask marks"):
+        Routing(routing.ids[1:], routing.mask).split(1)
+
+
+def test_a_routing_that_was_saved_without_tokens_is_accepted_for_any(device):
+    """`torch.save` wrote the file when `Routing` was a named tuple of two fields and no more."""
+    routing = torch.load(Path(__file__).with_name("routing_of_two_fields.pt"))
+    assert routing.tokens is None
+    model, tokens = build("mixtral", device), prompts(device, 4)["input_ids"]
+    with moegraph.force_routing(model, routing):
+        found = stock_choices(model, tokens, torch.ones_like(tokens))
+    assert found[0, :3].tolist() == [[[1, 6], [0, 2]], [[3, 4], [7, 5]], [[2, 0], [1, 3]]]
+
+
+def test_every_result_loads_with_torch_s_defaults(device):
+    kinds = [kind for kind in vars(moegraph.results).values() if hasattr(kind, "_fields")]
+    assert moegraph.Gating in kinds
+    for kind in kinds:
+        result = kind(*(torch.rand(2, device=device) for _ in kind._fields))
+        loaded = saved_and_loaded(result)
+        assert type(loaded) is kind
+        torch.testing.assert_close(loaded, result)

@@ -30,8 +30,8 @@ def force_routing(model: nn.Module, routing: Routing) -> AbstractContextManager[
     """Within this block, `model`'s forward pass gives its tokens the experts in `routing`.
 
     `routing` comes from `handle.record`. The weights are the routers' own for those experts, and
-    carry gradients. Under gradient checkpointing, `backward` belongs in the block too. A routing
-    that does not fit the model or the input raises ValueError.
+    carry gradients. `backward` may come later, under gradient checkpointing too. A routing that
+    does not fit the model, or was recorded for other tokens, raises ValueError.
     """
     from moegraph.engines.transformers.forcing import forced
 

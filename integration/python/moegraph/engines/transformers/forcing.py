@@ -1,6 +1,6 @@
 """Makes a plain forward pass take recorded experts, with weights that carry gradients."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -15,11 +15,11 @@ from moegraph import Routing
 from moegraph.engines.transformers.families import Anatomy
 from moegraph.engines.transformers.formulas import FORMULAS, Formula
 from moegraph.engines.transformers.hub_kernels import kernel_of, remove_kernel
+from moegraph.engines.transformers.recomputation import Checkpoints, current_backward, repeat_within
 from moegraph.engines.transformers.shadow import shadow_tree
 from moegraph.engines.transformers.swap import Swap
 from moegraph.engines.transformers.tap import tap
 
-_ID_TYPES = (torch.uint8, torch.int16, torch.int32, torch.int64)
 _TINY = torch.finfo(torch.float32).tiny
 _SCORES: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(1),
@@ -31,6 +31,13 @@ _SCORES: dict[str, Callable[[Tensor], Tensor]] = {
 
 def forcible_routers(operation: str, decoder: Any) -> dict[nn.Module, Formula]:
     """Each router with its formula. Raises ValueError unless all of them have one."""
+    for name, module in decoder.named_modules():
+        matrices = (each for each in module.parameters() if each.dim() > 1 and not each.is_meta)
+        if type(module).__name__ in FORMULAS and not any(map(Tensor.numel, matrices)):
+            raise ValueError(
+                f"{operation}: the weights of {name} are sharded or offloaded; accepted are whole "
+                "ones, since each router is probed first"
+            )
     shadow = shadow_tree(decoder)
     reasons = [f"{name} stays, because {why}" for name, why in Swap(shadow).kept.items()]
     routers = {}
@@ -58,14 +65,15 @@ def forced(model: nn.Module, routing: Routing) -> Iterator[None]:
             f"force_routing: model is a {type(model).__name__}; accepted is a transformers model, "
             "or a module that wraps one"
         )
-    decoder, force = Anatomy.of(inner).decoder, _Force(routing)
+    anatomy = Anatomy.of(inner)
+    force = _Force(routing, forcible_routers("force_routing", anatomy.decoder))
     with ExitStack() as undo:
-        for router, formula in forcible_routers("force_routing", decoder).items():
-            undo.callback(vars(router).update, remove_kernel(router))
-            vars(router)[formula.method] = partial(force.route, router, formula)
-            undo.callback(vars(router).pop, formula.method)
-        undo.enter_context(decoder.register_forward_pre_hook(force.check_input, with_kwargs=True))
-        undo.enter_context(decoder.register_forward_hook(force.check_layers))
+        undo.enter_context(force.applied(force.formulas))
+        # An outer module may hand the inner ones embeddings, and a wrapper may pass by the outer.
+        for module in dict.fromkeys((inner, *anatomy)):
+            check = partial(force.check_input, anatomy.decoder)
+            undo.enter_context(module.register_forward_pre_hook(check, with_kwargs=True))
+        undo.enter_context(anatomy.decoder.register_forward_hook(force.check_layers))
         yield
 
 
@@ -74,47 +82,99 @@ def _misfit(what: str) -> ValueError:
 
 
 class _Force:
-    def __init__(self, routing: Routing) -> None:
-        if not (isinstance(routing, Routing) and all(isinstance(t, Tensor) for t in routing)):
+    """One block's. The autograd graphs that may run its routers again keep it alive."""
+
+    def __init__(self, routing: Routing, formulas: dict[nn.Module, Formula]) -> None:
+        parts = routing._parts().values() if isinstance(routing, Routing) else [None]
+        if not all(isinstance(part, Tensor) for part in parts):
             raise TypeError(
                 f"force_routing: routing is a {type(routing).__name__}; accepted is a "
                 "moegraph.Routing of two tensors"
             )
+        if problem := routing._inconsistency():
+            raise _misfit(problem)
         ids, mask = routing
-        if ids.dim() != 3 or ids.dtype not in _ID_TYPES or 0 in ids.shape[1:]:
-            raise _misfit(f"ids is {_kind(ids)}; accepted are integers [tokens, layers, k]")
-        if mask.dim() != 2 or mask.dtype != torch.bool or not mask.numel():
-            raise _misfit(f"mask is {_kind(mask)}; accepted is torch.bool [batch, length]")
-        if (marked := int(mask.sum())) != len(ids):
-            raise _misfit(f"mask marks {marked} tokens, and ids has {len(ids)}")
         if (ids < 0).any() or (ids.sort().values.diff() == 0).any():
             raise _misfit("ids gives some token a negative expert, or the same one twice")
+        self.formulas = formulas
         self._highest = ids.amax(dim=(0, 2)).tolist() if len(ids) else [0] * ids.shape[1]
         self._shortest = int(mask.nonzero()[:, 1].max()) + 1 if len(ids) else 0
-        self._mask = mask.to(ids.device)
+        # Copies, since the caller may refill its tensors before `backward`.
+        self._mask = mask.to(ids.device, copy=True)
         self._ids = ids.new_zeros(*mask.shape, *ids.shape[1:])
         self._ids[self._mask] = ids
+        self._tokens = None if routing.tokens is None else routing.tokens.long().clone()
         # Numbered as they first run. Gradient checkpointing runs them again, in another order.
         self._layers: dict[nn.Module, int] = {}
+        self._backward = current_backward()
+        self._outside = Checkpoints()
 
-    def check_input(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+    @contextmanager
+    def applied(self, routers: Iterable[nn.Module]) -> Iterator[None]:
+        """Forces these routers, over whatever another block has done to them."""
+        with ExitStack() as undo:
+            for router in routers:
+                method, attributes = self.formulas[router].method, vars(router)
+                own = getattr(router, method)
+                undo.callback(attributes.update, remove_kernel(router))
+                if method in attributes:
+                    undo.callback(attributes.update, {method: own})
+                attributes[method] = partial(self._route, router, own, current_backward())
+                undo.callback(attributes.pop, method)
+            yield
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def check_input(
+        self, decoder: Any, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        if current_backward() != self._backward:
+            return
         batch, longest = self._mask.shape
-        for shape in (list(each.shape[:2]) for each in given if each is not None):
-            if shape[0] != batch or not self._shortest <= shape[-1] <= longest:
+        for given in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")):
+            if not isinstance(given, Tensor):
+                continue
+            shape = list(given.shape[:2])
+            if len(shape) < 2 or shape[0] != batch or not self._shortest <= shape[1] <= longest:
                 raise _misfit(f"the input has {shape} tokens, and mask is {[batch, longest]}")
+            if self._tokens is not None:
+                self._check_tokens(given.detach(), self._tokens.to(given.device), decoder)
+
+    def _check_tokens(self, given: Tensor, recorded: Tensor, decoder: Any) -> None:
+        mask = self._mask[:, : given.shape[1]].to(given.device)
+        found = given[mask]
+        if found.dim() > 1:
+            found = _tokens_of(found, recorded, decoder.get_input_embeddings().weight.detach())
+        if len(others := (found != recorded).nonzero()):
+            at = int(others[0])
+            raise _misfit(
+                f"it was recorded for other tokens: at {mask.nonzero()[at].tolist()} for token "
+                f"{int(recorded[at])}, and the input has {int(found[at])}"
+            )
 
     def check_layers(self, *_: Any) -> None:
-        if len(self._layers) < len(self._highest):
+        if current_backward() == self._backward and len(self._layers) < len(self._highest):
             raise _misfit(f"it has {len(self._highest)} layers, and the model {len(self._layers)}")
 
-    def route(self, router: nn.Module, formula: Formula, *args: Any, **kwargs: Any) -> Any:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _route(
+        self,
+        router: nn.Module,
+        own: Callable[..., Any],
+        backward: int,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        # A forced pass brings its routing along to `backward`, so this repeats an unforced one.
+        if current_backward() != backward:
+            return own(*args, **kwargs)
         layer = self._layers.setdefault(router, len(self._layers))
         if layer >= len(self._highest):
             raise _misfit(f"it has {len(self._highest)} layers, and the model more")
+        repeat_within(self.applied, router, self._outside)
         tap.overrule = partial(self._pick, layer)
         try:
-            return formula.function(router, *args, *kwargs.values())
+            return self.formulas[router].function(router, *args, *kwargs.values())
         finally:
             tap.overrule = None
 
@@ -144,5 +204,16 @@ class _Force:
         return (weights * options.get("scale", 1.0)).to(logits.dtype), ids
 
 
-def _kind(tensor: Tensor) -> str:
-    return f"{tensor.dtype} {list(tensor.shape)}"
+def _tokens_of(embeddings: Tensor, recorded: Tensor, table: Tensor) -> Tensor:
+    """`recorded`, but for the first embedding that differs, if that is exactly another token's.
+
+    Any other may be the recorded token's with noise, or a learnt one.
+    """
+    if table.is_meta or table.shape[1:] != embeddings.shape[1:] or (recorded >= len(table)).any():
+        return recorded
+    table, found = table.to(embeddings.device), recorded.clone()
+    for at in (embeddings != table[recorded].to(embeddings)).any(1).nonzero()[:1, 0]:
+        alike = (table[:, 0].to(embeddings) == embeddings[at, 0]).nonzero()[:, 0]
+        for token in alike[(table[alike].to(embeddings) == embeddings[at]).all(1)][:1]:
+            found[at] = token
+    return found
