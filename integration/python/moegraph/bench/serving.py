@@ -1,6 +1,5 @@
 """transformers' server with continuous batching, over HTTP: with the flag on, and off."""
 
-import importlib.util
 import json
 import statistics
 import tempfile
@@ -115,10 +114,13 @@ def trial(
 
 
 def _build(setup: Setup, settings: str, clients: int) -> Trial:
-    if importlib.util.find_spec("uvicorn") is None:
-        raise Missing("the server needs moegraph[serving]")
     from moegraph import demo
+    from moegraph.engines.transformers.serving import hooks
 
+    try:
+        hooks.verify()
+    except hooks.Unservable as error:
+        raise Missing(error) from None
     model = demo.load(None, None, str(setup.dtype).removeprefix("torch."), setup.device.type).model
     cleanup = ExitStack()
     folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
