@@ -3,13 +3,17 @@
 moegraph_find_python_package(torch torch_directory)
 file(STRINGS ${torch_directory}/version.py torch_cuda REGEX "^cuda[: ]")
 # It takes the place of torch's CUDA runtime, whose ABI changes with each major version.
-if(NOT torch_cuda MATCHES "'${CUDAToolkit_VERSION_MAJOR}\\.")
+if(NOT CUDAToolkit_VERSION_MAJOR EQUAL 13 OR NOT torch_cuda MATCHES "'13\\.")
+  string(REGEX REPLACE ".*= *'?([^']*)'?" "\\1" torch_cuda "${torch_cuda}")
+  set(obstacle "No stand-in for a GPU: it needs nvcc and torch both for CUDA 13, \
+not ${CUDAToolkit_VERSION} and ${torch_cuda}")
+  message(STATUS ${obstacle})
   add_custom_target(moegraph_standin
-    COMMAND ${CMAKE_COMMAND} -E echo
-      "The stand-in needs a torch built for CUDA ${CUDAToolkit_VERSION_MAJOR}, as nvcc is"
-    COMMAND ${CMAKE_COMMAND} -E false)
+    COMMAND ${CMAKE_COMMAND} -E echo ${obstacle} COMMAND ${CMAKE_COMMAND} -E false VERBATIM)
+  set(MOEGRAPH_STANDIN OFF CACHE INTERNAL "For the Makefile")
   return()
 endif()
+set(MOEGRAPH_STANDIN ON CACHE INTERNAL "For the Makefile")
 
 # Preloaded ahead of CUDA's runtime and cuBLAS. It also answers to the driver's name, libcuda.so.1.
 add_library(moegraph_standin_cuda SHARED EXCLUDE_FROM_ALL

@@ -3,6 +3,7 @@
 #include <cuda.h>
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
@@ -33,8 +34,8 @@ std::vector<int> numbers(const char* variable, const char* otherwise) {
   const std::string text = setting(variable, otherwise);
   std::istringstream words(text);
   std::vector<int> read;
-  for (int number = 0; words >> number && number > 0;) read.push_back(number);
-  if (read.empty() || !words.eof()) {
+  for (int number = 0; words >> number;) read.push_back(number);
+  if (read.empty() || !words.eof() || std::ranges::min(read) <= 0) {
     std::fprintf(stderr, "%s is \"%s\"; expected a value like %s\n", variable, text.c_str(),
                  otherwise);
     std::_Exit(2);

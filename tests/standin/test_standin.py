@@ -128,9 +128,10 @@ def test_an_index_out_of_range_is_reported_by_the_next_wait():
         torch.cuda.synchronize()
 
 
-def test_a_bad_setting_is_named(monkeypatch):
-    monkeypatch.setenv("STANDIN_GPUS", "sm_90")
-    assert 'STANDIN_GPUS is "sm_90"; expected a value like 90' in alone("").stderr
+@pytest.mark.parametrize("value", ["sm_90", "90 0"])
+def test_a_bad_setting_is_named(monkeypatch, value):
+    monkeypatch.setenv("STANDIN_GPUS", value)
+    assert f'STANDIN_GPUS is "{value}"; expected a value like 90' in alone("").stderr
 
 
 def test_a_second_device_has_its_own_architecture_and_memory(monkeypatch):
