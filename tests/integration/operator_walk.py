@@ -33,7 +33,7 @@ NOT_JUDGED = re.compile(
     r"|matrix_power|qr|solve(_ex)?|tensor(inv|solve))"
 )
 NOT_JUDGED_IN_COMPLEX = {"dot", "vdot", "inner"}
-LIBRARY_ERROR = re.compile("standin|CUBLAS|CUSOLVER|CUFFT|cusparse|cudaErrorNotSupported")
+LIBRARY_ERROR = re.compile("CUBLAS|CUSOLVER|CUFFT|cusparse|cudaErrorNotSupported")
 # The CPU's `quantile` tests its argument on the host, and a CPU graph's memory cannot grow.
 CPU_IS_STRICTER = {"quantile", "nanquantile", "resize_", "resize_as_"}
 UNWRITTEN = re.compile("empty|resize")  # their results hold no values to compare
