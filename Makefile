@@ -26,8 +26,11 @@ demo: module
 	$(BIN)/moegraph demo $(ARGS)
 
 HAS_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
-USES_STANDIN = $(if $(or $(HAS_GPU),$(filter cpu,$(PRESET))),,$(shell command -v nvcc))
+# CMake has found out whether it can be built. CI must fail rather than go without it.
+HAS_STANDIN = $(or $(filter ci,$(PRESET)),$(shell grep -s '^MOEGRAPH_STANDIN:.*=ON' $(BUILD)/CMakeCache.txt))
+USES_STANDIN = $(if $(HAS_GPU),,$(HAS_STANDIN))
 STANDIN := PRESET=$(PRESET) JOBS=$(JOBS) MOEGRAPH_REQUIRE_GPU=1 tests/standin/run
+STANDIN_NEEDS := They need a GPU, or for its stand-in a build in which nvcc and torch are both for CUDA 13.
 OLDEST := PYTHONPATH=$(CURDIR)/build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
 SERVER_TESTS := $(wildcard tests/integration/test_serve*.py) tests/integration/test_checkpoints.py
 ENABLE_TESTS := $(wildcard tests/integration/test_transformers_*.py) \
@@ -46,6 +49,7 @@ test: module build/oldest/installed
 	$(call pytest)
 	$(if $(USES_STANDIN),STANDIN_GPUS='90 80' $(STANDIN) pytest -k cuda)
 	$(call pytest,$(OLDEST),$(SERVER_TESTS))
+	$(if $(HAS_GPU)$(HAS_STANDIN),,@echo 'The cuda tests were skipped. $(STANDIN_NEEDS)')
 
 test-oldest: module build/oldest/installed
 	$(call pytest,$(OLDEST),$(ENABLE_TESTS) $(SERVER_TESTS))
@@ -143,4 +147,5 @@ gpu-bundle: $(BUNDLE_VENV)/installed
 
 gpu-rehearsal: gpu-bundle
 	STANDIN_BUILD=build/bundle $(STANDIN) gpu-bundle/run.sh --rehearse
-	STANDIN_BUILD=build/bundle $(STANDIN) gpu-bundle/run.sh --rehearse --bench --quick --sweep
+	STANDIN_BUILD=build/bundle $(STANDIN) gpu-bundle/run.sh --rehearse --bench --strict
+	STANDIN_BUILD=build/bundle $(STANDIN) gpu-bundle/run.sh --rehearse --bench --sweep

@@ -4,7 +4,7 @@
 #
 #   run.sh [--rehearse] [--logs FOLDER] [--peers | --bench [OPTION...]]
 #
-# --rehearse runs the same stages without a GPU, on the CPU path, and leaves compute-sanitizer out.
+# --rehearse is for a run under tests/standin/run, which stands in for the GPU.
 # --peers only compiles the benchmark's peers, which keep what they built for later runs.
 # --bench only runs `moegraph bench` with those options, beside those peers.
 set -uo pipefail
@@ -22,21 +22,36 @@ while (($#)); do
   esac
 done
 
+if [[ $rehearsal != $([[ -v STANDIN_BUILT ]] && echo true || echo false) ]]; then
+  echo "$0: --rehearse and tests/standin/run go together; see \`make gpu-rehearsal\`" >&2
+  exit 2
+fi
+
 cd "$(dirname "$0")" || exit
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 logs=${logs:-$(mktemp -d -t moegraph-logs.XXXX)}
 mkdir -p "$logs" || exit
 
-export PYTHONPATH=$scratch/site PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
+site=$scratch/site
+export PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1 MOEGRAPH_REQUIRE_GPU=1
 export MOEGRAPH_TESTS_DIR=$PWD/tests MOEGRAPH_COMMIT
 MOEGRAPH_COMMIT=$(<revision)
 if $rehearsal; then
-  export MOEGRAPH_REQUIRE_GPU=0 CUDA_VISIBLE_DEVICES=
-  patience=4 gtest_filter='*' pytest_filter='not cuda'
+  export PYTHONPATH=$site:${PYTHONPATH%%:*} # the stand-in's folder comes first
+  patience=4
+  # The test program and the wheel's module link CUDA's static runtime, which no preload replaces.
+  on_cpu=(env -u LD_PRELOAD PYTHONPATH="$site" MOEGRAPH_REQUIRE_GPU=0 CUDA_VISIBLE_DEVICES=)
+  gtest=("${on_cpu[@]}" ./moegraph_tests --gtest_filter='*/cpu*')
+  moegraph=(python3 rehearse.py)
+  # The others bring kernels of their own, which the stand-in cannot run.
+  peers=(--peers PyTorch transformers breakable 'flag off' 'no graph' moegraph)
 else
-  export MOEGRAPH_REQUIRE_GPU=1
-  patience=1 gtest_filter='*/cuda*' pytest_filter='not cpu'
+  export PYTHONPATH=$site
+  patience=1
+  gtest=(./moegraph_tests --gtest_filter='*/cuda*')
+  moegraph=("$site/bin/moegraph")
+  peers=()
 fi
 
 # stage NAME SECONDS COMMAND...
@@ -58,45 +73,60 @@ stage() {
     "$(grep . "$logs/$name.log" | tail -n 1)" >"$scratch/$name.summary"
 }
 
+# Such a stage goes on beside the next.
+start_stage() {
+  stages+=("$1")
+  stage "$@" &
+}
+
+run_stage() {
+  start_stage "$@"
+  wait $!
+}
+
 install_wheel() {
-  python3 -m pip install --quiet --no-index --no-deps --target "$PYTHONPATH" ./*.whl || return
+  python3 -m pip install --quiet --no-index --no-deps --target "$1" ./*.whl || return
   python3 - <<'PYTHON'
-import os, platform, sys
+import platform, sys
 import torch, transformers, moegraph
 
 gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
 print(f"{gpu}, Python {platform.python_version()}, torch {torch.__version__},",
       f"transformers {transformers.__version__}")
-sys.exit(os.environ["MOEGRAPH_REQUIRE_GPU"] == "1" and not torch.cuda.is_available())
+sys.exit(not torch.cuda.is_available())
 PYTHON
 }
 export -f install_wheel
 
-moegraph=$scratch/site/bin/moegraph
-bench=("$moegraph" bench --out "$logs")
+bench=("${moegraph[@]}" bench "${peers[@]}" --out "$logs")
 [[ -f logits.pt ]] && bench+=(--model logits.pt)
 
-# The limits add up to 515 s, or 539 s if each ends in a kill: the sanitizers run side by side.
+# The benchmark runs alone, and all the rest beside the Python tests. With `install`, the limits
+# add up to 540 s, or 552 s if each ends in a kill.
 run_tests() {
-  stages+=(gtest pytest demo bench)
-  stage gtest 70 ./moegraph_tests --gtest_filter="$gtest_filter"
+  run_stage bench 60 "${bench[@]}" --quick --out "$scratch/bench"
+
+  local pytest=(python3 -m pytest -q -p no:cacheprovider --tb=short)
   # One module that cannot be imported would stop pytest before its first test.
-  local ignored=(--ignore tests/integration/test_manual.py)
+  pytest+=(--ignore tests/integration/test_manual.py)
   if ! python3 -c 'import fastapi, openai, uvicorn' 2>/dev/null; then
     echo "Leaving out the server's tests, which need fastapi, openai and uvicorn"
-    ignored+=(--ignore-glob '*/test_serve*' --ignore tests/integration/test_checkpoints.py)
+    pytest+=(--ignore-glob '*/test_serve*' --ignore tests/integration/test_checkpoints.py)
   fi
-  stage pytest 150 python3 -m pytest -q -p no:cacheprovider --tb=short "${ignored[@]}" \
-    -k "$pytest_filter"
-  stage demo 45 "$moegraph" demo
-  stage bench 60 "${bench[@]}" --quick --out "$scratch/bench"
-  $rehearsal && return
-  for tool in memcheck racecheck initcheck synccheck; do
-    stages+=("$tool")
-    # Some tests make a CUDA call fail on purpose, and check_cuda sees every other failure.
-    stage "$tool" 150 compute-sanitizer --tool "$tool" --error-exitcode 1 --print-limit 20 \
-      --report-api-errors no ./moegraph_tests --gtest_filter="$gtest_filter" &
-  done
+  start_stage pytest 440 "${pytest[@]}" -k cuda
+
+  run_stage gtest 70 "${gtest[@]}"
+  run_stage demo 45 "${moegraph[@]}" demo
+  start_stage pytest-any 315 "${pytest[@]}" -k 'not cuda and not cpu'
+  if $rehearsal; then
+    run_stage doctor 45 "${on_cpu[@]}" "$site/bin/moegraph" doctor
+  else
+    for tool in memcheck racecheck initcheck synccheck; do
+      # Some tests make a CUDA call fail on purpose, and check_cuda sees every other failure.
+      start_stage "$tool" 315 compute-sanitizer --tool "$tool" --error-exitcode 1 \
+        --print-limit 20 --report-api-errors no "${gtest[@]}"
+    done
+  fi
   wait
 }
 
@@ -109,12 +139,12 @@ unpack_peers() {
 
 # compile_peer NAME CASES: a peer compiles when it is first called, so the benchmark calls it.
 compile_peer() {
-  stages+=("$1")
-  stage "$1" 530 "${bench[@]}" --out "$scratch/$1" --peers "$1" --only "$2" --rounds 3 --strict &
+  start_stage "$1" 530 "${bench[@]}" --out "$scratch/$1" --peers "$1" --only "$2" --rounds 3 \
+    --strict
 }
 
-stages=(install)
-stage install 40 bash -c install_wheel
+stages=()
+run_stage install 40 bash -c 'install_wheel "$0"' "$site"
 # Its one line is in the summary.
 grep -qE '^\S+ +passed' "$scratch/install.summary" && rm "$logs/install.log"
 case $mode in
@@ -128,13 +158,12 @@ case $mode in
     ;;
   bench)
     unpack_peers
-    stages+=(bench)
-    stage bench 530 "${bench[@]}" "$@"
+    run_stage bench 530 "${bench[@]}" "$@"
     ;;
 esac
 
 echo "== Summary of $MOEGRAPH_COMMIT, $SECONDS s, logs in $logs"
-$rehearsal && echo "A rehearsal: nothing ran on a GPU, and compute-sanitizer did not run."
+$rehearsal && echo "A rehearsal on a software stand-in: nothing ran on a GPU, and no figure is real."
 status=0
 for name in "${stages[@]}"; do
   cat "$scratch/$name.summary"

@@ -1,0 +1,58 @@
+"""The `moegraph` command as `run.sh --rehearse` runs it, on the stand-in for a GPU.
+
+Emulated kernels are slow, so the benchmark keeps a small case or two of each kind. The clock is a
+counter, so that no figure can pass for a measurement, and the sweep moves no threshold.
+"""
+
+import itertools
+import sys
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import transformers
+
+from moegraph import cli, demo
+from moegraph.bench import command, generation, machine, routing, sampling, sweep, timing
+
+QWEN3_CONFIG = transformers.Qwen3MoeConfig
+
+
+def replace(module, **values):
+    """Unlike an assignment, it fails for a name that the module no longer has."""
+    patch.multiple(module, **values).start()
+
+
+def small_qwen3(**sizes):
+    small = {"vocab_size": 512, "hidden_size": 64, "moe_intermediate_size": 16}
+    return QWEN3_CONFIG(**sizes | small | {"num_hidden_layers": 1, "num_attention_heads": 4})
+
+
+def count_instead_of_timing():
+    clock = partial(next, itertools.count())
+    replace(command, Stopwatch=partial(timing.Stopwatch, clock=clock))
+    replace(demo, time=SimpleNamespace(perf_counter=clock))
+    # Its servers are processes of their own, with real clocks.
+    replace(command, SUITES=[suite for suite in command.SUITES if suite != "serving"])
+
+
+def shrink():
+    # One router has a bias and groups. These sizes have targets, so `--quick` keeps them.
+    routers = {name: router for name, router in routing.ROUTERS.items() if "256/8" in name}
+    replace(routing, ROUTERS=routers, ROWS=(16,))
+    replace(sampling, VOCABULARIES=(151936,), BATCHES=(1,))
+    # Enough rows for some candidates to change the plan.
+    replace(sweep, ROWS=(128,), BATCHES=(1,), _HIDDEN_SIZE=64)
+    for suite in routing, sampling, sweep:
+        replace(suite, rotation=lambda *_: 2)
+    replace(timing, CALLS_PER_GRAPH=2)
+    replace(machine, measure_floor=partial(machine.measure_floor, size=1024))
+    replace(generation, trial=partial(generation.trial, new_tokens=4))
+    if sys.argv[1] == "bench":
+        replace(transformers, Qwen3MoeConfig=small_qwen3)
+
+
+if __name__ == "__main__":
+    count_instead_of_timing()
+    shrink()
+    sys.exit(cli.main())
