@@ -39,7 +39,8 @@ add_library(moegraph_standin_native MODULE EXCLUDE_FROM_ALL
   $<TARGET_OBJECTS:moegraph_native> $<TARGET_OBJECTS:moegraph_emulated_kernels>)
 target_link_libraries(moegraph_standin_native PRIVATE
   moegraph_standin_cuda ${host_objects} ${libraries})
+# Its libraries are loaded before it, and CMake warns of an rpath that holds torch's libgomp.
 set_target_properties(moegraph_standin_native PROPERTIES
-  OUTPUT_NAME _native PREFIX "" LINKER_LANGUAGE CXX)
+  OUTPUT_NAME _native PREFIX "" LINKER_LANGUAGE CXX SKIP_BUILD_RPATH ON)
 
 add_custom_target(moegraph_standin DEPENDS moegraph_standin_operators moegraph_standin_native)
