@@ -16,6 +16,12 @@ from moegraph.engines.transformers import checkpoints
 from serving_reference import SERVER_FITS, needs_the_server
 from tiny_models import VOCABULARY, build, word_tokenizer
 
+each_command = pytest.mark.parametrize(
+    "command",
+    [("demo", "--model"), pytest.param(("serve",), marks=needs_the_server)],
+    ids=["demo", "serve"],
+)
+
 
 @pytest.fixture(autouse=True)
 def hub_cache(tmp_path, monkeypatch):
@@ -67,11 +73,15 @@ def refusal(capsys, *arguments):
     return line
 
 
-def test_a_folder_and_a_hub_name_give_the_same_model(folder, hub_cache):
+def publish(folder, hub_cache):
     repository, commit = hub_cache / "models--someone--tiny-moe", "0" * 40
     shutil.copytree(folder, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)
+
+
+def test_a_folder_and_a_hub_name_give_the_same_model(folder, hub_cache):
+    publish(folder, hub_cache)
     local, _ = checkpoints.load(str(folder), torch.float32)
     named, tokenizer = checkpoints.load("someone/tiny-moe", torch.float32)
     torch.testing.assert_close(named.state_dict(), local.state_dict(), rtol=0, atol=0)
@@ -94,11 +104,7 @@ def test_a_folder_and_a_hub_name_give_the_same_model(folder, hub_cache):
         (overwrite("tokenizer.json", "{"), "the tokenizer of"),
     ],
 )
-@pytest.mark.parametrize(
-    "command",
-    [("demo", "--model"), pytest.param(("serve",), marks=needs_the_server)],
-    ids=["demo", "serve"],
-)
+@each_command
 def test_a_bad_checkpoint_gets_one_line(folder, capsys, command, damage, message):
     damage(folder)
     line = refusal(capsys, *command, folder)
@@ -145,3 +151,91 @@ def test_the_benchmark_takes_logits_from_a_dense_model_too(folder):
             model_logits(str(folder / name))
     make_dense(folder)
     assert model_logits(str(folder)).shape[1] == VOCABULARY
+
+
+SETTINGS = '{"eos_token_id": 7}'
+MISWRITTEN = [
+    (SETTINGS.encode("utf-8-sig"), "Unexpected UTF-8 BOM"),
+    (SETTINGS.encode("utf-16"), "can't decode"),
+    ('{"note": "modèle"}'.encode("cp1252"), "can't decode"),
+    (b"", "line 1"),
+    (b"// the end\n" + SETTINGS.encode(), "comments or trailing commas"),
+    (b'{\n"eos_token_id": 7,}', "line 2"),
+    (b"[7]", "is not a JSON object"),
+    (b"null", "is not a JSON object"),
+]
+
+
+@each_command
+@pytest.mark.parametrize(
+    "name",
+    [
+        "generation_config.json",
+        "config.json",
+        "model.safetensors.index.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    ],
+)
+def test_a_miswritten_file_is_named(folder, capsys, command, name):
+    for content, message in MISWRITTEN:
+        (folder / name).write_bytes(content)
+        line = refusal(capsys, *command, folder)
+        assert f"the {name} of" in line
+        assert message in line
+
+
+@each_command
+@pytest.mark.parametrize("name", ["chat_template.jinja", "additional_chat_templates/tools.jinja"])
+def test_a_byte_order_mark_gets_into_no_prompt(folder, capsys, command, name):
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).write_text("{{ messages[0].content }}", "utf-8-sig")
+    assert "has a byte-order mark" in refusal(capsys, *command, folder)
+
+
+@each_command
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ('"eos_token_id": "7"', 'gives eos_token_id as "7"'),
+        ('"eos_token_id": [7, "</s>"]', "accepted are token ids"),
+        ('"eos_token_id": NaN', "accepted are token ids"),
+        ('"do_sample": "false"', "accepted are true and false"),
+        ('"repetition_penalty": "1.1"', "accepted are finite numbers"),
+        ('"min_p": NaN', "accepted are finite numbers"),
+        ('"max_new_tokens": -1', "max_new_tokens"),
+    ],
+)
+def test_a_generation_setting_of_another_kind_is_named(folder, capsys, command, setting, message):
+    (folder / "generation_config.json").write_text(f"{{{setting}}}")
+    line = refusal(capsys, *command, folder)
+    assert "the generation_config.json of" in line
+    assert message in line
+
+
+def test_a_generation_config_is_never_dropped(folder, hub_cache, capsys):
+    file = folder / "generation_config.json"
+    file.write_text(SETTINGS, "utf-8-sig")
+    publish(folder, hub_cache)
+    assert file.name in refusal(capsys, "demo", "--model", "someone/tiny-moe")
+    with pytest.raises(Missing, match=file.name):
+        model_logits(str(folder))
+    file.unlink()
+    file.symlink_to(folder / "a blob that was not copied")
+    assert file.name in refusal(capsys, "demo", "--model", folder)
+
+
+def test_well_written_files_are_read_and_others_left_alone(folder):
+    settings = {"eos_token_id": [7, 9], "top_k": None, "early_stopping": "never", "note": "模型"}
+    text = json.dumps(settings, indent=2, ensure_ascii=False)
+    (folder / "generation_config.json").write_text(text, "utf-8", newline="\r\n")
+    (folder / "results.json").write_text("[1, 2,]")
+    (folder / "._config.json").write_bytes(b"\0\5\26\7")
+    assert checkpoints.load(str(folder), torch.float32)[0].generation_config.eos_token_id == [7, 9]
+    (folder / "generation_config.json").unlink()
+    checkpoints.load(str(folder), torch.float32)
+
+
+def test_a_tokenizer_that_fails_at_its_first_use_is_named(folder, capsys):
+    (folder / "tokenizer_config.json").write_text('{"model_max_length": "2048"}')
+    assert "the tokenizer of" in refusal(capsys, "demo", "--model", folder)

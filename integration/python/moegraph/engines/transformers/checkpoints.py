@@ -1,5 +1,8 @@
 """Opens what a user names as a model, a folder or a hub name, or says in a sentence why not."""
 
+import json
+import math
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +17,17 @@ from moegraph.engines.transformers.swap import is_mixture
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_GENERATION = "generation_config.json"
+# transformers drops the first in silence if it cannot parse it, and does not name the others.
+_JSON_FILES = (
+    _GENERATION,
+    "config.json",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+_PLAIN_JSON = "UTF-8 JSON without a byte-order mark, comments or trailing commas"
+_NUMBERS_WITHOUT_DEFAULT = dict.fromkeys(("max_new_tokens", "min_new_tokens", "min_p", "top_h"), 0)
 
 
 class CheckpointError(ValueError):
@@ -50,9 +64,7 @@ def examine(
     folder = _folder_of(name)
     place = name if folder is None else str(folder)
     options["trust_remote_code"] = trust_remote_code
-    if folder is None:
-        with explained(f"{name!r} is not a folder, and the hub gave no such model"):
-            cached_file(name, "config.json", revision=options.get("revision"))
+    _check_files(name, folder or _fetch_configs(name, options.get("revision")))
     with explained(f"the config.json of {name!r} is not usable"):
         config = transformers.AutoConfig.from_pretrained(place, **options)
         skeleton = _skeleton(config, trust_remote_code)
@@ -98,6 +110,56 @@ def _folder_of(name: str) -> Path | None:
     return path
 
 
+def _fetch_configs(name: str, revision: str | None) -> Path:
+    """Returns their folder in the hub's cache."""
+    with explained(f"{name!r} is not a folder, and the hub gave no such model"):
+        config = cached_file(name, "config.json", revision=revision)
+    with explained(f"the {_GENERATION} of {name!r} cannot be fetched"):
+        cached_file(
+            name, _GENERATION, revision=revision, _raise_exceptions_for_missing_entries=False
+        )
+    return Path(str(config)).parent
+
+
+def _check_files(name: str, folder: Path) -> None:
+    for file in _JSON_FILES:
+        if not os.path.lexists(folder / file):  # A link to nothing is a fault.
+            continue
+        owner = "the tokenizer of " if file.startswith("tokenizer") else ""
+        unusable = f"the {file} of {owner}{name!r} is not usable"
+        with explained(f"{unusable} as {_PLAIN_JSON}"):
+            content = json.loads((folder / file).read_text(encoding="utf-8"))
+        with explained(unusable):
+            if not isinstance(content, dict):
+                raise TypeError("it is not a JSON object")
+            if file == _GENERATION:
+                _check_settings(content)
+
+
+def _check_settings(settings: dict[str, Any]) -> None:
+    """transformers checks no types here: "false" is true, and an end token "2" is never met."""
+    kind: Any = transformers.GenerationConfig
+    defaults = kind._get_default_generation_params() | _NUMBERS_WITHOUT_DEFAULT
+    for key, value in settings.items():
+        default = defaults.get(key)
+        if key.endswith(("_token_id", "suppress_tokens")):
+            ids = value if isinstance(value, list) else [value]
+            fits, accepted = all(_is_number(each) and each % 1 == 0 for each in ids), "token ids"
+        elif isinstance(default, bool) and (key, value) != ("early_stopping", "never"):
+            fits, accepted = value in (True, False), "true and false"
+        elif type(default) in (int, float):
+            fits, accepted = _is_number(value), "finite numbers"
+        else:
+            continue
+        if not (fits or value is None):
+            raise ValueError(f"it gives {key} as {json.dumps(value)[:40]}; accepted are {accepted}")
+    kind.from_dict(settings)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < math.inf
+
+
 def _skeleton(config: Any, trust_remote_code: bool) -> Any:
     """The model's modules, without memory."""
     with torch.device("meta"):
@@ -117,6 +179,10 @@ def _tokenizer(name: str, place: str, options: dict[str, Any]) -> Any:
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
             place, clean_up_tokenization_spaces=False, **options
         )
+        tokenizer.encode("")  # Some of its settings are first read here.
+    # The mark would go into every prompt.
+    if "\ufeff" in json.dumps(tokenizer.chat_template, ensure_ascii=False):
+        raise CheckpointError(f"the chat template of {name!r} has a byte-order mark; remove it")
     # Without a vocabulary, transformers makes some tokenizers of their special tokens alone.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise CheckpointError(absent)
