@@ -10,22 +10,13 @@ from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
-import transformers
-
 from moegraph import cli, demo
 from moegraph.bench import command, generation, machine, routing, sampling, sweep, timing
-
-QWEN3_CONFIG = transformers.Qwen3MoeConfig
 
 
 def replace(module, **values):
     """Unlike an assignment, it fails for a name that the module no longer has."""
     patch.multiple(module, **values).start()
-
-
-def small_qwen3(**sizes):
-    small = {"vocab_size": 512, "hidden_size": 64, "moe_intermediate_size": 16}
-    return QWEN3_CONFIG(**sizes | small | {"num_hidden_layers": 1, "num_attention_heads": 4})
 
 
 def count_instead_of_timing():
@@ -48,8 +39,8 @@ def shrink():
     replace(timing, CALLS_PER_GRAPH=2)
     replace(machine, measure_floor=partial(machine.measure_floor, size=1024))
     replace(generation, trial=partial(generation.trial, new_tokens=4))
-    if sys.argv[1] == "bench":
-        replace(transformers, Qwen3MoeConfig=small_qwen3)
+    small = {"vocab_size": 512, "hidden_size": 64, "moe_intermediate_size": 16}
+    replace(generation, _QWEN3=generation._QWEN3 | small | {"num_hidden_layers": 2})
 
 
 if __name__ == "__main__":

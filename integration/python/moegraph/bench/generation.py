@@ -14,6 +14,16 @@ from moegraph.bench.cases import OURS, Case, Missing, Run, Setup, Side, Target, 
 
 EAGER, COMPILED = "flag off", "static cache + torch.compile"
 _PROMPT_TOKENS, _NEW_TOKENS = 12, 64
+_QWEN3: dict[str, Any] = {
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
 
 
 def _demo_model(setup: Setup) -> Any:
@@ -28,17 +38,7 @@ def _qwen3_layers(setup: Setup) -> Any:
         raise Missing("its 5.6 billion weights are measured on a GPU only")
     import transformers
 
-    config = transformers.Qwen3MoeConfig(
-        vocab_size=151936,
-        hidden_size=2048,
-        moe_intermediate_size=768,
-        num_hidden_layers=8,
-        num_attention_heads=32,
-        num_key_value_heads=4,
-        num_experts=128,
-        num_experts_per_tok=8,
-        norm_topk_prob=True,
-    )
+    config = transformers.Qwen3MoeConfig(**_QWEN3, norm_topk_prob=True)
     config.head_dim = 128
     with setup.device:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=setup.dtype).eval()  # type: ignore[no-untyped-call]
