@@ -124,6 +124,18 @@ def test_no_weight_is_made_up(folder, capsys, damage, message):
     assert message in refusal(capsys, "demo", "--model", folder)
 
 
+@needs_the_server
+def test_the_server_makes_up_no_weight(folder, capsys):
+    drop_a_tensor(folder)
+    assert "lack model.norm.weight" in refusal(capsys, "serve", folder)
+
+
+@needs_the_server
+def test_the_generation_config_beside_a_gguf_file_is_checked(folder, capsys):
+    (folder / "generation_config.json").write_text(SETTINGS, "utf-8-sig")
+    assert "the generation_config.json of" in refusal(capsys, "serve", f"{folder}:model.gguf")
+
+
 @pytest.mark.skipif(SERVER_FITS, reason="the server fits this transformers")
 def test_the_server_names_the_release_that_it_needs(folder, capsys):
     line = refusal(capsys, "serve", folder)

@@ -46,12 +46,16 @@ def load(name: str, dtype: torch.dtype, accept_dense: bool = False) -> tuple[Any
             output_loading_info=True,
         )
     model, report = loaded
-    # transformers fills both kinds with random numbers.
+    check_weights(name, report)
+    return model, tokenizer
+
+
+def check_weights(name: str, report: dict[str, Any]) -> None:
+    """Refuses those that transformers made up. `report` is from `output_loading_info`."""
     if missing := sorted(report["missing_keys"]):
         raise CheckpointError(f"the weights of {name!r} lack {_some(missing)}")
     if misfits := sorted(key for key, *_ in report["mismatched_keys"]):
         raise CheckpointError(f"the config.json of {name!r} does not fit {_some(misfits)}")
-    return model, tokenizer
 
 
 def examine(
@@ -64,7 +68,10 @@ def examine(
     folder = _folder_of(name)
     place = name if folder is None else str(folder)
     options["trust_remote_code"] = trust_remote_code
-    _check_files(name, folder or _fetch_configs(name, options.get("revision")))
+    if folder is None:
+        with explained(f"{name!r} is not a folder, and the hub gave no such model"):
+            cached_file(name, "config.json", revision=options.get("revision"))
+    check_files(name, options.get("revision"))
     with explained(f"the config.json of {name!r} is not usable"):
         config = transformers.AutoConfig.from_pretrained(place, **options)
         skeleton = _skeleton(config, trust_remote_code)
@@ -110,18 +117,17 @@ def _folder_of(name: str) -> Path | None:
     return path
 
 
-def _fetch_configs(name: str, revision: str | None) -> Path:
-    """Returns their folder in the hub's cache."""
-    with explained(f"{name!r} is not a folder, and the hub gave no such model"):
-        config = cached_file(name, "config.json", revision=revision)
-    with explained(f"the {_GENERATION} of {name!r} cannot be fetched"):
-        cached_file(
-            name, _GENERATION, revision=revision, _raise_exceptions_for_missing_entries=False
-        )
-    return Path(str(config)).parent
-
-
-def _check_files(name: str, folder: Path) -> None:
+def check_files(name: str, revision: str | None = None) -> None:
+    """Names a JSON file of the checkpoint that transformers would not read as it was meant."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        with explained(f"the {_GENERATION} of {name!r} cannot be fetched"):
+            fetched = cached_file(
+                name, _GENERATION, revision=revision, _raise_exceptions_for_missing_entries=False
+            )
+        if fetched is None:
+            return
+        folder = Path(fetched).parent
     for file in _JSON_FILES:
         if not os.path.lexists(folder / file):  # A link to nothing is a fault.
             continue

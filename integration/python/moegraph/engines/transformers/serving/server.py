@@ -6,11 +6,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from transformers import PreTrainedModel
 from transformers.cli.serving import server
 from transformers.cli.serving.model_manager import ModelManager
 from transformers.cli.serving.utils import BaseHandler
 
-from moegraph.engines.transformers.checkpoints import examine, explained
+from moegraph.engines.transformers.checkpoints import (
+    check_files,
+    check_weights,
+    examine,
+    explained,
+)
 from moegraph.engines.transformers.serving import settings
 from moegraph.engines.transformers.serving.engine import Engine
 from moegraph.engines.transformers.serving.hooks import ENGINE, SUPPORTED, Unservable
@@ -35,9 +41,11 @@ def hooked() -> Iterator[None]:
         if models.loaded_models:  # Every request comes this way.
             return load(models, versioned, *args, **kwargs)
         name, _, revision = versioned.partition("@")
-        if kwargs.get("gguf_file") is None:  # Such a file holds its own config and tokenizer.
+        if kwargs.get("gguf_file") is None:
             examine(name, trust_remote_code=models.trust_remote_code, revision=revision)
-        with explained(f"{name!r} cannot be loaded", quiet=False):
+        else:  # Such a file holds its own config and tokenizer.
+            check_files(name, revision)
+        with _whole_weights(name), explained(f"{name!r} cannot be loaded", quiet=False):
             return load(models, versioned, *args, **kwargs)
 
     def build_with_moegraph(models: Any, *args: Any, generation_state: Any, **kwargs: Any) -> Any:
@@ -60,6 +68,26 @@ def hooked() -> Iterator[None]:
         ModelManager.load_model_and_processor = load_or_explain  # type: ignore[attr-defined]
         cleanup.callback(setattr, ModelManager, "load_model_and_processor", load)
         yield
+
+
+@contextmanager
+def _whole_weights(name: str) -> Iterator[None]:
+    """Checks the models that are loaded within, for which the server asks no report."""
+    base: Any = PreTrainedModel
+    own, reports = vars(base)["from_pretrained"], []
+
+    def reporting(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+        model, report = own.__func__(kind, *args, **kwargs | {"output_loading_info": True})
+        reports.append(report)
+        return (model, report) if kwargs.get("output_loading_info") else model
+
+    base.from_pretrained = classmethod(reporting)
+    try:
+        yield
+    finally:
+        base.from_pretrained = own
+    for report in reports:
+        check_weights(name, report)
 
 
 def _install_manager(models: Any, state: Any, cleanup: ExitStack) -> Batched | OneAtATime:
