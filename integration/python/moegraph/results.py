@@ -115,22 +115,29 @@ class _RoutingFields(NamedTuple):
     """bool [batch, length]: the tokens that `ids` describes."""
 
 
+class _Name(str):
+    __slots__ = ()
+
+
 class Routing(_RoutingFields):
     """The experts that a batch's tokens were given, as `handle.record` returns them.
 
     It unpacks as `ids, mask`. `tokens` rides along, for `force_routing` to check its input.
     """
 
-    tokens: Tensor | None
+    tokens: Tensor | None = None
     """Integers [tokens]: the token id of each row of `ids`. None accepts any."""
 
-    # With `_make`, torch's pytrees would rebuild this from its two fields, whatever is registered.
-    _make = None  # type: ignore[assignment]
+    # With plain strings, torch's pytrees would rebuild this from two fields, though registered.
+    _fields = _Name("ids"), _Name("mask")
 
     def __new__(cls, ids: Tensor, mask: Tensor, tokens: Tensor | None = None) -> "Routing":
         routing = super().__new__(cls, ids, mask)
         routing.tokens = tokens
         return routing
+
+    def _asdict(self) -> dict[str, Any]:
+        return {"ids": self.ids, "mask": self.mask}
 
     def _replace(self, **changes: Any) -> "Routing":
         return Routing(**self._parts() | changes)
