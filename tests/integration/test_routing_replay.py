@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from torch._dynamo import compiled_autograd
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
@@ -305,6 +306,31 @@ def test_checkpointing_changes_no_gradient_wherever_backward_is_called(device, k
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
+def test_compiled_autograd_repeats_a_pass_with_its_routing(device, reentrant):
+    def compiled(trainer):
+        loss = trainer.forced_loss(0)
+        with compiled_autograd._enable(lambda graph: graph):
+            loss.backward()
+
+    expected = Trainer(device).gradients(within_the_block)
+    torch.testing.assert_close(Trainer(device, reentrant).gradients(compiled), expected)
+
+
+def test_a_backward_hook_in_the_block_repeats_a_call_with_its_routing(device):
+    trainer, repeats = Trainer(device), []
+    block = trainer.model.model.layers[0].mlp
+    x = trainer.model.get_input_embeddings()(trainer.sequences[0])
+    unforced = block(x)
+    with trainer.force(0):
+        forced = block(x)
+        for output in (forced, unforced):
+            output.register_hook(lambda _: repeats.append(block(x)))
+        (forced + unforced).sum().backward()
+    assert not torch.allclose(forced, unforced)
+    torch.testing.assert_close(repeats, [forced, unforced])
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
 def test_a_pass_keeps_its_routing_for_as_long_as_its_graph_lives(device, reentrant):
     trainer = Trainer(device, reentrant)
     expected = trainer.gradients(within_the_block)
@@ -454,6 +480,34 @@ def test_a_routing_that_was_saved_without_tokens_is_accepted_for_any(device):
     with moegraph.force_routing(model, routing):
         found = stock_choices(model, tokens, torch.ones_like(tokens))
     assert found[0, :3].tolist() == [[[1, 6], [0, 2]], [[3, 4], [7, 5]], [[2, 0], [1, 3]]]
+
+
+def test_a_routing_has_the_methods_of_a_named_tuple():
+    ids, mask = torch.zeros(1, 1, 1).byte(), torch.ones(1, 1).bool()
+    assert Routing._fields == ("ids", "mask")
+    assert Routing._make([ids, mask]).split(1)[0].tokens is None
+    fields = Routing(ids, mask, torch.ones(1).int())._asdict()
+    assert [type(name) for name in fields] == [str, str]
+    assert Routing(**fields).ids is ids
+
+
+def test_every_result_that_a_release_saved_loads_whole():
+    """The file has each kind by its name, with field i holding [i, i + 1], and every `Status`."""
+    saved = torch.load(Path(__file__).with_name("results_of_a_release.pt"))
+    assert all(a is b for a, b in zip(saved.pop("Status"), moegraph.Status, strict=True))
+    fields = {
+        "Gating": "ids weights status",
+        "Alignment": "sorted_ids block_experts total counts offsets slots invalid",
+        "Samples": "tokens status",
+        "ScoredSamples": "tokens status logprobs",
+        "History": "seen counts",
+        "Tally": "rows picks invalid",
+        "Routing": "ids mask",
+    }
+    for kind, names in fields.items():
+        assert type(saved[kind]) is getattr(moegraph, kind)
+        for at, (name, unpacked) in enumerate(zip(names.split(), saved[kind], strict=True)):
+            assert getattr(saved[kind], name).tolist() == unpacked.tolist() == [at, at + 1]
 
 
 def test_every_result_loads_with_torch_s_defaults(device):

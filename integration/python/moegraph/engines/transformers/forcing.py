@@ -15,7 +15,12 @@ from moegraph import Routing
 from moegraph.engines.transformers.families import Anatomy
 from moegraph.engines.transformers.formulas import FORMULAS, Formula
 from moegraph.engines.transformers.hub_kernels import kernel_of, remove_kernel
-from moegraph.engines.transformers.recomputation import Checkpoints, current_backward, repeat_within
+from moegraph.engines.transformers.recomputation import (
+    Checkpoints,
+    Moment,
+    current_backward,
+    repeat_within,
+)
 from moegraph.engines.transformers.shadow import shadow_tree
 from moegraph.engines.transformers.swap import Swap
 from moegraph.engines.transformers.tap import tap
@@ -108,6 +113,7 @@ class _Force:
         self._layers: dict[nn.Module, int] = {}
         self._backward = current_backward()
         self._outside = Checkpoints()
+        self._is_suspended = False
 
     @contextmanager
     def applied(self, routers: Iterable[nn.Module]) -> Iterator[None]:
@@ -119,9 +125,17 @@ class _Force:
                 undo.callback(attributes.update, remove_kernel(router))
                 if method in attributes:
                     undo.callback(attributes.update, {method: own})
-                attributes[method] = partial(self._route, router, own, current_backward())
+                attributes[method] = partial(self._route, router, own, Moment())
                 undo.callback(attributes.pop, method)
             yield
+
+    @contextmanager
+    def _suspended(self, _: Iterable[nn.Module]) -> Iterator[None]:
+        before, self._is_suspended = self._is_suspended, True
+        try:
+            yield
+        finally:
+            self._is_suspended = before
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def check_input(
@@ -160,13 +174,16 @@ class _Force:
         self,
         router: nn.Module,
         own: Callable[..., Any],
-        backward: int,
+        start: Moment,
         /,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        # A forced pass brings its routing along to `backward`, so this repeats an unforced one.
-        if current_backward() != backward:
+        if current_backward() != start.backward and (
+            self._is_suspended or not start.made_the_running_node()
+        ):
+            # This repeats an earlier pass. So will the checkpoints in it, though they are new.
+            repeat_within(self._suspended, router, self._outside)
             return own(*args, **kwargs)
         layer = self._layers.setdefault(router, len(self._layers))
         if layer >= len(self._highest):

@@ -6,10 +6,8 @@ belong to one pass's graph, so the context goes with that pass and leaves nothin
 """
 
 import inspect
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -27,6 +25,19 @@ _APPLY = Function.apply.__code__
 def current_backward() -> int:
     """Tells one `backward` from another, and from none."""
     return torch._C._current_graph_task_id()
+
+
+class Moment:
+    """Now, as autograd counts."""
+
+    def __init__(self) -> None:
+        self.backward = current_backward()
+        self._next_node = _autograd._get_sequence_nr()
+
+    def made_the_running_node(self) -> bool:
+        """Whether `backward` is at a node that was made since."""
+        node = torch._C._current_autograd_node()
+        return bool(node is not None and node._sequence_nr() >= self._next_node)
 
 
 class Checkpoints:
@@ -53,9 +64,10 @@ def repeat_within(context: Context, module: nn.Module, outside: Checkpoints) -> 
                 f"{node.co_firstlineno}, whose forward takes no ctx, so its backward cannot be "
                 "forced; accepted is one that does, or torch.utils.checkpoint"
             )
-        # Autograd looks `apply` up on the node. A bound method there would never be freed.
-        backward = vars(node).get("apply") or partial(_apply, weakref.ref(node))
-        vars(node)["apply"] = _Repeat.of(backward, context, module)
+        # Autograd, compiled or not, finds the backward through this attribute of the node.
+        function = vars(node).setdefault("_forward_cls", _OneNodesFunction(type(node)))
+        method = "backward" if function.vjp is Function.vjp else "vjp"
+        setattr(function, method, _Repeat.of(getattr(function, method), context, module))
     # Backward goes last to first, so what is saved from here on is what sets off the repeat.
     _give_hooks(
         [
@@ -77,14 +89,20 @@ class _Repeat:
         function._modules.add(module)
         return function
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any) -> Any:
         with self._context(self._modules):
             return self._function(*args)
 
 
-def _apply(reference: Callable[[], Any], *gradients: Any) -> Any:
-    node = reference()
-    return type(node).apply(node, *gradients)
+class _OneNodesFunction:
+    """Stands for a node's `Function`, and takes methods that other nodes must not get."""
+
+    def __init__(self, node_class: Any) -> None:
+        self._function = node_class._forward_cls
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._function, name)
 
 
 def _running_functions() -> Iterator[BackwardCFunction | CodeType]:
