@@ -8,7 +8,7 @@ from transformers.models.mixtral import modeling_mixtral
 
 import moegraph
 from moegraph.engines.transformers import preallocated
-from tiny_models import build, graph_calls, greedy, prompts
+from tiny_models import as_if_released, build, graph_calls, greedy, prompts
 
 pytestmark = pytest.mark.filterwarnings("error:moegraph cannot serve")
 
@@ -84,6 +84,7 @@ def test_a_call_that_raises_gives_the_caller_s_cache_back(device, monkeypatch):
         return logits
 
     monkeypatch.setattr(NoRepeatNGramLogitsProcessor, "__call__", fail_late)
+    as_if_released(monkeypatch, __name__)  # so that it raises within a step on a slab
     model, batch = build("qwen3", device), prompts(device, 4)
     cache = model(batch["input_ids"][:, :2]).past_key_values
     moegraph.enable(model)

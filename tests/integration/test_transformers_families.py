@@ -12,7 +12,7 @@ import moegraph
 from family_walk import documented_rows, walk
 from moegraph.engines.transformers.swap import Swap
 from tiny_families import build_family, build_untrained, moe_families
-from tiny_models import build, greedy, prompts
+from tiny_models import as_if_released, build, greedy, prompts
 
 
 @pytest.mark.parametrize("family", moe_families())
@@ -44,6 +44,7 @@ def test_a_router_that_fails_its_probe_stays(device, monkeypatch):
         return logits, weights / 2, ids
 
     monkeypatch.setattr(router, "forward", halved)
+    as_if_released(monkeypatch, __name__)  # A user's code is not probed.
     with pytest.warns(match="keeps its router MixtralTopKRouter.*64 of 64 probe rows") as caught:
         parts = assert_stock_tokens_by_replay(model, prompts(device, 5, 3)).parts()
     assert caught[0].filename == __file__
@@ -121,6 +122,7 @@ def test_zeros_do_not_hide_a_wrong_formula(device, monkeypatch, family, fault):
         return forward(router, *args)
 
     monkeypatch.setattr(kind, "forward", other)
+    as_if_released(monkeypatch, __name__)
     assert "differs from its formula" in Swap(model).kept[kind.__name__]
 
 

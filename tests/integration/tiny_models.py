@@ -4,6 +4,8 @@ import tokenizers
 import torch
 import transformers
 
+from moegraph.engines.transformers import provenance
+
 VOCABULARY = 96
 PAD = 0
 
@@ -99,6 +101,11 @@ def stock_choices(model, tokens, mask):
 def graph_calls(handle):
     stats = handle.stats()
     return {name: stats[name] for name in ("captures", "replays", "eager_runs")}
+
+
+def as_if_released(monkeypatch, home):
+    """Has the functions of the Python module `home` pass for a later release of transformers."""
+    monkeypatch.setattr(provenance, "_LIBRARIES", {*provenance._LIBRARIES, home})
 
 
 def word_tokenizer():

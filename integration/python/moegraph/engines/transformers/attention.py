@@ -1,5 +1,6 @@
 """Plain attention: projections in the graph, then a break or the preallocated cache."""
 
+import sys
 from typing import Any
 
 import torch
@@ -7,15 +8,18 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, eager_mask, sdpa_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import moegraph
 from moegraph.engines.transformers.context import Context
 from moegraph.engines.transformers.families import defined_beside
 from moegraph.engines.transformers.preallocated import Slot
+from moegraph.engines.transformers.provenance import Code
 
 # An attention module whose config names this implementation calls its `attend`.
 IMPLEMENTATION = "moegraph_attend"
+_EAGER = "eager_attention_forward"
 
 # These hand what the cache returns straight to the attention function...
 _DIRECT = """Afmoe AriaText Beam Cohere2Moe Dbrx DeepseekOcr2Text Dots1 Ernie4_5_Moe
@@ -33,6 +37,23 @@ def is_plain(module: object) -> bool:
     return type(module).__name__ in _PLAIN
 
 
+def _function_of(module: Any) -> Any:
+    implementation = module.config._attn_implementation
+    return ALL_ATTENTION_FUNCTIONS.get_interface(implementation, defined_beside(module, _EAGER))
+
+
+def attention_code(module: Any) -> Code:
+    """A plain module's attention function, and the function that writes out its masks."""
+    code, implementation = Code(), module.config._attn_implementation
+    code.lookups[sys.modules[type(module).__module__], _EAGER] = None
+    code.follow(_function_of(module), "attention function")
+    mask = ALL_MASK_ATTENTION_FUNCTIONS.get(implementation)
+    if mask not in (sdpa_mask, eager_mask):
+        code.replaced.append("mask function")
+    code.follow(mask, "mask function")
+    return code
+
+
 class Attention:
     """Takes over the cache update and the attention function of `shadow`, a copy of `module`."""
 
@@ -42,13 +63,13 @@ class Attention:
         self.slot: Slot | None = None  # set while a step on the preallocated cache is traced
         self._module = module
         self._context = context
-        implementation = module.config._attn_implementation
-        eager = defined_beside(module, "eager_attention_forward")
-        self._function = ALL_ATTENTION_FUNCTIONS.get_interface(implementation, eager)
-        # A user's function may have taken either name. It expects a call in each step, and the
-        # tokens in order.
-        self._is_eager = self._function is eager and eager.__module__ == type(module).__module__
-        self._is_sdpa = self._function is sdpa_attention_forward
+        self._function = _function_of(module)
+        # A user's function may have taken either name, or that of the mask. It expects a call in
+        # each step, and the tokens in order.
+        is_stock = not attention_code(module).replaced
+        self._is_eager = is_stock and module.config._attn_implementation == "eager"
+        self._is_eager &= self._function is defined_beside(module, _EAGER)
+        self._is_sdpa = is_stock and self._function is sdpa_attention_forward
         self._is_latent = hasattr(module, "expand_kv")
         self._in_break = moegraph.eager(self._attend_with_cache)
         shadow.attend = self._attend

@@ -57,6 +57,7 @@ class Context:
         self._decoder = decoder
         self._family = family
         self._dtype = decoder.dtype
+        self.shape = torch.Size()  # [batch, length] of the step's tokens
         config = decoder.config
         self.kinds = dict(_KINDS)
         if family.slides and config.sliding_window is not None:
@@ -74,9 +75,10 @@ class Context:
     def needs_recurrent_mask(self) -> None:
         self._needed.add("recurrent")
 
-    def begin(self, tokens: Tensor, position_ids: Tensor, padding: Tensor, cache: Cache) -> None:
+    def begin(
+        self, tokens: Tensor, position_ids: Tensor, padding: Tensor | None, cache: Cache
+    ) -> None:
         """`position_ids` are [batch, length], after an axis of their own in multimodal models."""
-        self.shape = tokens.shape
         self.cache: Any = cache
         self.position_ids = position_ids if position_ids.dim() == 2 else position_ids[0]
         arguments = {

@@ -110,7 +110,7 @@ def run_experts(
     alignment = vars(ids).pop("alignment", None)
     if alignment is None or len(alignment.counts) != count:
         alignment = moegraph.align(ids, count, block_size=1, num_valid=moegraph.live_rows())
-    product = choose_product(matrices, ids.numel())
+    product = vars(owner).get("product") or choose_product(matrices, ids.numel())  # A probe's.
     run = _multiply_in_break if product is looped_product else _multiply
     return run(matrices_of, owner, product, x.flatten(0, -2), alignment, weights.float()).view_as(x)
 

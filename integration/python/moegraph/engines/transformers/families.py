@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
+from moegraph.engines.transformers.provenance import is_own
 from moegraph.engines.transformers.swap import is_mixture
 
 
@@ -80,6 +81,10 @@ class Anatomy(NamedTuple):
         trunk = head._modules.get("model", head._modules.get("transformer", head))
         return cls(head, trunk, trunk._modules.get("language_model", trunk))
 
+    @property
+    def layers(self) -> Any:
+        return self.decoder._modules.get("layers", self.decoder._modules.get("blocks", ()))
+
 
 def package_of(module: object) -> str:
     return type(module).__module__.removeprefix("transformers.models.").partition(".")[0]
@@ -93,14 +98,16 @@ def family_of(model: Any) -> Family | None:
     """None for a MoE model whose steps graphs cannot run. Anything else raises TypeError."""
     kind = type(model)
     # A subclass or remote code may compute anything.
-    is_own = kind.__module__.startswith("transformers.models.")
-    if not (is_own and hasattr(kind, "generate") and is_mixture(model)):
+    is_stock = kind.__module__.startswith("transformers.models.")
+    if not (is_stock and hasattr(kind, "generate") and is_mixture(model)):
         raise TypeError(
             f"enable: model is a {kind.__module__}.{kind.__name__}; accepted is one of "
             "transformers' own generating models with mixture-of-experts layers, such as "
             "MixtralForCausalLM or Qwen3MoeForCausalLM"
         )
     head, _, decoder = Anatomy.of(model)
-    if kind.generate is not GenerationMixin.generate or "lm_head" not in head._modules:
+    # A patch of `generate` can be undone, so it is an obstacle and no trait of the family.
+    has_own_loop = kind.generate is not GenerationMixin.generate and is_own(kind.generate)
+    if has_own_loop or "lm_head" not in head._modules:
         return None
     return FAMILIES.get(package_of(decoder))

@@ -4,21 +4,33 @@ They are state-space and linear attention layers, short convolutions and sparse 
 """
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 import moegraph
+from moegraph.engines.transformers.attention import is_plain
 from moegraph.engines.transformers.context import CACHE_NAMES, Context
 
+# They take the cache only to pass it on.
+_CONTAINERS = ("ModuleList", "DbrxNormAttentionNorm")
 
-def takes_cache(module: nn.Module) -> bool:
-    return not CACHE_NAMES.isdisjoint(inspect.signature(module.forward).parameters)
+
+def token_mixing(layer: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """A decoder layer's plain attention modules and mixers, by their paths within it."""
+    for name, child in layer._modules.items():
+        if child is None:
+            continue
+        if type(child).__name__ in _CONTAINERS:
+            yield from token_mixing(child, f"{prefix}{name}.")
+        elif is_plain(child) or CACHE_NAMES & inspect.signature(child.forward).parameters.keys():
+            yield prefix + name, child
 
 
 class Mixer(nn.Module):
-    """Gives a module its batch back, with the cache and the masks of the moment."""
+    """Gives the model's own module its batch back, with the cache and the masks of the moment."""
 
     def __init__(self, module: nn.Module, context: Context) -> None:
         super().__init__()

@@ -10,13 +10,11 @@ from moegraph.engines.transformers.attention import IMPLEMENTATION, Attention, i
 from moegraph.engines.transformers.context import Context
 from moegraph.engines.transformers.families import Anatomy, Family, defined_beside
 from moegraph.engines.transformers.hub_kernels import keep_capturable
-from moegraph.engines.transformers.mixers import Mixer, takes_cache
+from moegraph.engines.transformers.in_break import InBreak
+from moegraph.engines.transformers.mixers import Mixer, token_mixing
 from moegraph.engines.transformers.preallocated import Slab
 from moegraph.engines.transformers.shadow import shadow_tree, shallow_copy
 from moegraph.engines.transformers.swap import Swap
-
-# They take the cache only to pass it on.
-_CONTAINERS = ("ModuleList", "DbrxNormAttentionNorm")
 
 
 class _TrunkOutput:
@@ -36,17 +34,19 @@ class Network:
     """Shares the model's weights, and leaves the model itself untouched."""
 
     def __init__(self, model: Any, family: Family) -> None:
-        original = Anatomy.of(model).decoder
-        self._head, self._trunk, decoder = Anatomy.of(shadow_tree(model))
+        anatomy, shadows = Anatomy.of(model), Anatomy.of(shadow_tree(model))
+        original = anatomy.decoder
+        self._head, self._trunk, decoder = shadows
         self._config = original.config
         self._family = family
         self.context = Context(original, family)
         self.attentions: list[Attention] = []
         self.mixers = 0
-        name = "layers" if "layers" in decoder._modules else "blocks"
-        for layer, shadow in zip(original._modules[name], decoder._modules[name], strict=True):
+        for layer, shadow in zip(anatomy.layers, shadows.layers, strict=True):
             self._rearrange(layer, shadow)
         self.swap = Swap(decoder)
+        for path in self.swap.for_breaks:
+            decoder.set_submodule(path, InBreak(original.get_submodule(path), self._sequences))
         self._kernel_remarks = keep_capturable(self._head, on_gpu=model.device.type == "cuda")
         _reconfigure(self._head)
         _fix_frequencies(decoder)
@@ -80,7 +80,8 @@ class Network:
         if most == max(buckets):
             return self._kernel_remarks
         when = f"past {most} rows" if most else "in every step"
-        return [f"the experts break {when}", *self._kernel_remarks]
+        what = "routers or experts" if self.swap.for_breaks else "experts"
+        return [f"the {what} break {when}", *self._kernel_remarks]
 
     def _most_unbroken_rows(self, buckets: Sequence[int]) -> int:
         return max((rows for rows in buckets if not self.swap.experts_break(rows)), default=0)
@@ -90,17 +91,24 @@ class Network:
         return defined_beside(self._trunk, self._family.cache_class)()
 
     def windows(self) -> list[int | None] | None:
-        """How many tokens each layer's mask shows, None for all; or None if they are not known."""
+        """How many tokens the mask shows of each layer of the cache, None for all.
+
+        None if that is not known, or if the attention modules do not have one such layer each.
+        """
         sizes = {"causal": None, "sliding": getattr(self._config, "sliding_window", None)}
         if not self.can_capture_attention or any(a.kind not in sizes for a in self.attentions):
             return None
-        return [sizes[str(each.kind)] for each in self.attentions]
+        in_order = sorted(self.attentions, key=lambda each: each.layer)
+        if [each.layer for each in in_order] != list(range(len(in_order))):
+            return None
+        return [sizes[str(each.kind)] for each in in_order]
 
     def hidden(self, tokens: Tensor, position_ids: Tensor, slab: Slab | None = None) -> Tensor:
         """The last hidden states of `tokens` [rows], at `position_ids` [rows] or [rows, axes]."""
-        slots = slab.advance() if slab else ()
-        for attention, slot in zip(self.attentions, slots, strict=False):
-            attention.slot = slot
+        if slab:
+            slots = slab.advance()
+            for attention in self.attentions:
+                attention.slot = slots[attention.layer]
         try:
             output = self._trunk(
                 input_ids=tokens[None],
@@ -119,14 +127,15 @@ class Network:
         output = self._head(inputs_embeds=hidden[None], position_ids=hidden[None, :, 0])
         return output.logits[0]  # type: ignore[no-any-return]
 
-    def _rearrange(self, module: nn.Module, shadow: Any) -> None:
-        for name, child in module.named_children():
-            if type(child).__name__ in _CONTAINERS:
-                self._rearrange(child, shadow._modules[name])
-            elif is_plain(child):
-                self.attentions.append(Attention(child, shadow._modules[name], self.context))
-            elif takes_cache(child):
-                shadow._modules[name] = Mixer(shadow._modules[name], self.context)
+    def _sequences(self, rows: Tensor) -> Tensor:
+        return self.context.sequences(rows)
+
+    def _rearrange(self, layer: nn.Module, shadow: Any) -> None:
+        for path, module in token_mixing(layer):
+            if is_plain(module):
+                self.attentions.append(Attention(module, shadow.get_submodule(path), self.context))
+            else:
+                shadow.set_submodule(path, Mixer(module, self.context))
                 self.mixers += 1
 
 

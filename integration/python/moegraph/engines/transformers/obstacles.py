@@ -7,11 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache, StaticCache
 
+from moegraph.engines.transformers.attention import is_plain
 from moegraph.engines.transformers.context import CACHE
-from moegraph.engines.transformers.hub_kernels import kernel_of, with_functions
-from moegraph.engines.transformers.swap import DTYPES
+from moegraph.engines.transformers.edits import edit_of
+from moegraph.engines.transformers.families import Anatomy, package_of
+from moegraph.engines.transformers.hub_kernels import FUNCTIONS
+from moegraph.engines.transformers.mixers import token_mixing
+from moegraph.engines.transformers.provenance import ModelCode, is_own, is_unpatched
+from moegraph.engines.transformers.swap import DTYPES, can_run_in_break
 
 _STOCK_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus")
 _STOCK_SETTINGS = (
@@ -46,7 +54,11 @@ _SERVED_ARGUMENTS = {
     "past_key_values",
     CACHE,
 }
-_KNOWN_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
+# Those of torch's modules that treat each token on its own.
+_ROW_WISE = ("activation", "container", "dropout", "linear", "module", "normalization", "sparse")
+_ACROSS_TOKENS = (nn.GroupNorm, nn.LocalResponseNorm, nn.MultiheadAttention, nn.PReLU, nn.RReLU)
+_ACROSS_TOKENS += (nn.Softmax, nn.Softmin, nn.LogSoftmax, nn.Softmax2d)
+_RANDOM = re.compile(r"dropout$|pdrop$|jitter")
 _MEDIA = re.compile(r"pixel_|image_|video_|audio_|input_features|feature_|mm_token_type|_patches")
 
 
@@ -86,13 +98,35 @@ def call_obstacles(model: Any, arguments: dict[str, Any]) -> Iterator[str]:
             yield f"{name} on {value.device} for a model on {model.device}"
     if torch.is_autocast_enabled("cuda" if model.device.type == "cuda" else "cpu"):
         yield "autocast"
+    yield from global_obstacles()
+
+
+def global_obstacles() -> Iterator[str]:
+    hooks = nn.modules.module
+    for hook in (*hooks._global_forward_pre_hooks.values(), *hooks._global_forward_hooks.values()):
+        # A capture on another thread has one of its own for the moment.
+        if not getattr(hook, "__module__", "").startswith("moegraph."):
+            yield "a global forward hook"
+    # Such a mode expects to see each operator, and a replay shows it none.
+    for mode in (*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()):
+        if not is_own(type(mode)):
+            yield f"the torch mode {type(mode).__name__}"
+
+
+def cache_obstacle(cache: Any) -> str | None:
+    """Of the cache that `generate` has prepared. A break gives it only part of its arguments."""
+    layers = {(type(layer), *vars(layer)): layer for layer in cache.layers}  # one of each kind
+    for each in (cache, *layers.values()):
+        if not is_unpatched(each):
+            return f"a cache with replaced code in {type(each).__name__}"
+    return None
 
 
 def _is_the_model_s(kind: type) -> bool:
     return kind.__module__.startswith("transformers.models.")
 
 
-def model_obstacles(model: Any) -> Iterator[str]:
+def model_obstacles(model: Any, code: ModelCode, has_mixers: bool) -> Iterator[str]:
     """The traits of a model that a replay would get wrong. Only the first module is named."""
     tensors = list(chain(model.parameters(), model.buffers()))
     devices = sorted({str(tensor.device) for tensor in tensors})
@@ -103,47 +137,75 @@ def model_obstacles(model: Any) -> Iterator[str]:
     for kind in {type(tensor) for tensor in tensors} - {nn.Parameter, Tensor}:
         yield f"weights of type {kind.__name__}"
 
-    yield from _config_obstacles(model.config.get_text_config(decoder=True), model.training)
-
-    hooks = nn.modules.module
-    for hook in chain(
-        hooks._global_forward_pre_hooks.values(), hooks._global_forward_hooks.values()
-    ):
-        # A capture on another thread has one of its own for the moment.
-        if not getattr(hook, "__module__", "").startswith("moegraph."):
-            yield "a global forward hook"
+    yield from _config_obstacles(model.config.get_text_config(decoder=True))
+    anatomy = Anatomy.of(model)
+    in_graphs, mixers = _in_graphs(model, has_mixers)
+    packages = {package_of(module) for module in (model, *anatomy)}
     for name, module in model.named_modules():
-        if obstacle := _module_obstacle(module):
+        obstacle = edit_of(module) or _in_training(module)
+        if not obstacle and module in mixers and not is_own(type(module).forward):
+            obstacle = "a replaced forward"
+        if not obstacle and module in in_graphs:
+            obstacle = _graph_obstacle(module, code, packages)
+        if obstacle:
             yield f"{obstacle} at {name or 'the top of the model'}"
             break
 
 
-def _config_obstacles(config: Any, training: bool) -> Iterator[str]:
-    rope = getattr(config, "rope_parameters", None) or {}
-    for each in (rope, *rope.values()):  # Some models have one for each type of layer.
-        rope_type = each.get("rope_type", "") if isinstance(each, dict) else ""
-        # These two recompute their frequencies on the host as the sequence grows.
-        if "dynamic" in rope_type or rope_type == "longrope":
-            yield f"rope_type={rope_type!r}"
+def _in_graphs(model: Any, has_mixers: bool) -> tuple[set[nn.Module], set[nn.Module]]:
+    """The modules whose code graphs replay or skip; and the mixers, whose code runs as it is."""
+    anatomy = Anatomy.of(model)
+    mixing = (module for layer in anatomy.layers for _, module in token_mixing(layer))
+    mixers = {module for module in mixing if has_mixers and not is_plain(module)}
+    modules = {model, *anatomy, *anatomy.decoder.modules()}
+    modules.update(anatomy.head._modules.get("lm_head", anatomy.decoder).modules())
+    return modules.difference(*(mixer.modules() for mixer in mixers)), mixers
+
+
+def _graph_obstacle(module: nn.Module, code: ModelCode, packages: set[str]) -> str | None:
+    if not can_run_in_break(module):
+        names = [name for name in code.replaced(module) if name != "generate"]  # That is ours.
+        if names:
+            return f"a replaced {names[0]}"
+    if not _is_row_wise(module, packages):
+        return f"a module of type {type(module).__name__}"
+    for name in code[module].names & vars(module).keys() - {"_modules", FUNCTIONS}:
+        if any(isinstance(leaf, nn.Module) for leaf in tree_leaves(vars(module)[name])):
+            return f"an unregistered module in {name}"  # It would get no shadow.
+    types = vars(module).get("rope_type", "")  # Some have one for each type of layer.
+    for rope_type in types.values() if isinstance(types, dict) else [types]:
+        # These recompute their frequencies or scale on the host as the sequence grows.
+        is_scaled = type(module).__name__ == "PhimoeRotaryEmbedding" and rope_type != "default"
+        if "dynamic" in rope_type or rope_type == "longrope" or is_scaled:
+            return f"rope_type={rope_type!r}"
+    return None
+
+
+def _is_row_wise(module: nn.Module, packages: set[str]) -> bool:
+    """Whether it is known to treat each token on its own. `packages` are the model's own."""
+    home = type(module).__module__
+    if home.startswith("transformers.models."):
+        return package_of(module) in packages
+    if home.startswith("torch.nn.modules."):
+        return home.rpartition(".")[2] in _ROW_WISE and type(module) not in _ACROSS_TOKENS
+    return True  # one of transformers' activations
+
+
+def _in_training(module: nn.Module) -> str | None:
+    """Randomness that the shadows, which are in evaluation mode, would leave out."""
+    if module.training:
+        for name, value in vars(module).items():
+            is_rate = name == "p" or _RANDOM.search(name)
+            if is_rate and isinstance(value, int | float) and value:
+                return f"{'dropout' if name == 'p' else name} in training mode"
+        if type(module).__name__ == "PhimoeTopKRouter":
+            return "sparsemixer in training mode"
+    return None
+
+
+def _config_obstacles(config: Any) -> Iterator[str]:
     settings = vars(config)
     if not settings.get("is_causal", True):
         yield "is_causal=False"
     if settings.get("use_bidirectional_attention") in (True, "all"):
         yield "use_bidirectional_attention"
-    if training:
-        for name, value in settings.items():
-            if value and re.search(r"dropout$|pdrop$|jitter", name):
-                yield f"{name} in training mode"
-
-
-def _module_obstacle(module: nn.Module) -> str | None:
-    """Python that a replay would skip, or whose changing state it would miss."""
-    if not type(module).__module__.startswith(_KNOWN_MODULES):
-        return f"a module of type {type(module).__name__}"
-    if any("forward" in vars(each) and not kernel_of(each) for each in with_functions(module)):
-        return "a replaced forward"
-    for hook in chain(module._forward_pre_hooks.values(), module._forward_hooks.values()):
-        # Transformers leaves its own hooks behind; they act only when outputs are asked for.
-        if getattr(hook, "__module__", None) != "transformers.utils.output_capturing":
-            return "a forward hook"
-    return None

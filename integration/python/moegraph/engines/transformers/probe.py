@@ -1,26 +1,33 @@
-"""Checks a formula against the router that it is to replace, on probe rows."""
+"""Checks a formula or a layout against the module that it is to replace, on probe rows."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from moegraph.engines.transformers.experts import looped_product
 from moegraph.engines.transformers.formulas import Formula
-from moegraph.engines.transformers.layouts import jetmoe_picks
+from moegraph.engines.transformers.hub_kernels import remove_kernel
+from moegraph.engines.transformers.layouts import Layout, jetmoe_picks
 from moegraph.engines.transformers.shadow import shadow_tree
 
 _ROWS = 64
 # Two experts can tie within rounding in a row, but hardly in two.
 _ROWS_THAT_MAY_DIFFER = 1
-# These routers take [batch, length, hidden]; the others take rows.
-_TAKE_SEQUENCES = ("AfmoeTokenChoiceRouter", "ZayaRouter")
+_EXPERT_ROWS = 4
+# Relative to the norm of the experts' result.
+_TOLERANCES, _HALF_TOLERANCE = {torch.float32: 0.005}, 0.05
+# These take [batch, length, hidden]; the others take rows.
+_TAKE_SEQUENCES = ("AfmoeTokenChoiceRouter", "DbrxExperts", "JetMoeMoE", "ZayaRouter")
 
 
 def disagreement(router: Any, formula: Formula) -> str | None:
     """How `formula` differs from `router`, or None if it does not."""
     try:
-        with torch.no_grad():
+        with _plain_arithmetic(router):
             objection = formula.objection(router) if formula.objection else None
             twin = _twin(router) if formula.method != "route_tokens_to_experts" else router
             original = (
@@ -29,11 +36,53 @@ def disagreement(router: Any, formula: Formula) -> str | None:
             arguments = _arguments(twin, original)
             expected, actual = original(twin, *arguments), formula.function(twin, *arguments)
             differing = _differing_rows(expected, actual)
-    except (AttributeError, TypeError, ValueError, RuntimeError, KeyError) as error:
+    except Exception as error:  # The code may be a later release's, or the shape past a limit.
         return f"it does not fit its formula ({error})"
     if differing > _ROWS_THAT_MAY_DIFFER:
         return f"it differs from its formula on {differing} of {_ROWS} probe rows"
     return objection
+
+
+def experts_disagreement(experts: Any, layout: Layout) -> str | None:
+    """How the `forward` of `layout` differs from that of `experts`, or None if it does not."""
+    twin, matrices = shadow_tree(experts), layout.matrices(experts)
+    for module in twin.modules():
+        remove_kernel(module)
+    twin.product = looped_product  # It takes any weights, and copies none.
+    own = inspect.unwrap(type(twin).forward)  # without the choice among faster kernels
+    try:
+        with _plain_arithmetic(experts):
+            arguments = _experts_arguments(twin, own, matrices.down)
+            expected, actual = (f(twin, *arguments).float() for f in (own, layout.forward))
+            is_sound = expected.isfinite() & actual.isfinite()
+            gap, size = (t.where(is_sound, 0).norm() for t in (actual - expected, expected))
+    except Exception as error:
+        return f"it does not fit its layout ({error})"
+    if gap > _TOLERANCES.get(matrices.down.dtype, _HALF_TOLERANCE) * size:
+        return "it differs from its layout on probe rows"
+    return None
+
+
+def _experts_arguments(experts: Any, forward: Any, down: Tensor) -> list[Tensor]:
+    generator, count = torch.Generator().manual_seed(0), len(down)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(down)
+
+    x = random(_EXPERT_ROWS, down.shape[1])
+    x = x[None] if type(experts).__name__ in _TAKE_SEQUENCES else x
+    # Some route for themselves: JetMoE's from `x` alone, and Aria's from logits.
+    if (others := len(inspect.signature(forward).parameters) - 2) < 2:
+        return [x, *[random(_EXPERT_ROWS, count)] * others]
+    ids = torch.tensor([0, count - 1], device="cpu").repeat(_EXPERT_ROWS, 1)[:, :count]
+    return [x, ids.to(down.device), random(*ids.shape).abs()]
+
+
+@contextmanager
+def _plain_arithmetic(module: Any) -> Iterator[None]:
+    device = next(module.parameters()).device
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
 
 
 def _twin(router: Any) -> Any:

@@ -15,20 +15,22 @@ from moegraph.engines.transformers.families import Family
 from moegraph.engines.transformers.network import Network
 from moegraph.engines.transformers.preallocated import Slab, Slabs
 from moegraph.engines.transformers.recording import Recording, compact
+from moegraph.engines.transformers.sampling import sampler_part
 from moegraph.engines.transformers.tap import counted
 
 GRAPH_COUNTERS = ("captures", "replays", "eager_runs", "padded_rows")
-_MAX_GRAPHS = 256  # of decoding: one for each bucket and span, with and without processors
+_MAX_GRAPHS = 256  # of decoding: one for each bucket and span, and for each of three endings
 _logger = logging.getLogger("moegraph")
 
 Process = Callable[[Tensor], Tensor]
 
 
 class Runner:
-    """Valid while the model's `fingerprint` stays the same. Runs one step at a time."""
+    """Valid while the model stays as it was copied. Runs one step at a time."""
 
     def __init__(self, model: Any, family: Family, buckets: Sequence[int]) -> None:
         self.network = Network(model, family)
+        self.sampler_part = sampler_part(model)
         self.slabs = Slabs(buckets)
         layers = self.network.swap.layers
         self.monitor = Monitor(layers, model.device, _logger, seconds_between_warnings=0)
@@ -46,37 +48,43 @@ class Runner:
         tokens: Tensor,
         position_ids: Tensor,
         live: Tensor,
-        past: Slab | tuple[Tensor, Cache],
+        past: Slab | tuple[Tensor | None, Cache],
         settings: dict[str, Tensor],
         process: Process | None,
         recording: Recording | None,
-    ) -> moegraph.Samples:
+    ) -> Tensor:
         """Feeds `tokens` [batch, length] to the model, and draws each request's next token.
 
         `live` is false for the tokens that are padding, or of a request that has finished.
         `past` is a loaded slab, or the attention mask and the cache. `settings` are the sampler's
-        keywords; `process`, if given, rewrites the logits before it.
+        keywords; `process`, if given, rewrites the logits before it. Without `settings`, nothing
+        is drawn, and the result is the logits.
         """
         slab = past if isinstance(past, Slab) else None
         rows = tokens.flatten(), position_ids.flatten(-2).movedim(-1, 0), live.flatten()
         records, processes = recording is not None, process is not None
-        self._process = process
+        self._process, self.network.context.shape = process, tokens.shape
         try:
             if not isinstance(past, Slab):
                 self.network.context.begin(tokens, position_ids, *past)
             if tokens.shape[1] == 1:
-                samples, ids = self._decode(*rows, slab, records, processes, **settings)
+                result, ids = self._decode(*rows, slab, records, processes, **settings)
             else:
                 hidden, ids = self._body(*rows, None, records)
                 ids = None if ids is None else ids.clone()  # The head may reuse their memory.
                 last = torch.unflatten(hidden, 0, tokens.shape)[:, -1]
-                samples = self._head(last, None, processes, **settings)
+                result = self._head(last, None, processes, **settings)
             if recording is not None and ids is not None:
                 recording.add(ids, live)
-            return samples
+            return result
         finally:
             self._process = None
             self.network.context.clear()
+
+    def count_samples(self, status: Tensor, live: Tensor | None) -> None:
+        if live is not None:
+            status = status.masked_fill(~live, moegraph.Status.PADDED.value)
+        self.monitor.count_samples(status)
 
     def counters(self) -> Counter[str]:
         stats = [step.stats() for step in (self._body, self._head, self._decode)]
@@ -96,7 +104,7 @@ class Runner:
         records: bool,
         processes: bool,
         **settings: Any,
-    ) -> tuple[moegraph.Samples, Tensor | None]:
+    ) -> tuple[Tensor, Tensor | None]:
         hidden, ids = self._run_body(tokens, position_ids, live, slab, records)
         return self._run_head(hidden, live, processes, **settings), ids
 
@@ -109,16 +117,15 @@ class Runner:
 
     def _run_head(
         self, hidden: Tensor, live: Tensor | None, processes: bool, **settings: Any
-    ) -> moegraph.Samples:
+    ) -> Tensor:
         logits = self.network.logits(hidden)
+        if not settings:
+            return logits
         if processes:
             logits = self._process_in_break(logits)
         samples = moegraph.sample(logits, logprobs=None, num_valid=moegraph.live_rows(), **settings)
-        status = samples.status
-        if live is not None:
-            status = status.masked_fill(~live, moegraph.Status.PADDED.value)
-        self.monitor.count_samples(status)
-        return samples
+        self.count_samples(samples.status, live)
+        return samples.tokens
 
     def _process_logits(self, logits: Tensor) -> Tensor:
         assert self._process is not None

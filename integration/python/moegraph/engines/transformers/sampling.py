@@ -1,5 +1,6 @@
 """Turns transformers' logits processors into settings of moegraph's sampler."""
 
+import random
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,12 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+import moegraph
+from moegraph.engines.status import Part
+from moegraph.engines.transformers.provenance import is_unpatched
+from moegraph.engines.transformers.swap import DTYPES
+
+MAX_VOCABULARY = 1 << 20  # of `moegraph.sample`
 # In the order in which the sampler applies them. Each warper names its value as the sampler does.
 _WARPERS = {
     "temperature": TemperatureLogitsWarper,
@@ -22,7 +29,18 @@ _WARPERS = {
 }
 
 
+def sampler_part(model: Any) -> Part:
+    """Whether the sampler takes the model's logits."""
+    heads = (module for name, module in model.named_modules() if name.endswith("lm_head"))
+    size = max((len(each) for head in heads for each in head.parameters()), default=0)
+    if size > MAX_VOCABULARY:
+        return Part(False, f"the vocabulary has {size} tokens, and moegraph takes {MAX_VOCABULARY}")
+    return Part(True, "in the graph")
+
+
 def _only_filters(warper: Any) -> bool:
+    if not is_unpatched(warper):
+        return False
     keeps_one = getattr(warper, "min_tokens_to_keep", 1) == 1
     return keeps_one and getattr(warper, "filter_value", -torch.inf) == -torch.inf
 
@@ -95,3 +113,41 @@ def split_processors(
         dtype = torch.int64 if name == "top_k" else torch.float32
         settings[name] = torch.full((rows,), value, dtype=dtype, device=device)
     return remaining, settings
+
+
+class Chooser:
+    """How one call turns logits into tokens: `processors`, then the sampler with `settings`."""
+
+    def __init__(
+        self, processors: LogitsProcessorList, do_sample: bool, seeds: Tensor | None, like: Tensor
+    ) -> None:
+        """`like` has the call's rows and device."""
+        split = split_processors(processors, do_sample, seeds, len(like), like.device)
+        self.processors, self.settings = split
+        self._do_sample = do_sample
+        self._warpers = LogitsProcessorList(processors[len(self.processors) :])
+        self._as_read = [dict(vars(warper)) for warper in self._warpers]
+
+    def is_as_read(self) -> bool:
+        """False once the caller's code has changed a warper that the sampler has taken over."""
+        return [vars(warper) for warper in self._warpers] == self._as_read
+
+    def draw(self, input_ids: Tensor, logits: Tensor) -> moegraph.Samples:
+        """Outside any graph, where a processor may do anything and return any dtype."""
+        scores = self.processors(input_ids, logits.to(torch.float32, copy=True))
+        if scores.dtype in DTYPES and scores.shape[1] <= MAX_VOCABULARY and self.is_as_read():
+            return moegraph.sample(scores.contiguous(), logprobs=None, **self.settings)
+        tokens = self._draw_in_torch(self._warpers(input_ids, scores))
+        return moegraph.Samples(tokens, torch.zeros_like(tokens, dtype=torch.uint8))
+
+    def _draw_in_torch(self, scores: Tensor) -> Tensor:
+        """As transformers does, but with noise that follows from each row's seed and step."""
+        if not self._do_sample:
+            return scores.argmax(1)
+        keys = zip(*(self.settings[name].tolist() for name in ("seeds", "positions")), strict=True)
+        tokens = []
+        for chances, key in zip(scores.softmax(1), keys, strict=True):
+            seed = random.Random(str(key)).getrandbits(63)
+            generator = torch.Generator(scores.device).manual_seed(seed)
+            tokens.append(torch.multinomial(chances, 1, generator=generator))
+        return torch.cat(tokens)

@@ -1,23 +1,30 @@
 """Swaps a model's routers and experts for moegraph's, and back."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from moegraph._native import MAX_EXPERTS, MAX_PICKS
 from moegraph.engines.status import Part
+from moegraph.engines.transformers.edits import edit_of
 from moegraph.engines.transformers.experts import Matrices, choose_product, looped_product
-from moegraph.engines.transformers.formulas import FORMULAS
+from moegraph.engines.transformers.formulas import FORMULAS, Formula, Objection
 from moegraph.engines.transformers.hub_kernels import remove_kernel
 from moegraph.engines.transformers.layouts import layout_of
-from moegraph.engines.transformers.probe import disagreement
+from moegraph.engines.transformers.probe import disagreement, experts_disagreement
+from moegraph.engines.transformers.provenance import ModelCode
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 _ROUTER_NAME = re.compile(r"(Router|Gating|CDMoE)$")
+# The formulas of the others read a child's weights, and would skip an adapter or a hook on it.
+_CALL_THEIR_CHILDREN = ("Gemma4TextRouter", "ZayaRouter")
+# These have no formula, and a graph can hold their own code.
+_CAPTURABLE_ROUTERS = ("Kolibri1TopKRouter", "Llama4Router", "PhimoeTopKRouter")
 _WHY_KEPT = {
     "DogeCDMoE": "it retrieves experts by product keys",
     "Kolibri1TopKRouter": "it adds its bias to the logits, not to the scores",
@@ -41,16 +48,26 @@ class Swap:
         self.formulas: list[str] = []  # the description of each swapped router
         self.kept: dict[str, str] = {}  # why, by the class of each router that stays
         self.experts: list[Matrices] = []  # of each module of experts that was swapped
+        self.kept_experts: dict[str, str] = {}  # likewise, of experts in a known layout
+        self.for_breaks: list[str] = []  # the paths of those that stay, and that no graph can hold
         self.top_k = max(map(_top_k, model.modules()))
+        self._code = ModelCode(model)
+        self._objections: list[tuple[Objection, nn.Module]] = []
         self._originals: list[tuple[nn.Module, type, dict[str, Any]]] = []
-        for module in model.modules():
-            if not type(module).__module__.startswith("transformers.models."):
-                continue
-            methods = self._router_methods(module) | self._experts_methods(module)
-            if methods:
-                original: type = type(module)
-                self._originals.append((module, original, remove_kernel(module)))
-                module.__class__ = subclass(original, **methods)
+        modules = dict(model.named_modules(remove_duplicate=False))
+        swaps = {}  # All are judged before any is changed.
+        for path, module in modules.items():
+            if type(module).__module__.startswith("transformers.models."):
+                block = modules[path.rpartition(".")[0]]
+                methods = self._router_methods(module) | self._experts_methods(module, block)
+                if "forward" not in methods and self._needs_a_break(module):
+                    self.for_breaks.append(path)
+                elif methods:
+                    swaps[module] = methods
+        for module, methods in swaps.items():
+            original: type = type(module)
+            self._originals.append((module, original, remove_kernel(module)))
+            module.__class__ = subclass(original, **methods)
 
     @property
     def layers(self) -> int:
@@ -58,15 +75,21 @@ class Swap:
         return len(self.formulas) + (len(self.experts) if self.kept or not self.formulas else 0)
 
     def experts_break(self, rows: int) -> bool:
-        """Whether some experts run in a break, in a bucket of so many rows."""
+        """Whether some routers or experts run in a break, in a bucket of so many rows."""
         picks = rows * self.top_k
-        return any(choose_product(each, picks) is looped_product for each in self.experts)
+        loops = (choose_product(each, picks) is looped_product for each in self.experts)
+        return bool(self.for_breaks) or any(loops)
+
+    def still_fits(self) -> bool:
+        """Whether the formulas that depend on a router's values suit those that it has now."""
+        return not any(objection(router) for objection, router in self._objections)
 
     def restore(self) -> None:
         while self._originals:
             module, original, kernel = self._originals.pop()
             module.__class__ = original
             vars(module).update(kernel)
+        self.formulas, self.experts = [], []
 
     def gate_part(self) -> Part:
         """For the table that an adapter logs."""
@@ -77,9 +100,16 @@ class Swap:
         return Part(bool(self.formulas), "; ".join(details) or "no router that moegraph knows")
 
     def alignment_part(self) -> Part:
-        if not self.experts:
-            return Part(False, "the experts are quantised, or in a layout of their own")
-        return Part(True, f"{len(self.experts)} layers")
+        details = [f"{name} stays, because {why}" for name, why in self.kept_experts.items()]
+        if self.experts:
+            details.insert(0, f"{len(self.experts)} layers")
+        unknown = "the experts are quantised, or in a layout of their own"
+        return Part(bool(self.experts), "; ".join(details) or unknown)
+
+    def _needs_a_break(self, kept: nn.Module) -> bool:
+        if type(kept).__name__ in _CAPTURABLE_ROUTERS:
+            return bool(self._code.replaced(kept))
+        return can_run_in_break(kept)
 
     def _router_methods(self, module: nn.Module) -> dict[str, Callable[..., Any]]:
         name = type(module).__name__
@@ -87,8 +117,11 @@ class Swap:
         for formula in FORMULAS.get(name, ()):
             if formula.method == "route_tokens_to_experts" and not hasattr(module, formula.method):
                 continue  # In later versions this block has a router of its own.
-            if not (why := disagreement(module, formula)):
+            # A user's code is never probed: it may count its calls, or differ on other rows.
+            if not (why := self._replaced_in(module, formula) or disagreement(module, formula)):
                 self.formulas.append(formula.description)
+                if formula.objection:
+                    self._objections.append((formula.objection, module))
                 return {formula.method: formula.function}
             reasons.append(why)
         if reasons:
@@ -97,12 +130,59 @@ class Swap:
             self.kept[name] = _WHY_KEPT.get(name, "moegraph does not know its formula")
         return {}
 
-    def _experts_methods(self, module: nn.Module) -> dict[str, Callable[..., Any]]:
+    def _replaced_in(self, router: nn.Module, formula: Formula) -> str | None:
+        """A method of the instance wins over that of a swap, so it does not count."""
+        names = [name for name in self._code.replaced(router) if name != formula.method]
+        if names:
+            return f"{names[0]} has been replaced"
+        if formula.method != "forward" or type(router).__name__ in _CALL_THEIR_CHILDREN:
+            return None
+        return self._edit_in(each for each in router.modules() if each is not router)
+
+    def _edit_in(self, modules: Iterable[nn.Module]) -> str | None:
+        for module in modules:
+            if edit := edit_of(module):
+                return f"of {edit}"
+            if names := self._code.replaced(module):
+                return f"{names[0]} has been replaced"
+        return None
+
+    def _experts_methods(
+        self, module: nn.Module, block: nn.Module
+    ) -> dict[str, Callable[..., Any]]:
         layout = layout_of(module)
         if layout is None or not all(map(_is_plain, module.parameters())):
             return {}
+        # The block's code could edit the ids in place, after the gate's launch has aligned them.
+        why = self._edit_in([*module.modules(), block])
+        why = why or next(filter(None, map(_hook_on_router, block.children())), None)
+        why = why or self._past_a_limit(layout.matrices(module))
+        if why := why or experts_disagreement(module, layout):
+            self.kept_experts.setdefault(type(module).__name__, why)
+            return {}
         self.experts.append(layout.matrices(module))
         return {"forward": layout.forward}
+
+    def _past_a_limit(self, matrices: Matrices) -> str | None:
+        if len(matrices.down) > MAX_EXPERTS:
+            return f"it has {len(matrices.down)} experts, and moegraph takes {MAX_EXPERTS}"
+        if self.top_k > MAX_PICKS:
+            return f"a token picks {self.top_k} experts, and moegraph takes {MAX_PICKS}"
+        return None
+
+
+def _hook_on_router(module: nn.Module) -> str | None:
+    edit = type(module).__name__ in FORMULAS and edit_of(module)
+    return f"of {edit} on its router" if edit else None
+
+
+def can_run_in_break(module: nn.Module) -> bool:
+    """Whether it is a router or experts whose arguments and results `InBreak` can take apart."""
+    if layout_of(module):
+        return all(map(_is_plain, module.parameters()))
+    name = type(module).__name__
+    methods = [formula.method for formula in FORMULAS.get(name, ())]
+    return "forward" in methods or name in _CAPTURABLE_ROUTERS
 
 
 def is_mixture(model: nn.Module) -> bool:

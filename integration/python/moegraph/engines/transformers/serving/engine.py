@@ -9,11 +9,13 @@ import torch
 import transformers
 
 import moegraph
+from moegraph.capture.state import State
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.status import Part, table
 from moegraph.engines.transformers.handle import DEFAULT_BUCKETS
-from moegraph.engines.transformers.obstacles import model_obstacles
+from moegraph.engines.transformers.obstacles import global_obstacles
 from moegraph.engines.transformers.runner import GRAPH_COUNTERS
+from moegraph.engines.transformers.sampling import sampler_part
 from moegraph.engines.transformers.serving import rehearsal, settings
 from moegraph.engines.transformers.serving.forward import GraphedForward, OwnForward
 from moegraph.engines.transformers.serving.hooks import ENGINE, Unservable
@@ -22,12 +24,14 @@ from moegraph.engines.transformers.serving.sampler import Sampler
 from moegraph.engines.transformers.serving.step import SETTINGS_KEY, BatchStep
 from moegraph.engines.transformers.shadow import shadow_tree
 from moegraph.engines.transformers.swap import Swap
+from moegraph.engines.transformers.watch import Watch
 
 # The server's own, for a request that names none.
 _DEFAULT_NEW_TOKENS = 1024
 _MOST_GRAPHED_REQUESTS = 256
 # Past this, padding costs a CPU more than replay saves.
 _LARGEST_CPU_BUCKET = 128
+_logger = logging.getLogger("moegraph")
 
 
 class Engine:
@@ -37,11 +41,15 @@ class Engine:
         if model.device.type not in ("cpu", "cuda"):
             raise Unservable(f"the model is on {model.device}; accepted are cpu and cuda")
         self._model = model.eval()
-        self._why_no_graphs = ", ".join(model_obstacles(model))
+        if not (sampler := sampler_part(model)).active:
+            raise Unbatchable(sampler.detail)
+        obstacles = [*Watch(model, generates=False).obstacles, *global_obstacles()]
+        self._why_no_graphs = ", ".join(obstacles)
+        self._state: State | None = None  # of the model, once it is served
         self._graphs: list[moegraph.Step[..., Any]] = []
         self._vocab_size = model.config.get_text_config().vocab_size
         layers = Swap(shadow_tree(model)).layers
-        self._monitor = Monitor(layers, model.device, logging.getLogger("moegraph"))
+        self._monitor = Monitor(layers, model.device, _logger)
         with ExitStack() as undo:
             undo.callback(model.set_attn_implementation, model.config._attn_implementation)
             self.manager = make_manager(model, batching_config)
@@ -50,11 +58,12 @@ class Engine:
             processor = self.manager.batch_processor
             self._cache = processor.cache
             self._step = BatchStep(processor, tokenizer, self._monitor)
-            processor.model_runner._forward_process_and_sample = self._step
+            processor.model_runner._forward_process_and_sample = self._run_step
             graphed = self._try_to_capture()
             self._swap = Swap(model)  # The graphs have swapped a copy of their own.
             undo.callback(self._swap.restore)
             self._start(graphed)
+            self._state = Watch(model, generates=False).everything
             self._monitor.reset()
             self._finish_queued_work()
             undo.pop_all()
@@ -110,6 +119,24 @@ class Engine:
         if self.manager.is_running():
             self.manager.stop(hard_stop=True, keep_for_next_session=True)
 
+    def _run_step(self, *arguments: Any) -> None:
+        if self._state and not self._state.holds():
+            self._leave_the_model_alone(f"the model has changed ({self._state.change()})")
+        elif self._state and self._graphs and (obstacle := next(global_obstacles(), None)):
+            self._leave_the_model_alone(obstacle)
+        self._step(*arguments)
+
+    def _leave_the_model_alone(self, reason: str) -> None:
+        """The graphs and the swap were tried on another model than the one that is here now."""
+        _logger.warning("moegraph: serving on the model's own forward from now on: %s", reason)
+        self._swap.restore()
+        self._state, self._graphs, self._why_no_graphs = None, [], reason
+        self._use_own_forward()
+
+    def _use_own_forward(self) -> None:
+        self._step.forward = own = OwnForward(self._model, self._monitor)
+        self._step.sampler = Sampler(own.logits, self._vocab_size, self._model.device)
+
     def _finish_queued_work(self) -> None:
         """The batching thread does not know which stream this thread has used."""
         if self._model.device.type == "cuda":
@@ -123,8 +150,8 @@ class Engine:
     def _start(self, graphed: tuple[GraphedForward, Sampler] | None) -> None:
         """Serves a few requests both ways, to see that the hook and the graphs hold."""
         model, step = self._model, self._step
-        own = OwnForward(model, self._monitor)
-        step.forward, step.sampler = own, Sampler(own.logits, self._vocab_size, model.device)
+        self._use_own_forward()
+        own = step.forward
         if graphed:
             step.forward = trial = rehearsal.Rehearsal(model, self._monitor, graphed[0])
         self._serve_rehearsal()

@@ -63,11 +63,15 @@ class GraphedForward(Network):
         with counted(self._monitor, live, len(live) in self._buckets):
             return self.hidden(tokens, position_ids)
 
+    def _sequences(self, rows: Tensor) -> Tensor:
+        return rows[None, : moegraph.live_count()]
+
     def _rearrange(self, module: nn.Module, shadow: Any) -> None:
         """The paged cache is the attention function's business, so only that call is taken out."""
         shadow.attend = partial(_enter, moegraph.eager(partial(self._attend, module)))
-        for name, child in module.named_children():
-            self._rearrange(child, shadow._modules[name])
+        for name, child in module._modules.items():
+            if child is not None:
+                self._rearrange(child, shadow._modules[name])
 
     def _attend(self, module: Any, *rows: Tensor, options: dict[str, Any]) -> Tensor:
         query, _, value = rows

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
+from moegraph.engines.transformers.provenance import is_unpatched
 from moegraph.engines.transformers.sampling import checked_seeds, split_processors
 
 # What a request may set at its top level, beyond what transformers' server reads there.
@@ -104,7 +105,11 @@ def read(model: Any, config: Any, prompt: list[int]) -> Settings:
     processors, tensors = split_processors(processors, config.do_sample, seeds, 1, _HOST)
     values = {name: tensor.item() for name, tensor in tensors.items()}
     values |= {"repetition_penalty": 1.0, "presence_penalty": config.presence_penalty or 0.0}
-    if processors and type(processors[-1]) is RepetitionPenaltyLogitsProcessor:
+    if (
+        processors
+        and type(processors[-1]) is RepetitionPenaltyLogitsProcessor
+        and is_unpatched(processors[-1])
+    ):
         values["repetition_penalty"] = processors.pop().penalty
     _try_out(processors, prompt, vocab_size, model.device)
     return Settings(

@@ -1,0 +1,36 @@
+"""What a user can do to one module that its stand-in or its graph would skip."""
+
+from itertools import chain
+
+from torch import nn
+
+from moegraph.engines.transformers.hub_kernels import kernel_of, with_functions
+from moegraph.engines.transformers.provenance import is_class_s_own
+
+_KNOWN_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
+
+
+def edit_of(module: nn.Module) -> str | None:
+    """Names an edit of the instance itself. `ModelCode` finds those of the code that it calls."""
+    if not type(module).__module__.startswith(_KNOWN_MODULES):
+        return f"a module of type {type(module).__name__}"
+    for each in with_functions(module):
+        if "forward" in vars(each) and not (kernel_of(each) or is_class_s_own(each, "forward")):
+            return "a replaced forward"
+    if (call := module._compiled_call_impl) and not _is_compiled_from(call, module):
+        return "a replaced compiled call"
+    hooks = chain(module._forward_pre_hooks.values(), module._forward_hooks.values())
+    return None if all(map(_is_idle, hooks)) else "a forward hook"
+
+
+def _is_compiled_from(call: object, module: nn.Module) -> bool:
+    """A copy of a compiled module may still call the one that it was copied from."""
+    return bool(getattr(call, "_torchdynamo_orig_callable", None) == module._call_impl)
+
+
+def _is_idle(hook: object) -> bool:
+    """transformers leaves hooks behind that act only on requested outputs, or on gradients."""
+    home, name = getattr(hook, "__module__", None), getattr(hook, "__name__", None)
+    return home == "transformers.utils.output_capturing" or (
+        home == "transformers.modeling_utils" and name == "make_inputs_require_grads"
+    )

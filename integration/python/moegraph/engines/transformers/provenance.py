@@ -1,0 +1,205 @@
+"""Tells transformers' and torch's own code from code that has been put in its place.
+
+Graphs skip some of a model's code, and run the rest once, on the tokens of all requests as one
+sequence. Both are known to be right for the libraries' own code only. A patch may be older than
+this process's import of moegraph, so a function is judged by the file that it comes from.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from moegraph.engines.transformers.hub_kernels import kernel_of
+
+_LIBRARIES = {"transformers", "torch", "moegraph"}
+_LIBRARIES |= {"accelerate", "huggingface_hub", "kernels", "numpy"}  # which transformers calls
+_LIBRARIES |= sys.stdlib_module_names - {"unittest"}  # which is the home of mocks
+# The code that does a model's arithmetic. What any other code calls is not followed.
+_FOLLOWED = (
+    "transformers.models.",
+    "transformers.activations",
+    "transformers.generation.utils",
+    "transformers.integrations.moe",
+    "transformers.integrations.sdpa_attention",
+    "transformers.masking_utils",
+    "transformers.modeling_rope_utils",
+    "torch.nn.modules.activation",
+    "torch.nn.modules.linear",
+    "torch.nn.modules.normalization",
+    "torch.nn.modules.sparse",
+)
+_CALL = ("__call__", "_wrapped_call_impl", "_call_impl", "forward")
+# A name such as `to` or `float` means a tensor's method, not the module's.
+_UNUSED = set(dir(nn.Module)) - set(_CALL)
+# These serve training only, or run in a break, where any function is welcome.
+_UNUSED |= {"loss_function", "load_balancing_loss_func", "_gradient_checkpointing_func"}
+_UNUSED |= {"eager_attention_forward"}
+
+
+def _is_library(name: object) -> bool:
+    return str(name).partition(".")[0] in _LIBRARIES
+
+
+def _parts(value: object) -> Iterator[Any]:
+    """`value`, and the callables that it wraps or closes over."""
+    pending, seen = [value], set()
+    while pending:
+        if id(part := pending.pop()) in seen:
+            continue
+        seen.add(id(part))
+        yield part
+        inner: list[object] = []
+        if isinstance(part, MethodType | staticmethod | classmethod):
+            inner = [part.__func__]
+        elif isinstance(part, property):
+            inner = [part.fget]
+        elif isinstance(part, partial):
+            inner = [part.func, *part.args, *part.keywords.values()]
+        elif isinstance(part, nn.Module) and hasattr(part, "kernel_layer_name"):
+            inner = [type(part).forward]  # a function that can get a kernel from the hub
+        elif isinstance(part, FunctionType):
+            for cell in part.__closure__ or ():
+                with suppress(ValueError):  # an empty cell
+                    inner.append(cell.cell_contents)
+        pending += filter(callable, inner)
+
+
+def is_own(value: object) -> bool:
+    """Whether `value` is data, or a callable that consists of the libraries' code alone."""
+    return all(map(_is_own_part, _parts(value)))
+
+
+def _is_own_part(part: object) -> bool:
+    if isinstance(part, FunctionType):  # `functools.wraps` copies a name, but neither of these.
+        home, file = part.__globals__, part.__code__.co_filename
+        is_from_there = file == home.get("__file__") or file.startswith("<frozen ")
+        return is_from_there and _is_library(home.get("__name__"))
+    kind = part if isinstance(part, type) else type(part)
+    return not callable(part) or _is_library(kind.__module__)
+
+
+def is_unpatched(instance: object) -> bool:
+    """Whether an object's class and all its methods are transformers' own, or ours."""
+    classes = type(instance).__mro__[:-1]
+    tables = [getattr(instance, "__dict__", {}), *map(vars, classes)]
+    return type(instance).__module__.startswith(("transformers.", "moegraph.")) and all(
+        is_own(value)
+        for table in tables
+        for name, value in table.items()
+        if name == "__call__" or not name.startswith("__")
+    )
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+        elif isinstance(constant, str) and constant.isidentifier():  # perhaps for `getattr`
+            yield constant
+
+
+class Code:
+    """What some functions can reach through the names in them."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        self.lookups: dict[tuple[Any, str], None] = {}  # in a class or a Python module
+        self.replaced: list[str] = []  # the names of what is not the libraries' own
+        self._followed: set[FunctionType] = set()
+
+    def follow(self, value: object, label: str) -> None:
+        if not is_own(value):
+            self.replaced.append(label)
+            return
+        for part in _parts(value):
+            if isinstance(part, FunctionType) and part not in self._followed:
+                self._followed.add(part)
+                if (home := part.__globals__["__name__"]).startswith(_FOLLOWED):
+                    names = set(_names_in(part.__code__)) - _UNUSED
+                    self.names |= names
+                    self._follow_globals(sys.modules[home], names, set())
+
+    def follow_methods(self, kind: type, names: Iterable[str]) -> None:
+        """Follows these methods, and those of the same class that they name."""
+        self.names.update(names)
+        done = set(_UNUSED)
+        while pending := sorted(self.names - done):
+            done.update(pending)
+            for name in pending:
+                for owner in kind.__mro__:  # An override may call the one that it overrides.
+                    if name in vars(owner):
+                        self.lookups[kind, name] = None
+                        self._follow_entry(owner, name)
+
+    def _follow_globals(self, home: ModuleType, names: set[str], seen: set[ModuleType]) -> None:
+        seen.add(home)
+        for name in sorted(names & vars(home).keys()):
+            value = vars(home)[name]
+            if not isinstance(value, ModuleType):
+                self._follow_entry(home, name)
+            elif value not in seen and value.__name__.startswith(("torch", "transformers")):
+                self._follow_globals(value, names, seen)
+
+    def _follow_entry(self, owner: Any, name: str) -> None:
+        value, label = vars(owner)[name], f"{owner.__name__.rpartition('.')[2]}.{name}"
+        if callable(value) or isinstance(value, classmethod | property):
+            self.lookups[owner, name] = None
+            # Graphs make a model's masks themselves, so they would also miss a swap of two makers.
+            is_other_mask = name.endswith("_mask") and getattr(value, "__name__", name) != name
+            if isinstance(value, partial) or is_other_mask:
+                self.replaced.append(label)
+            else:
+                self.follow(value, label)
+
+
+def is_class_s_own(module: nn.Module, name: str) -> bool:
+    """Whether an attribute of the instance is just its class's method, as an undone patch is."""
+    value, method = vars(module)[name], inspect.getattr_static(type(module), name, None)
+    return isinstance(value, MethodType) and value.__self__ is module and value.__func__ is method
+
+
+class ModelCode:
+    """The `Code` behind each module of a model."""
+
+    def __init__(self, model: nn.Module, methods: Iterable[str] = ()) -> None:
+        """`methods` are those of `model` that count besides its `forward`."""
+        self._codes: dict[nn.Module, Code] = {}
+        self._shared: dict[tuple[type, Code | None, object], Code] = {}
+        self._add(model, None, methods)
+
+    def __getitem__(self, module: nn.Module) -> Code:
+        return self._codes[module]
+
+    def replaced(self, module: nn.Module) -> list[str]:
+        """What a call of `module` reaches that is not its own, short of its children."""
+        code = self._codes[module]
+        found = list(code.replaced)
+        for name in sorted(code.names & vars(module).keys()):
+            if not callable(value := vars(module)[name]) or is_class_s_own(module, name):
+                continue
+            overrides = callable(getattr(type(module), name, None))
+            if (overrides or not is_own(value)) and not (name == "forward" and kernel_of(module)):
+                found.append(name)
+        return found
+
+    def _add(self, module: nn.Module, parent: Code | None, methods: Iterable[str] = ()) -> None:
+        config = vars(module).get("config") if hasattr(module, "has_gate") else None
+        experts = getattr(config, "_experts_implementation", None)
+        if (key := (type(module), parent, experts)) not in self._shared:
+            self._shared[key] = code = Code()
+            if experts in ALL_EXPERTS_FUNCTIONS:
+                code.follow(ALL_EXPERTS_FUNCTIONS[experts], f"experts function {experts!r}")
+            # A parent may call any method of a child.
+            called = [name for name in parent.names if hasattr(module, name)] if parent else []
+            code.follow_methods(type(module), (*_CALL, *methods, *called))
+        self._codes[module] = self._shared[key]
+        for child in module.children():
+            self._add(child, self._shared[key])

@@ -1,0 +1,68 @@
+"""Notices when a model is no longer the one that was examined and copied."""
+
+from collections.abc import Collection
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+from transformers import GenerationMixin, PreTrainedConfig
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from moegraph.capture.state import State
+from moegraph.engines.transformers.attention import attention_code, is_plain
+from moegraph.engines.transformers.hub_kernels import with_functions
+from moegraph.engines.transformers.obstacles import model_obstacles
+from moegraph.engines.transformers.provenance import ModelCode
+from moegraph.engines.transformers.shadow import NOT_COPIED
+
+_GENERATION = [name for name in vars(GenerationMixin) if not name.startswith("__")]
+_MODULE_TABLES = set(vars(nn.Module()))
+# What `generate` writes on a model or reads in each call anyway, and what `enable` sets.
+_PER_CALL = {"generation_config", "rope_deltas", "_previous_max_cache_length", "_compiled_call"}
+_PER_CALL |= {"_last_compile_config", "generate", "__getstate__"}
+# Training sets these again and again, and no graph depends on them.
+_OF_TRAINING = {"_gradient_checkpointing_func", "gradient_checkpointing", "_require_grads_hook"}
+_OF_TRAINING |= {"_require_grads_hooks", "_output_capturing_hooks_installed"}
+
+
+class Watch:
+    """A model's `obstacles`, and two views of the state that it had when they were found."""
+
+    def __init__(self, model: Any, generates: bool = True) -> None:
+        """Unless it `generates`, the model is served in batches: only its `forward` counts."""
+        code = ModelCode(model, _GENERATION if generates else ())
+        self.obstacles = list(dict.fromkeys(model_obstacles(model, code, has_mixers=generates)))
+        interfaces = ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS, ALL_EXPERTS_FUNCTIONS
+        self._registries = SimpleNamespace(
+            functions=[(each._global_mapping, each._local_mapping) for each in interfaces]
+        )
+        self.everything = self._state(model, code, ())  # While it holds, so do the obstacles.
+        self.copied = self._state(model, code, NOT_COPIED)  # While it holds, so do the shadows.
+
+    def _state(self, model: Any, code: ModelCode, free: Collection[str]) -> State:
+        state, modules = State(), list(model.modules())
+        state.watch_object(self._registries)
+        for module in modules:
+            ignored = {*_PER_CALL, *_OF_TRAINING, *free}
+            # Nothing that a graph depends on reads these: notes and counters of the user's, say.
+            if module is model or code.replaced(module):
+                ignored |= vars(module).keys() - code[module].names - _MODULE_TABLES
+            for each in with_functions(module):
+                state.watch_object(each, ignore=ignored)
+        for config in _configs(modules).values():
+            state.watch_object(config)
+        attentions = {type(module): module for module in modules if is_plain(module)}
+        codes = {*(code[module] for module in modules), *map(attention_code, attentions.values())}
+        for owner, name in {lookup for each in codes for lookup in each.lookups}:
+            state.watch_attribute(owner, name)
+        state.seal()
+        return state
+
+
+def _configs(owners: list[Any]) -> dict[int, PreTrainedConfig]:
+    """Those that `owners` hold, and those nested in them."""
+    values = (value for owner in owners for value in vars(owner).values())
+    found = {id(value): value for value in values if isinstance(value, PreTrainedConfig)}
+    return found | _configs(list(found.values())) if found else {}
