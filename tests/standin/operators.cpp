@@ -105,7 +105,7 @@ class Wrapper final : public c10::OperatorKernel {
   void compute(const OperatorHandle& op, Values values, const Values& targets,
                const std::optional<at::PhiloxCudaState>& draw) const try {
     const Unseen unseen;
-    if (draw) values[*generator_at_] = generator_at(*draw);
+    if (draw && generator_at_) values[*generator_at_] = generator_at(*draw);
     if (in_double_) {
       for (IValue& each : values) each = converted(each, at::kDouble);
     }
@@ -122,7 +122,7 @@ class Wrapper final : public c10::OperatorKernel {
   }
 
   static void run_at_once(const OperatorHandle& op, const Values& arguments, Values* stack) {
-    const at::Device device = *device_of(arguments);
+    const at::Device device = device_of(arguments).value_or(at::kCUDA);
     c10::cuda::getCurrentCUDAStream(device.index()).synchronize();
     Values values;
     for (const IValue& each : arguments) {
