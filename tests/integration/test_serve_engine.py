@@ -147,6 +147,22 @@ def test_a_model_that_cannot_be_captured_is_served_without_graphs_and_told_so(de
     assert stats["replays"] == 0
 
 
+def test_patched_experts_are_served_and_so_is_a_later_edit(device, monkeypatch, caplog):
+    model, tokens = build("qwen3", device), prompt(5, 0)
+    kind = type(model.model.layers[0].mlp.experts)
+    own = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda self, x, ids, w: own(self, x, ids, w * (ids % 2)))
+    expected = answer(model, tokens, 4)
+    with model.model.norm.register_forward_hook(lambda module, args, output: -output):
+        negated = answer(model, tokens, 4)
+    with serving(model) as engine:
+        assert serve(engine, [(tokens, {})], 4) == [expected]
+        assert states(engine)["graphs"].endswith("the routers or experts break in every step")
+        model.model.norm.register_forward_hook(lambda module, args, output: -output)
+        assert serve(engine, [(tokens, {})], 4) == [negated] != [expected]
+    assert "own forward from now on: a change of the model" in caplog.text
+
+
 def test_graphs_that_give_other_logits_are_not_used(monkeypatch):
     logits = forward.GraphedForward.logits
     monkeypatch.setattr(forward.GraphedForward, "logits", lambda *args: logits(*args).roll(1, 1))

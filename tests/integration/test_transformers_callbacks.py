@@ -84,7 +84,7 @@ def test_a_callback_may_edit_the_model_between_steps(device, change):
     expected = run(copy.deepcopy(model))
     assert not torch.equal(expected, greedy(model, batch))
     handle = moegraph.enable(model)
-    with pytest.warns(match="a change of the model during the call"):
+    with pytest.warns(match="cannot serve a change of the model"):
         assert torch.equal(run(model), expected)
     assert handle.stats()["steps"] == 3
 

@@ -13,6 +13,7 @@ from torch import nn
 from transformers import DynamicCache, GenerationMixin, masking_utils
 from transformers.cache_utils import DynamicLayer
 from transformers.integrations import moe
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.qwen3_moe import modeling_qwen3_moe as source
 
@@ -126,6 +127,18 @@ def attention_of_torch(model, undo):
     wrap(undo, nn.functional, "scaled_dot_product_attention", lambda x: x.roll(1, 1))
 
 
+@edit("a replaced Tensor.pow")
+def method_of_tensors(model, undo):
+    wrap(undo, torch.Tensor, "pow", torch.sqrt)
+
+
+@edit("a replaced ALL_ATTENTION_FUNCTIONS")
+def attention_registry_of_one_file(model, undo):
+    registry = transformers.AttentionInterface()
+    registry["sdpa"] = lambda module, query, *_, **__: (query.transpose(1, 2), None)
+    undo.enter_context(mock.patch.object(source, "ALL_ATTENTION_FUNCTIONS", registry))
+
+
 @edit("a cache with replaced code in DynamicLayer")
 def cache_update(model, undo):
     wrap(undo, DynamicLayer, "update", lambda states: (states[0].round(), states[1]))
@@ -159,6 +172,11 @@ def experts_under_a_stock_name(model, undo):
         model.config._experts_implementation: favour_odd_experts(moe.batched_mm_experts_forward)
     }
     undo.enter_context(mock.patch.dict(moe.ALL_EXPERTS_FUNCTIONS._global_mapping, mine))
+
+
+@edit()
+def lookup_of_the_experts_function(model, undo):
+    wrap(undo, moe.ALL_EXPERTS_FUNCTIONS, "get_interface", favour_odd_experts)
 
 
 @edit()
@@ -311,6 +329,33 @@ def test_a_patch_gets_the_tensors_that_transformers_gives_it(device, family, kin
     assert next(each for each in model.modules() if type(each) is owner).calls == 9
 
 
+def keep_the_query(module, query):
+    module.last, before = query, getattr(module, "last", query)
+    return query + before[:, :, -1:]
+
+
+def change_the_scale(module, query):
+    module.scaling *= -1.5
+    return query
+
+
+@pytest.mark.parametrize("change", [keep_the_query, change_the_scale])
+@pytest.mark.filterwarnings("ignore:moegraph cannot serve")
+def test_an_attention_function_may_write_on_its_module(device, monkeypatch, change):
+    def attend(module, query, *args, **kwargs):
+        return sdpa_attention_forward(module, change(module, query), *args, **kwargs)
+
+    def run(model):
+        attention = model.model.layers[1].self_attn
+        return greedy(model, batch, 4), attention.scaling, getattr(attention, "last", 0)
+
+    monkeypatch.setitem(source.ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", attend)
+    model, batch = build("qwen3", device), prompts(device, 5, 3)
+    expected = run(copy.deepcopy(model))
+    moegraph.enable(model)
+    torch.testing.assert_close(run(model), expected, rtol=1e-4, atol=1e-4)
+
+
 def test_experts_that_differ_from_their_layout_stay(device, monkeypatch):
     gated = layouts._gated
     monkeypatch.setattr(layouts, "_gated", lambda activation, x: -gated(activation, x))
@@ -365,6 +410,7 @@ def test_a_harmless_change_keeps_the_graphs(device, change):
     assert graph_calls(handle) == {"captures": 3, "replays": 7, "eager_runs": 0}
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("5.17."), reason="its own generate raises")
 def test_a_layer_that_runs_twice_fills_its_cache_twice(device):
     model, batch = build("qwen3", device), prompts(device, 1)
     model.model.layers[1] = model.model.layers[0]
@@ -388,6 +434,8 @@ def test_disable_reaches_a_generate_that_was_wrapped(device):
     model = build("qwen3", device)
     handle = moegraph.enable(model)
     model.generate = functools.partial(model.generate, do_sample=False)
+    with pytest.raises(ValueError, match="generate was replaced"):
+        handle.record(**prompts(device, 3), max_new_tokens=2)
     handle.disable()
     model.generate(**prompts(device, 3), max_new_tokens=2)
     assert handle.stats()["steps"] == 0

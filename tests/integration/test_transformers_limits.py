@@ -17,6 +17,7 @@ SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "moe_intermediate_size": 4}
     [
         ({"num_experts": 4097}, "4097 experts", ["gate", "alignment"]),
         ({"num_experts": 66, "num_experts_per_tok": 65}, "picks 65", ["gate", "alignment"]),
+        ({"num_experts_per_tok": 0}, "picks 0", ["gate", "alignment"]),
         ({"vocab_size": MAX_VOCABULARY + 1}, "1048577 tokens", ["sampler"]),
     ],
 )
@@ -47,6 +48,25 @@ def test_past_the_vocabulary_s_limit_rows_still_follow_their_seeds_and_settings(
     first, second = draw([1, 2], 20)
     assert first != second == draw([2], 20)[0]
     assert draw([2], 1) == greedy(model, {"input_ids": tokens}, 2).tolist()
+
+
+def test_one_module_in_float64_is_enough_to_stay_stock(device):
+    model, batch = build("qwen3", device), prompts(device, 3)
+    model.model.norm.double()
+    model.lm_head.double()
+    expected = greedy(model, batch, 2)
+    moegraph.enable(model)
+    with pytest.warns(match="weights of torch.float64"):
+        assert torch.equal(greedy(model, batch, 2), expected)
+
+
+def test_settings_too_large_for_the_sampler_s_types(device):
+    model, batch = build("qwen3", device), prompts(device, 3)
+    expected = greedy(model, batch, 2)
+    moegraph.enable(model)
+    for options in ({"top_k": 2**70, "temperature": 1e-6}, {"top_k": 1, "temperature": 1e60}):
+        tokens = model.generate(**batch, max_new_tokens=2, do_sample=True, **options)
+        assert torch.equal(tokens, expected)
 
 
 def test_more_requests_than_the_largest_bucket(device):

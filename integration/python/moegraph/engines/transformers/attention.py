@@ -45,7 +45,7 @@ def _function_of(module: Any) -> Any:
 def attention_code(module: Any) -> Code:
     """A plain module's attention function, and the function that writes out its masks."""
     code, implementation = Code(), module.config._attn_implementation
-    code.lookups[sys.modules[type(module).__module__], _EAGER] = None
+    code.lookups.append((sys.modules[type(module).__module__], _EAGER))
     code.follow(_function_of(module), "attention function")
     mask = ALL_MASK_ATTENTION_FUNCTIONS.get(implementation)
     if mask not in (sdpa_mask, eager_mask):
@@ -66,7 +66,7 @@ class Attention:
         self._function = _function_of(module)
         # A user's function may have taken either name, or that of the mask. It expects a call in
         # each step, and the tokens in order.
-        is_stock = not attention_code(module).replaced
+        self.is_stock = is_stock = not attention_code(module).replaced
         self._is_eager = is_stock and module.config._attn_implementation == "eager"
         self._is_eager &= self._function is defined_beside(module, _EAGER)
         self._is_sdpa = is_stock and self._function is sdpa_attention_forward
@@ -97,6 +97,8 @@ class Attention:
     def _attend_with_cache(self, *rows: Tensor, options: dict[str, Any]) -> Tensor:
         step = self._context
         query, key, value = (step.sequences(each).transpose(1, 2) for each in rows)
+        if not self.is_stock:  # It may keep the query, which belongs to the graph.
+            query = query.clone()
         key, value = step.cache.update(key, value, self.layer)
         if self._is_latent:
             key, value = self._module.expand_kv(key, value)

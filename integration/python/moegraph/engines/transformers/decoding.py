@@ -72,9 +72,10 @@ def decode(
     processors, kept = keep_outputs(logits_processor, config)
     chooser = Chooser(processors, config.do_sample, call.seeds, input_ids)
     pads_finished = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
-    # The caller's code runs between graphs, never in a break: it may even call `generate`.
+    # The caller's processor runs between graphs, not in a break: it may even call `generate`.
     has_users_processor = _has_users_code(chooser.processors)
     has_users_code = has_users_processor or _has_users_code(stopping_criteria, streamer)
+    has_users_code |= runner.network.has_users_code
     samples_in_graph = runner.sampler_part.active and not has_users_processor
 
     if inputs.get(CACHE) is None:

@@ -5,7 +5,7 @@ from itertools import chain
 from torch import nn
 
 from moegraph.engines.transformers.hub_kernels import kernel_of, with_functions
-from moegraph.engines.transformers.provenance import is_class_s_own
+from moegraph.engines.transformers.provenance import restates_method
 
 _KNOWN_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
 
@@ -15,7 +15,7 @@ def edit_of(module: nn.Module) -> str | None:
     if not type(module).__module__.startswith(_KNOWN_MODULES):
         return f"a module of type {type(module).__name__}"
     for each in with_functions(module):
-        if "forward" in vars(each) and not (kernel_of(each) or is_class_s_own(each, "forward")):
+        if "forward" in vars(each) and not (kernel_of(each) or restates_method(each, "forward")):
             return "a replaced forward"
     if (call := module._compiled_call_impl) and not _is_compiled_from(call, module):
         return "a replaced compiled call"

@@ -21,7 +21,7 @@ from moegraph.engines.transformers.decoding import Call, decode, generate_with
 from moegraph.engines.transformers.families import Anatomy, family_of
 from moegraph.engines.transformers.forcing import forcible_routers
 from moegraph.engines.transformers.obstacles import call_obstacles, global_obstacles
-from moegraph.engines.transformers.provenance import is_class_s_own
+from moegraph.engines.transformers.provenance import restates_method
 from moegraph.engines.transformers.recording import Recording
 from moegraph.engines.transformers.runner import GRAPH_COUNTERS, Runner
 from moegraph.engines.transformers.sampling import checked_seeds
@@ -64,6 +64,8 @@ class Handle:
         """
         if not self._is_enabled:
             raise ValueError("record: this handle has been disabled")
+        if _handle_of(self._model) is not self:
+            raise ValueError("record: model.generate was replaced, and recording would skip that")
         forcible_routers("record", Anatomy.of(self._model).decoder)
         recording = Recording()
         output = self._generate(args, kwargs, recording)
@@ -74,7 +76,7 @@ class Handle:
         if obstacles := ", ".join([*self._model_obstacles(), *global_obstacles()]):
             stock = Part(False, f"generate takes transformers' own path because of {obstacles}")
             return dict.fromkeys(("gate", "alignment", "sampler", "graphs"), stock)
-        runner = self._follow_model()
+        runner, _ = self._follow_model()
         network = runner.network
         return {
             "gate": network.swap.gate_part(),
@@ -138,12 +140,17 @@ class Handle:
                 raise ValueError(f"generate: seeds need moegraph, which cannot serve {reason}")
             self._leave_graphs(recording, reason)
             return type(model).generate(model, *args, **kwargs)
-        with self._lock:
-            runner, watch = self._follow_model(), self._watch
+        runner, watch = self._follow_model()
         self._warn_of_kept_parts(runner)
-        step, leave = partial(self._step, runner), partial(self._leave_graphs, recording)
         call = Call(
-            model, runner, self._lock, step, partial(_change, watch), leave, seeds, recording
+            model,
+            runner,
+            turn=self._lock,
+            step=partial(self._step, runner),
+            change=watch.change,
+            leave_graphs=partial(self._leave_graphs, recording),
+            seeds=seeds,
+            recording=recording,
         )
         output = generate_with(partial(decode, call), model, arguments)
         with self._lock:
@@ -157,20 +164,20 @@ class Handle:
             self._counts["stock_calls"] += 1
         self._warn_once(f"moegraph cannot serve {reason}; generate takes transformers' own path")
 
-    def _follow_model(self) -> Runner:
+    def _follow_model(self) -> tuple[Runner, Watch]:
         """Starts afresh if the model was moved, cast or edited since it was copied."""
         with self._lock:
             assert self._family is not None and self._watch is not None
             old = self._runner
             if old and self._copied and self._copied.holds() and old.network.swap.still_fits():
-                return old
+                return old, self._watch
             runner = Runner(self._model, self._family, self.buckets)
             if old:
                 old.free_graphs()
                 self._counts += old.counters()
                 runner.monitor.continue_from(old.monitor)
             self._runner, self._copied = runner, self._watch.copied
-            return runner
+            return runner, self._watch
 
     def _step(self, runner: Runner, *args: Any) -> Tensor:
         with self._lock:
@@ -191,12 +198,6 @@ def _callers_level() -> int:
     homes = ((level, frame.f_globals.get("__name__", "")) for level, (frame, _) in frames)
     inner = ("moegraph.", "transformers.", "torch.")
     return next((level for level, home in homes if not home.startswith(inner)), 1)
-
-
-def _change(watch: Watch) -> str | None:
-    if watch.everything.holds():
-        return next(global_obstacles(), None)
-    return f"a change of the model during the call ({watch.everything.change()})"
 
 
 def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -239,7 +240,7 @@ class _GetState(_Override):
 
     def __call__(self) -> dict[str, Any]:
         model = self.handle._model
-        state = type(model).__getstate__(model)
+        state = getattr(type(model), self.name)(model)
         return {name: value for name, value in state.items() if not isinstance(value, _Override)}
 
 
@@ -261,7 +262,7 @@ def attach(model: Any, buckets: Sequence[int] | None) -> Handle:
     own = vars(model).get("generate")
     is_copy = isinstance(own, partial) and own.func is type(model).generate and not own.keywords
     if not (
-        own is None or is_copy or isinstance(own, _Generate) or is_class_s_own(model, "generate")
+        own is None or is_copy or isinstance(own, _Generate) or restates_method(model, "generate")
     ):
         raise ValueError("enable: model.generate was replaced; accepted is transformers' own")
 

@@ -62,6 +62,11 @@ class Network:
     def can_capture_attention(self) -> bool:
         return not self.mixers and all(each.can_be_captured for each in self.attentions)
 
+    @property
+    def has_users_code(self) -> bool:
+        """Whether a break may call a function that the user has patched in or registered."""
+        return bool(self.swap.for_breaks) or not all(each.is_stock for each in self.attentions)
+
     def describe(self, buckets: Sequence[int]) -> str:
         """For the table that `enable` logs."""
         if not self.can_capture_attention:

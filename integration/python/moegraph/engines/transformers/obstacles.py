@@ -56,8 +56,8 @@ _SERVED_ARGUMENTS = {
 }
 # Those of torch's modules that treat each token on its own.
 _ROW_WISE = ("activation", "container", "dropout", "linear", "module", "normalization", "sparse")
-_ACROSS_TOKENS = (nn.GroupNorm, nn.LocalResponseNorm, nn.MultiheadAttention, nn.PReLU, nn.RReLU)
-_ACROSS_TOKENS += (nn.Softmax, nn.Softmin, nn.LogSoftmax, nn.Softmax2d)
+_ACROSS_TOKENS = {nn.GroupNorm, nn.LocalResponseNorm, nn.MultiheadAttention, nn.PReLU, nn.RReLU}
+_ACROSS_TOKENS |= {nn.Softmax, nn.Softmin, nn.LogSoftmax, nn.Softmax2d}
 _RANDOM = re.compile(r"dropout$|pdrop$|jitter")
 _MEDIA = re.compile(r"pixel_|image_|video_|audio_|input_features|feature_|mm_token_type|_patches")
 
@@ -108,7 +108,8 @@ def global_obstacles() -> Iterator[str]:
         if not getattr(hook, "__module__", "").startswith("moegraph."):
             yield "a global forward hook"
     # Such a mode expects to see each operator, and a replay shows it none.
-    for mode in (*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()):
+    function_modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    for mode in (*function_modes, *_get_current_dispatch_mode_stack()):
         if not is_own(type(mode)):
             yield f"the torch mode {type(mode).__name__}"
 
@@ -132,8 +133,9 @@ def model_obstacles(model: Any, code: ModelCode, has_mixers: bool) -> Iterator[s
     devices = sorted({str(tensor.device) for tensor in tensors})
     if len(devices) > 1 or model.device.type not in ("cpu", "cuda"):
         yield f"weights on {' and '.join(devices)}"
-    if model.dtype not in DTYPES:
-        yield f"weights of {model.dtype}"
+    for dtype in {each.dtype for each in model.parameters()}.difference(DTYPES):
+        if dtype.is_floating_point:
+            yield f"weights of {dtype}"
     for kind in {type(tensor) for tensor in tensors} - {nn.Parameter, Tensor}:
         yield f"weights of type {kind.__name__}"
 

@@ -6,6 +6,7 @@ this process's import of moegraph, so a function is judged by the file that it c
 """
 
 import inspect
+import logging
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -13,8 +14,9 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from moegraph.engines.transformers.hub_kernels import kernel_of
 
@@ -31,6 +33,7 @@ _FOLLOWED = (
     "transformers.masking_utils",
     "transformers.modeling_rope_utils",
     "torch.nn.modules.activation",
+    "torch.nn.modules.dropout",
     "torch.nn.modules.linear",
     "torch.nn.modules.normalization",
     "torch.nn.modules.sparse",
@@ -111,21 +114,32 @@ class Code:
 
     def __init__(self) -> None:
         self.names: set[str] = set()
-        self.lookups: dict[tuple[Any, str], None] = {}  # in a class or a Python module
+        self.lookups: list[tuple[Any, str]] = []  # each an owner and an attribute
         self.replaced: list[str] = []  # the names of what is not the libraries' own
+        self.users_names: set[str] = set()  # those in the replaced functions
         self._followed: set[FunctionType] = set()
 
     def follow(self, value: object, label: str) -> None:
+        functions = [part for part in _parts(value) if isinstance(part, FunctionType)]
         if not is_own(value):
             self.replaced.append(label)
+            self.users_names.update(*(_names_in(each.__code__) for each in functions))
             return
-        for part in _parts(value):
-            if isinstance(part, FunctionType) and part not in self._followed:
-                self._followed.add(part)
-                if (home := part.__globals__["__name__"]).startswith(_FOLLOWED):
-                    names = set(_names_in(part.__code__)) - _UNUSED
-                    self.names |= names
-                    self._follow_globals(sys.modules[home], names, set())
+        for function in functions:
+            home = function.__globals__["__name__"]
+            if home.startswith(_FOLLOWED) and function not in self._followed:
+                self._followed.add(function)
+                names = set(_names_in(function.__code__)) - _UNUSED
+                self.names |= names
+                self._follow_globals(sys.modules[home], names, set())
+                self.follow_attributes(Tensor, names, "Tensor")
+
+    def follow_attributes(self, owner: object, names: Iterable[str], label: str) -> None:
+        """Follows those of `names` that are functions of `owner`."""
+        for name in sorted({*dir(owner)}.intersection(names)):
+            if callable(value := inspect.getattr_static(owner, name, None)):
+                self.lookups.append((owner, name))
+                self.follow(value, f"{label}.{name}")
 
     def follow_methods(self, kind: type, names: Iterable[str]) -> None:
         """Follows these methods, and those of the same class that they name."""
@@ -136,22 +150,29 @@ class Code:
             for name in pending:
                 for owner in kind.__mro__:  # An override may call the one that it overrides.
                     if name in vars(owner):
-                        self.lookups[kind, name] = None
+                        self.lookups.append((kind, name))
                         self._follow_entry(owner, name)
 
     def _follow_globals(self, home: ModuleType, names: set[str], seen: set[ModuleType]) -> None:
         seen.add(home)
         for name in sorted(names & vars(home).keys()):
             value = vars(home)[name]
-            if not isinstance(value, ModuleType):
+            if name.startswith("__") or isinstance(value, logging.Logger):
+                continue
+            self.lookups.append((home, name))
+            if callable(value):
                 self._follow_entry(home, name)
+            elif name == "ALL_ATTENTION_FUNCTIONS" and value is not ALL_ATTENTION_FUNCTIONS:
+                self.replaced.append(name)  # Our breaks would ask transformers' own.
+            elif not isinstance(value, ModuleType):
+                self.follow_attributes(value, names, name)
             elif value not in seen and value.__name__.startswith(("torch", "transformers")):
                 self._follow_globals(value, names, seen)
 
     def _follow_entry(self, owner: Any, name: str) -> None:
         value, label = vars(owner)[name], f"{owner.__name__.rpartition('.')[2]}.{name}"
         if callable(value) or isinstance(value, classmethod | property):
-            self.lookups[owner, name] = None
+            self.lookups.append((owner, name))
             # Graphs make a model's masks themselves, so they would also miss a swap of two makers.
             is_other_mask = name.endswith("_mask") and getattr(value, "__name__", name) != name
             if isinstance(value, partial) or is_other_mask:
@@ -160,7 +181,7 @@ class Code:
                 self.follow(value, label)
 
 
-def is_class_s_own(module: nn.Module, name: str) -> bool:
+def restates_method(module: nn.Module, name: str) -> bool:
     """Whether an attribute of the instance is just its class's method, as an undone patch is."""
     value, method = vars(module)[name], inspect.getattr_static(type(module), name, None)
     return isinstance(value, MethodType) and value.__self__ is module and value.__func__ is method
@@ -183,7 +204,7 @@ class ModelCode:
         code = self._codes[module]
         found = list(code.replaced)
         for name in sorted(code.names & vars(module).keys()):
-            if not callable(value := vars(module)[name]) or is_class_s_own(module, name):
+            if not callable(value := vars(module)[name]) or restates_method(module, name):
                 continue
             overrides = callable(getattr(type(module), name, None))
             if (overrides or not is_own(value)) and not (name == "forward" and kernel_of(module)):
@@ -195,6 +216,8 @@ class ModelCode:
         experts = getattr(config, "_experts_implementation", None)
         if (key := (type(module), parent, experts)) not in self._shared:
             self._shared[key] = code = Code()
+            if config:
+                code.follow_attributes(ALL_EXPERTS_FUNCTIONS, ["get_interface"], "experts registry")
             if experts in ALL_EXPERTS_FUNCTIONS:
                 code.follow(ALL_EXPERTS_FUNCTIONS[experts], f"experts function {experts!r}")
             # A parent may call any method of a child.

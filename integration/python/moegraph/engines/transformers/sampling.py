@@ -111,7 +111,8 @@ def split_processors(
     settings = {"seeds": seeds.to(device), "positions": torch.zeros_like(seeds, device=device)}
     for name, value in values.items():
         dtype = torch.int64 if name == "top_k" else torch.float32
-        settings[name] = torch.full((rows,), value, dtype=dtype, device=device)
+        largest = torch.iinfo(dtype).max if name == "top_k" else torch.finfo(dtype).max
+        settings[name] = torch.full((rows,), min(value, largest), dtype=dtype, device=device)
     return remaining, settings
 
 
@@ -132,7 +133,7 @@ class Chooser:
         """False once the caller's code has changed a warper that the sampler has taken over."""
         return [vars(warper) for warper in self._warpers] == self._as_read
 
-    def draw(self, input_ids: Tensor, logits: Tensor) -> moegraph.Samples:
+    def draw(self, input_ids: Any, logits: Tensor) -> moegraph.Samples:
         """Outside any graph, where a processor may do anything and return any dtype."""
         scores = self.processors(input_ids, logits.to(torch.float32, copy=True))
         if scores.dtype in DTYPES and scores.shape[1] <= MAX_VOCABULARY and self.is_as_read():

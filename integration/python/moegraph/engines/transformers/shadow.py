@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from moegraph.engines.transformers.hub_kernels import FUNCTIONS
-from moegraph.engines.transformers.provenance import is_class_s_own
+from moegraph.engines.transformers.provenance import restates_method
 
 _HOOKS = [name for name in vars(nn.Module()) if name.startswith("_forward_")]
 # A shadow is in evaluation mode, has no hooks, and is not compiled: that would call the original.
@@ -22,7 +22,7 @@ def shallow_copy(module: nn.Module) -> Any:
     for name, value in vars(module).items():
         if isinstance(value, MethodType) and value.__self__ is module:  # a hub's kernel, for one
             state[name] = MethodType(value.__func__, shadow)
-            if is_class_s_own(module, name):  # It would hide the method of a swap.
+            if restates_method(module, name):  # It would hide the method of a swap.
                 del state[name]
     if functions := state.get(FUNCTIONS):
         state[FUNCTIONS] = {name: shallow_copy(each) for name, each in functions.items()}

@@ -50,7 +50,8 @@ class Swap:
         self.experts: list[Matrices] = []  # of each module of experts that was swapped
         self.kept_experts: dict[str, str] = {}  # likewise, of experts in a known layout
         self.for_breaks: list[str] = []  # the paths of those that stay, and that no graph can hold
-        self.top_k = max(map(_top_k, model.modules()))
+        self._picks = set(map(_top_k, model.modules()))
+        self.top_k = max(self._picks)
         self._code = ModelCode(model)
         self._objections: list[tuple[Objection, nn.Module]] = []
         self._originals: list[tuple[nn.Module, type, dict[str, Any]]] = []
@@ -166,8 +167,9 @@ class Swap:
     def _past_a_limit(self, matrices: Matrices) -> str | None:
         if len(matrices.down) > MAX_EXPERTS:
             return f"it has {len(matrices.down)} experts, and moegraph takes {MAX_EXPERTS}"
-        if self.top_k > MAX_PICKS:
-            return f"a token picks {self.top_k} experts, and moegraph takes {MAX_PICKS}"
+        for picks in self._picks:
+            if not 1 <= picks <= MAX_PICKS:
+                return f"a token picks {picks} experts, and moegraph takes 1 to {MAX_PICKS}"
         return None
 
 

@@ -1,6 +1,5 @@
 """Notices when a model is no longer the one that was examined and copied."""
 
-from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,13 +11,14 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from moegraph.capture.state import State
 from moegraph.engines.transformers.attention import attention_code, is_plain
-from moegraph.engines.transformers.hub_kernels import with_functions
-from moegraph.engines.transformers.obstacles import model_obstacles
-from moegraph.engines.transformers.provenance import ModelCode
+from moegraph.engines.transformers.hub_kernels import FUNCTIONS, with_functions
+from moegraph.engines.transformers.obstacles import global_obstacles, model_obstacles
+from moegraph.engines.transformers.provenance import Code, ModelCode
 from moegraph.engines.transformers.shadow import NOT_COPIED
 
 _GENERATION = [name for name in vars(GenerationMixin) if not name.startswith("__")]
-_MODULE_TABLES = set(vars(nn.Module()))
+# What matters to any module, whether or not its code names it.
+_ALWAYS_READ = {*vars(nn.Module()), *NOT_COPIED, FUNCTIONS}
 # What `generate` writes on a model or reads in each call anyway, and what `enable` sets.
 _PER_CALL = {"generation_config", "rope_deltas", "_previous_max_cache_length", "_compiled_call"}
 _PER_CALL |= {"_last_compile_config", "generate", "__getstate__"}
@@ -38,27 +38,39 @@ class Watch:
         self._registries = SimpleNamespace(
             functions=[(each._global_mapping, each._local_mapping) for each in interfaces]
         )
-        self.everything = self._state(model, code, ())  # While it holds, so do the obstacles.
-        self.copied = self._state(model, code, NOT_COPIED)  # While it holds, so do the shadows.
-
-    def _state(self, model: Any, code: ModelCode, free: Collection[str]) -> State:
-        state, modules = State(), list(model.modules())
-        state.watch_object(self._registries)
-        for module in modules:
-            ignored = {*_PER_CALL, *_OF_TRAINING, *free}
-            # Nothing that a graph depends on reads these: notes and counters of the user's, say.
-            if module is model or code.replaced(module):
-                ignored |= vars(module).keys() - code[module].names - _MODULE_TABLES
-            for each in with_functions(module):
-                state.watch_object(each, ignore=ignored)
-        for config in _configs(modules).values():
-            state.watch_object(config)
+        modules = list(model.modules())
         attentions = {type(module): module for module in modules if is_plain(module)}
         codes = {*(code[module] for module in modules), *map(attention_code, attentions.values())}
-        for owner, name in {lookup for each in codes for lookup in each.lookups}:
+        ignored = _unread(modules, codes) | _PER_CALL | _OF_TRAINING
+        # While the first holds, so do the obstacles. While the second does, so do the shadows.
+        self.everything = self._state(modules, codes, ignored)
+        self.copied = self._state(modules, codes, ignored.union(NOT_COPIED))
+
+    def change(self) -> str | None:
+        """Names what has come up since, if anything, that graphs would miss."""
+        if self.everything.holds():
+            return next(global_obstacles(), None)
+        return f"a change of the model ({self.everything.change()})"
+
+    def _state(self, modules: list[nn.Module], codes: set[Code], ignored: set[str]) -> State:
+        state, ignore = State(), frozenset(ignored)
+        state.watch_object(self._registries)
+        for module in modules:
+            for each in with_functions(module):
+                state.watch_object(each, ignore)
+        for config in _configs(modules).values():
+            state.watch_object(config)
+        lookups = {(id(owner), name): owner for code in codes for owner, name in code.lookups}
+        for (_, name), owner in lookups.items():
             state.watch_attribute(owner, name)
         state.seal()
         return state
+
+
+def _unread(modules: list[nn.Module], codes: set[Code]) -> set[str]:
+    """Attributes that the model's own code never names, such as a user's notes and counters."""
+    known = set().union(*map(vars, modules), *(code.users_names for code in codes))
+    return known.difference(_ALWAYS_READ, *(code.names for code in codes))
 
 
 def _configs(owners: list[Any]) -> dict[int, PreTrainedConfig]:

@@ -9,7 +9,6 @@ import torch
 import transformers
 
 import moegraph
-from moegraph.capture.state import State
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.status import Part, table
 from moegraph.engines.transformers.handle import DEFAULT_BUCKETS
@@ -45,7 +44,7 @@ class Engine:
             raise Unbatchable(sampler.detail)
         obstacles = [*Watch(model, generates=False).obstacles, *global_obstacles()]
         self._why_no_graphs = ", ".join(obstacles)
-        self._state: State | None = None  # of the model, once it is served
+        self._watch: Watch | None = None  # of the model, once it is served
         self._graphs: list[moegraph.Step[..., Any]] = []
         self._vocab_size = model.config.get_text_config().vocab_size
         layers = Swap(shadow_tree(model)).layers
@@ -63,7 +62,7 @@ class Engine:
             self._swap = Swap(model)  # The graphs have swapped a copy of their own.
             undo.callback(self._swap.restore)
             self._start(graphed)
-            self._state = Watch(model, generates=False).everything
+            self._watch = Watch(model, generates=False)
             self._monitor.reset()
             self._finish_queued_work()
             undo.pop_all()
@@ -120,17 +119,15 @@ class Engine:
             self.manager.stop(hard_stop=True, keep_for_next_session=True)
 
     def _run_step(self, *arguments: Any) -> None:
-        if self._state and not self._state.holds():
-            self._leave_the_model_alone(f"the model has changed ({self._state.change()})")
-        elif self._state and self._graphs and (obstacle := next(global_obstacles(), None)):
-            self._leave_the_model_alone(obstacle)
+        if self._watch and (change := self._watch.change()):
+            self._leave_the_model_alone(change)
         self._step(*arguments)
 
     def _leave_the_model_alone(self, reason: str) -> None:
         """The graphs and the swap were tried on another model than the one that is here now."""
         _logger.warning("moegraph: serving on the model's own forward from now on: %s", reason)
         self._swap.restore()
-        self._state, self._graphs, self._why_no_graphs = None, [], reason
+        self._watch, self._graphs, self._why_no_graphs = None, [], reason
         self._use_own_forward()
 
     def _use_own_forward(self) -> None:
