@@ -1,6 +1,7 @@
 """The lifetime of a GPU step's memory: its pool, its static buffers and cuBLAS's workspace."""
 
 import gc
+import sys
 import weakref
 
 import pytest
@@ -47,6 +48,18 @@ def uses_400_pools(device):
 
 def test_a_process_outlives_any_number_of_pools(device):
     passes_alone(uses_400_pools, device)
+
+
+def test_a_capture_drops_no_reference_to_true(device):
+    """Python 3.11 aborts once they are used up, which takes some thousands of captures."""
+    step, x = moegraph.graphed(torch.neg), torch.ones(1, device=device)
+    counts = []
+    for _ in range(6):
+        step(x)
+        step.reset()
+        gc.collect()
+        counts.append(sys.getrefcount(True))
+    assert counts[-1] >= counts[2]
 
 
 @pytest.mark.parametrize("end", ["reset", "drop", "invalidation"])

@@ -52,8 +52,9 @@ class GraphPool:
         weakref.finalize(self, release_when_safe, self._held.release).atexit = False
 
     def nbytes(self) -> int:
-        # Given the id, torch 2.11 drops references to its integers, and crashes in the end.
-        segments = torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
+        # torch 2.11's `memory_snapshot` drops a reference to each of its arguments, even to the
+        # defaults, and the process crashes in the end.
+        segments = torch.cuda.memory._snapshot()["segments"]
         return sum(each["total_size"] for each in segments if each["segment_pool_id"] == self._id)
 
     @contextmanager
