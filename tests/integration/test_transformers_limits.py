@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import moegraph
+from moegraph.engines.transformers import runner
 from moegraph.engines.transformers.sampling import MAX_VOCABULARY
 from tiny_models import build, greedy, prompts
 
@@ -67,6 +68,15 @@ def test_settings_too_large_for_the_sampler_s_types(device):
     for options in ({"top_k": 2**70, "temperature": 1e-6}, {"top_k": 1, "temperature": 1e60}):
         tokens = model.generate(**batch, max_new_tokens=2, do_sample=True, **options)
         assert torch.equal(tokens, expected)
+
+
+def test_a_step_that_gets_no_graph_decodes_on_the_preallocated_cache(device, monkeypatch):
+    monkeypatch.setattr(runner, "_MAX_GRAPHS", 0)
+    model, batch = build("qwen3", device), prompts(device, 3, 2, 3)
+    expected = greedy(model, batch, 3)
+    handle = moegraph.enable(model)
+    assert torch.equal(greedy(model, batch, 3), expected)
+    assert handle.stats()["eager_runs"] == 2
 
 
 def test_more_requests_than_the_largest_bucket(device):

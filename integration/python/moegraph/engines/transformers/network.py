@@ -111,7 +111,7 @@ class Network:
     def hidden(self, tokens: Tensor, position_ids: Tensor, slab: Slab | None = None) -> Tensor:
         """The last hidden states of `tokens` [rows], at `position_ids` [rows] or [rows, axes]."""
         if slab:
-            slots = slab.advance()
+            slots = slab.advance(len(tokens))
             for attention in self.attentions:
                 attention.slot = slots[attention.layer]
         try:

@@ -36,13 +36,19 @@ class Slab:
         self._masks = {size: memory.new_empty(rows, 1, 1, size) for rows, _, size, _ in shapes}
         self._length = memory.new_zeros(1, dtype=torch.int64)
 
-    def advance(self) -> list[Slot]:
-        """Within a graph: makes room for one more token in every layer."""
+    def advance(self, rows: int) -> list[Slot]:
+        """Within a step: makes room for one more token in every layer.
+
+        `rows` are the bucket's, or the batch's in a step that runs eagerly and so is not padded.
+        """
         places = {size: self._length % size for size in self._masks}
         for size, mask in self._masks.items():
             mask.index_fill_(3, places[size], 0)
         self._length.add_(1)
-        return [Slot(k, v, self._masks[k.shape[2]], places[k.shape[2]]) for k, v in self._layers]
+        masks = {size: mask[:rows] for size, mask in self._masks.items()}
+        return [
+            Slot(k[:rows], v[:rows], masks[k.shape[2]], places[k.shape[2]]) for k, v in self._layers
+        ]
 
     def load(self, cache: Any, padding: Tensor) -> None:
         """Moves the contents of `cache` here. `padding` is its attention mask."""
