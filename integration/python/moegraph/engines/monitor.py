@@ -65,9 +65,11 @@ class Monitor:
 
     def count_pass(self, status: Tensor, graphed: bool) -> None:
         """Once for each forward pass, with a status that tells which of its rows are padding."""
-        slot = _UNGRAPHED
-        if graphed and (len(status) in self._slots or _FIRST_BUCKET + len(self._slots) < _SLOTS):
-            slot = self._slots.setdefault(len(status), _FIRST_BUCKET + len(self._slots))
+        slot, rows = _UNGRAPHED, len(status)
+        if graphed and rows in self._slots:  # A recording reads this entry alone, and none after.
+            slot = self._slots[rows]
+        elif graphed and (free := _FIRST_BUCKET + len(self._slots)) < _SLOTS:
+            slot = self._slots[rows] = free
         moegraph.tally(_as_tally(self._others[slot]), status)
 
     def count_in_engine(self, layer: int, gating: moegraph.Gating, experts: int) -> None:

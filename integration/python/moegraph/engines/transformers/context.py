@@ -58,6 +58,7 @@ class Context:
         self._family = family
         self._dtype = decoder.dtype
         self.shape = torch.Size()  # [batch, length] of the step's tokens
+        self.given_names: frozenset[str] = frozenset()  # Set once, so a graph may depend on it.
         config = decoder.config
         self.kinds = dict(_KINDS)
         if family.slides and config.sliding_window is not None:
@@ -102,6 +103,7 @@ class Context:
             self.given |= derive(
                 self._decoder, cache, tokens, position_ids, self.masks["recurrent"]
             )
+        self.given_names = self.given_names or frozenset(self.given)
 
     def clear(self) -> None:
         self.cache = None

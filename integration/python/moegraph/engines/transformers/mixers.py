@@ -42,7 +42,7 @@ class Mixer(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self._names, args, strict=False)) | kwargs
-        given = tuple(name for name in arguments if name in self._context.given)
+        given = tuple(name for name in arguments if name in self._context.given_names)
         rows = {name: value for name, value in arguments.items() if name not in given}
         output, others = self._run_in_break(tree_map_only(Tensor, lambda t: t[0], rows), given)
         return (output[None], *[None] * others) if others else output[None]
