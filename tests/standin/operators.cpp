@@ -22,10 +22,6 @@ namespace {
 using c10::DispatchKey;
 using c10::OperatorHandle;
 
-struct Silence final : c10::WarningHandler {
-  void process(const c10::Warning&) override {}
-};
-
 // Hides what the stand-in does from the thread's modes, autocast, autograd and profiler.
 struct Unseen {
   c10::InferenceMode inference;
@@ -109,8 +105,6 @@ class Wrapper final : public c10::OperatorKernel {
   void compute(const OperatorHandle& op, Values values, const Values& targets,
                const std::optional<at::PhiloxCudaState>& draw) const try {
     const Unseen unseen;
-    Silence silence;  // CUDA's host code has given the warnings that are due
-    const c10::WarningUtils::WarningHandlerGuard guard(&silence);
     if (draw && generator_at_) values[*generator_at_] = generator_at(*draw);
     if (in_double_) {
       for (IValue& each : values) each = converted(each, at::kDouble);
@@ -150,6 +144,10 @@ class Wrapper final : public c10::OperatorKernel {
   bool in_double_;
   bool waits_;
   std::optional<int> generator_at_;
+};
+
+struct Silence final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
 };
 
 }  // namespace
