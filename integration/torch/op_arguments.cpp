@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <utility>
 
 #include "moegraph/detail/checker.h"
@@ -137,7 +138,14 @@ TensorView OpArguments::view(std::string_view name, TorchTensor tensor, Use use)
 
 int OpArguments::index_of_word(std::string_view name,
                                std::initializer_list<std::string_view> words) {
-  const auto word = next<std::string>();
+  // torch 2.11's own conversion to std::string leaks.
+  const std::unique_ptr<StringOpaque, decltype(&torch_delete_string)> handle(next<StringHandle>(),
+                                                                             torch_delete_string);
+  const char* text = nullptr;
+  std::size_t length = 0;
+  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle.get(), &text));
+  TORCH_ERROR_CODE_CHECK(torch_string_length(handle.get(), &length));
+  const std::string_view word(text, length);
   const auto* found = std::ranges::find(words, word);
   if (found != words.end()) return static_cast<int>(found - words.begin());
   refuse(
