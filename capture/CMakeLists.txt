@@ -1,7 +1,7 @@
 moegraph_add_layer(capture
   SOURCES
-    backend.cpp buckets.cpp call.cpp graph.cpp graph_table.cpp manager.cpp policy.cpp
-    step_checks.cpp
+    backend.cpp buckets.cpp call.cpp churn.cpp extent.cpp graph.cpp graph_table.cpp manager.cpp
+    policy.cpp step_checks.cpp
     backends/arena.cpp backends/host.cpp backends/recycler.cpp backends/release.cpp
     backends/stream_backend.cpp
     staging/cpu.cpp staging/pad.cpp staging/stager.cpp staging/transfer.cpp

@@ -51,12 +51,17 @@ std::vector<Tensor> tensors_of(std::span<const Value> values) {
 
 }  // namespace
 
+PaddedRows padded_rows_of(const Outputs& outputs) {
+  return outputs.companion ? outputs.companion->padded_rows() : PaddedRows::kHarmless;
+}
+
 bool Call::is_capturing_on_this_thread() { return capturing; }
 
 Outputs Call::capture(const Step& step) {
   const Setting within(capturing, true);
   const auto both_passes = [&] {
     Outputs produced = run_pass(Pass::kWarmUp, step);
+    if (padded_rows_of(produced) >= PaddedRows::kKeptOut && live_ < rows()) return produced;
     record(step);
     check_same_layout("the recorded step", produced.values, graph_.outputs.values);
     return produced;
@@ -87,7 +92,9 @@ Outputs Call::run_pass(Pass pass, const Step& step) {
   if (pass == Pass::kRecord) begin_segment();
   Outputs produced = step(*this);
   if (pass == Pass::kRecord) end_segment();
-  check_step_results(produced.values, graph_.live_rows.device, rows());
+  if (padded_rows_of(produced) != PaddedRows::kLeaked) {
+    check_step_results(produced.values, graph_.live_rows.device, rows());
+  }
   return produced;
 }
 

@@ -7,6 +7,8 @@
 
 namespace moegraph::detail {
 
+PaddedRows padded_rows_of(const Outputs& outputs);
+
 // Takes one call through a graph whose arguments are staged, and is the frame that its step sees.
 class Call final : public Frame {
  public:
@@ -18,7 +20,8 @@ class Call final : public Frame {
 
   Outputs run_eagerly(const Step& step) { return run_pass(Pass::kEager, step); }
 
-  // Fills the graph, and returns what the warm-up produced.
+  // Returns what the warm-up produced. Fills the graph too, unless the warm-up has shown that its
+  // padded rows do harm.
   Outputs capture(const Step& step);
 
   void replay();

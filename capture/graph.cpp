@@ -3,32 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include "moegraph/detail/extent.h"
 #include "staging/pad.h"
 #include "staging/stager.h"
 
 namespace moegraph::detail {
-namespace {
-
-// The first address and the one past the last.
-std::pair<std::intptr_t, std::intptr_t> extent(const TensorView& view) {
-  const int element = size_of(view.dtype);
-  auto low = reinterpret_cast<std::intptr_t>(view.data);
-  auto high = low + element;
-  for (int axis = 0; axis < view.rank(); ++axis) {
-    const std::int64_t reach = (view.shape[axis] - 1) * view.strides[axis] * element;
-    (reach < 0 ? low : high) += reach;
-  }
-  return {low, high};
-}
-
-bool may_overlap(const TensorView& first, const TensorView& second) {
-  if (first.numel() == 0 || second.numel() == 0) return false;
-  const auto [first_low, first_high] = extent(first);
-  const auto [second_low, second_high] = extent(second);
-  return first_low < second_high && second_low < first_high;
-}
-
-}  // namespace
 
 Dims padded_shape(const Value& value, std::int64_t rows) {
   Dims shape = value.tensor.shape;
@@ -37,24 +16,38 @@ Dims padded_shape(const Value& value, std::int64_t rows) {
 }
 
 Graph::Graph(Backend& backend, std::span<const Value> given, std::int64_t bucket, bool is_static,
-             const Graph* donor)
+             Buffers buffers)
     : rows(bucket),
+      capacity(buffers.donor != nullptr ? buffers.donor->capacity
+                                        : std::max(bucket, buffers.capacity)),
       has_static_arguments(is_static),
       written(given.size()),
       live_rows(backend.allocate(DType::kInt32, {1})) {
   arguments.reserve(given.size());
   for (const Value& value : given) {
-    const Dims shape = padded_shape(value, rows);
     if (!is_static) {
       arguments.push_back(value.tensor);
-    } else if (donor != nullptr) {
-      arguments.push_back(donor->arguments[arguments.size()]);
-      arguments.back().shape = shape;
+      continue;
+    }
+    if (buffers.donor != nullptr) {
+      arguments.push_back(buffers.donor->arguments[arguments.size()]);
     } else {
+      const Dims shape = padded_shape(value, capacity);
       arguments.push_back(backend.allocate(value.tensor.dtype, shape));
       bytes += shape.product() * size_of(value.tensor.dtype);
     }
+    arguments.back().shape = padded_shape(value, rows);
   }
+}
+
+bool Graph::loses_writes(std::span<const Value> given, const Companion* companion) const {
+  for (std::size_t i = 0; has_static_arguments && i < given.size(); ++i) {
+    if (companion != nullptr && companion->conflicts_with(given[i].tensor, written[i])) return true;
+    for (std::size_t j = 0; written[i] && j < given.size(); ++j) {
+      if (i != j && may_overlap(given[i].tensor, given[j].tensor)) return true;
+    }
+  }
+  return false;
 }
 
 void Graph::stage(Backend& backend, std::span<const Value> given, std::int64_t live) const {

@@ -16,12 +16,22 @@ struct Gap {
   std::vector<Value> buffers;  // in the pool: where its results go, for the next segment to read
 };
 
+struct Graph;
+
+// Where a graph's static arguments come from.
+struct Buffers {
+  const Graph* donor = nullptr;  // for the same arguments and with room: its first rows are taken
+  std::int64_t capacity = 0;     // else new ones are made, with at least so many rows
+};
+
 // All that a replay needs. An eager run makes one for itself, without segments.
 struct Graph {
-  // Without `is_static`, the step works on the caller's arguments themselves. With a `donor`, a
-  // graph for the same arguments and no fewer rows, it takes the first rows of that one's buffers.
+  // Without `is_static`, the step works on the caller's arguments themselves.
   Graph(Backend& backend, std::span<const Value> given, std::int64_t bucket, bool is_static,
-        const Graph* donor = nullptr);
+        Buffers buffers = {});
+
+  // Whether a write would miss an alias, because the step works on copies of `given`.
+  bool loses_writes(std::span<const Value> given, const Companion* companion) const;
 
   // Copies the arguments, resets their padding and sets the live count.
   void stage(Backend& backend, std::span<const Value> given, std::int64_t live) const;
@@ -31,6 +41,7 @@ struct Graph {
                std::int64_t live, bool borrow, Results& results) const;
 
   std::int64_t rows;
+  std::int64_t capacity;  // the rows that its static arguments have room for
   bool has_static_arguments;
   std::vector<Tensor> arguments;
   std::vector<bool> written;

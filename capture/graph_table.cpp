@@ -8,9 +8,13 @@
 
 namespace moegraph::detail {
 
-const Graph* Family::donor(std::int64_t bucket) const {
-  const auto found = graphs.lower_bound(bucket);
-  return found == graphs.end() ? nullptr : &found->second;
+Buffers Family::buffers_for(std::int64_t bucket, std::int64_t most_rows) const {
+  std::int64_t largest = 0;
+  for (const auto& [rows, graph] : graphs) {
+    if (graph.capacity >= bucket) return {.donor = &graph};
+    largest = std::max(largest, graph.capacity);
+  }
+  return {.capacity = std::min(2 * largest, most_rows)};
 }
 
 const GraphTable::Signature& GraphTable::sign(std::uint64_t key, std::span<const Value> arguments) {
@@ -36,7 +40,7 @@ Family& GraphTable::find_or_add(std::uint64_t key, std::span<const Value> argume
 std::int64_t GraphTable::entries() const {
   std::int64_t count = 0;
   for (const auto& [signature, family] : families_) {
-    count += std::ssize(family.graphs) + (family.over_budget ? 1 : 0);
+    count += std::max<std::int64_t>(std::ssize(family.graphs) + (family.over_budget ? 1 : 0), 1);
   }
   return count;
 }
@@ -81,6 +85,11 @@ Warning GraphTable::explain_overflow(std::uint64_t key, std::span<const Value> a
 
   Warning warning{Warning::Cause::kTooManyBuckets};
   std::string advice = "raise it, or use fewer buckets";
+  if (const Family* family = find(key, arguments); family != nullptr && family->needs_exact_rows) {
+    advice =
+        "each row count takes one, since padded rows would reach a result or state; take "
+        "charge of them with live_rows";
+  }
   const auto most = std::ranges::max_element(layouts, {}, &std::set<Signature>::size);
   if (most != layouts.end() && most->size() > keys.size()) {
     warning = {Warning::Cause::kChangingArgument, static_cast<std::size_t>(most - layouts.begin())};

@@ -13,11 +13,13 @@ namespace moegraph::detail {
 
 // The graphs for calls that differ only in their rows.
 struct Family {
-  // One whose static arguments are large enough for `bucket`, if any.
-  const Graph* donor(std::int64_t bucket) const;
+  // New buffers are twice as large as the last, up to `most_rows`. Else buckets that are first used
+  // in ascending order would take quadratic memory.
+  Buffers buffers_for(std::int64_t bucket, std::int64_t most_rows) const;
 
   std::map<std::int64_t, Graph> graphs;     // by bucket
   std::optional<std::int64_t> over_budget;  // the smallest bucket that did not fit
+  bool needs_exact_rows = false;            // padded rows would do harm
 };
 
 // A manager's graphs, by the key of a call and the layouts of its arguments.
@@ -27,7 +29,7 @@ class GraphTable {
   Family* find(std::uint64_t key, std::span<const Value> arguments);
   Family& find_or_add(std::uint64_t key, std::span<const Value> arguments);
 
-  // What max_graphs bounds: the graphs, and the notes of buckets over the budget.
+  // What max_graphs bounds: the graphs, the notes of buckets over the budget, and bare families.
   std::int64_t entries() const;
   std::int64_t bytes() const;
   void add_held_graphs(Stats& stats) const;

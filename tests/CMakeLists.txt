@@ -7,6 +7,7 @@ set(test_sources
   capture/failures_test.cpp
   capture/manager_test.cpp
   capture/operating_test.cpp
+  capture/safety_test.cpp
   capture/serving_test.cpp
   capture/staging_test.cpp
   ops/adjusted_test.cpp

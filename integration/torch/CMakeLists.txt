@@ -24,10 +24,13 @@ nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moe
   blas_workspaces.cpp
   capture_backend.cpp
   capture_binding.cpp
+  capture_companion.cpp
+  capture_follow.cpp
   capture_frame.cpp
   capture_places.cpp
   capture_stats.cpp
   capture_tensors.cpp
+  capture_watch.cpp
   module.cpp
   op_arguments.cpp
   op_direct.cpp

@@ -2,16 +2,20 @@
 
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <memory>
 #include <utility>
 
 #include "blas_workspaces.h"
 #include "capture_backend.h"
+#include "capture_companion.h"
+#include "capture_follow.h"
 #include "capture_frame.h"
 #include "capture_places.h"
 #include "capture_stats.h"
 #include "capture_tensors.h"
+#include "capture_watch.h"
 #include "moegraph/detail/checker.h"
 #include "moegraph/detail/cuda_streams.h"
 #include "moegraph/detail/portable.h"
@@ -21,6 +25,18 @@ namespace moegraph::python {
 namespace {
 
 using nb::literals::operator""_a;
+
+// In C++, where no KeyboardInterrupt can come between a change and its undoing.
+class NoGrad {
+ public:
+  NoGrad() { aoti_torch_grad_mode_set_enabled(false); }
+  ~NoGrad() { aoti_torch_grad_mode_set_enabled(was_enabled_); }
+  NoGrad(const NoGrad&) = delete;
+  NoGrad& operator=(const NoGrad&) = delete;
+
+ private:
+  bool was_enabled_ = aoti_torch_grad_mode_is_enabled();
+};
 
 class PythonManager {
  public:
@@ -43,11 +59,11 @@ class PythonManager {
                 std::optional<std::int64_t> bucket, bool borrow) {
     Manager& manager = this->manager();
     const PythonBackend::Use use(backend_, references_, key);
-    const std::uint64_t number = number_of(key);
+    const NoGrad no_grad;
+    const KeyedStep keyed{step, key, number_of(key)};
     const Results results =
-        manager.run([&](Frame& frame) { return run_step(step, frame, references_); },
-                    to_values(arguments, references_), {number, bucket, borrow});
-    if (results.pass == Pass::kWarmUp) keep_key(key, number);
+        manager.run([this, &keyed](Frame& frame) { return run_pass(keyed, frame); },
+                    to_values(arguments, references_), {keyed.number, bucket, borrow});
 
     nb::list tensors;
     for (const Tensor& result : results.tensors) {
@@ -60,18 +76,11 @@ class PythonManager {
                const nb::callable& progress) {
     Manager& manager = this->manager();
     const PythonBackend::Use use(backend_, references_, key);
-    const std::uint64_t number = number_of(key);
-    bool has_run = false;
-    const auto run_pass = [&](Frame& frame) {
-      has_run = true;
-      return run_step(step, frame, references_);
-    };
-    manager.capture(run_pass, to_values(examples, references_), number,
-                    [&](std::int64_t done, std::int64_t total) {
-                      // After each bucket, since the next may fail.
-                      if (std::exchange(has_run, false)) keep_key(key, number);
-                      progress(done, total);
-                    });
+    const NoGrad no_grad;
+    const KeyedStep keyed{step, key, number_of(key)};
+    manager.capture([&](Frame& frame) { return run_pass(keyed, frame); },
+                    to_values(examples, references_), keyed.number,
+                    [&](std::int64_t done, std::int64_t total) { progress(done, total); });
   }
 
   nb::dict stats() {
@@ -95,6 +104,21 @@ class PythonManager {
   void clear() { manager_.reset(); }
 
  private:
+  struct KeyedStep {
+    nb::handle step;
+    nb::handle key;
+    std::uint64_t number;  // stands for the key in C++
+  };
+
+  Outputs run_pass(const KeyedStep& keyed, Frame& frame) {
+    Outputs outputs = run_step(keyed.step, frame, references_);
+    // The manager is about to keep a graph under this key, or a note of what padding does.
+    const bool is_noted = frame.pass() == Pass::kWarmUp && outputs.companion &&
+                          outputs.companion->padded_rows() >= PaddedRows::kKeptOut;
+    if (is_noted || frame.pass() == Pass::kRecord) keep_key(keyed.key, keyed.number);
+    return outputs;
+  }
+
   // Also vouches for `backend_`, which the manager keeps alive.
   Manager& manager() {
     if (!manager_) throw CaptureError("moegraph.graphed: the step has been garbage-collected");
@@ -126,14 +150,18 @@ void bind_capture(nb::module_& module) {
   import_torch_types();
   const nb::exception<CaptureError> error(module, "CaptureError", PyExc_RuntimeError);
   error.attr("__doc__") = "A step did something that a replay could not repeat.";
+  bind_companion(module);
+  bind_follow(module);
   bind_frame(module);
   bind_places(module);
+  bind_watch(module);
 
   nb::enum_<Warning::Cause>(module, "WarningCause")
       .value("MEMORY_BUDGET", Warning::Cause::kMemoryBudget)
       .value("TOO_MANY_BUCKETS", Warning::Cause::kTooManyBuckets)
       .value("CHANGING_KEY", Warning::Cause::kChangingKey)
-      .value("CHANGING_ARGUMENT", Warning::Cause::kChangingArgument);
+      .value("CHANGING_ARGUMENT", Warning::Cause::kChangingArgument)
+      .value("CHANGING_STATE", Warning::Cause::kChangingState);
 
   const ManagerOptions defaults;
   const nb::tuple default_buckets = to_python(defaults.buckets.sizes());

@@ -3,25 +3,12 @@
 #include <memory>
 #include <utility>
 
+#include "capture_companion.h"
 #include "capture_tensors.h"
 #include "moegraph/backend.h"
 
 namespace moegraph::python {
 namespace {
-
-class PythonCompanion final : public Companion {
- public:
-  explicit PythonCompanion(Reference object) : object_(std::move(object)) {}
-
-  nb::handle object() const { return object_.get(); }
-  bool is_stale() const override {
-    static const nb::handle name = intern("is_stale");
-    return static_cast<bool>(nb::bool_(object().attr(name)()));
-  }
-
- private:
-  Reference object_;
-};
 
 // Python may keep this for ever, in a traceback for one, so it lets go of the frame in time.
 struct PythonFrame {
@@ -78,14 +65,9 @@ Outputs run_step(nb::handle step, Frame& frame, References& references) {
   }
   Outputs outputs{to_values(returned[0], references)};
   if (const nb::object companion = returned[1]; !companion.is_none()) {
-    outputs.companion = std::make_shared<PythonCompanion>(references.hold(companion));
+    outputs.companion = to_companion(references.hold(companion));
   }
   return outputs;
-}
-
-nb::object to_python(const Companion* companion) {
-  if (companion == nullptr) return nb::none();
-  return nb::borrow(static_cast<const PythonCompanion*>(companion)->object());
 }
 
 }  // namespace moegraph::python

@@ -11,7 +11,4 @@ void bind_frame(nb::module_& module);
 // Calls a Python step, which returns (values, companion).
 Outputs run_step(nb::handle step, Frame& frame, References& references);
 
-// The object that a step returned as its companion.
-nb::object to_python(const Companion* companion);
-
 }  // namespace moegraph::python

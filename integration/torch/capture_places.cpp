@@ -24,48 +24,12 @@ void find_exchange_interface() {
 #endif
 }
 
-void append_place(nb::handle tensor, std::vector<std::int64_t>& words) {
-  if (const std::optional<Place> place = find_place(tensor)) {
-    words.insert(words.end(), {reinterpret_cast<std::intptr_t>(place->data), place->dtype,
-                               std::ssize(place->shape)});
-    words.insert(words.end(), place->shape.begin(), place->shape.end());
-    words.insert(words.end(), place->strides.begin(), place->strides.end());
-    return;
-  }
-  words.push_back(nb::cast<std::int64_t>(tensor.attr("data_ptr")()));
-  words.push_back(reinterpret_cast<std::intptr_t>(nb::getattr(tensor, "dtype").ptr()));
-  for (const nb::object& sizes : {nb::getattr(tensor, "shape"), tensor.attr("stride")()}) {
-    words.push_back(static_cast<std::int64_t>(nb::len(sizes)));
-    for (const nb::handle size : sizes) words.push_back(nb::cast<std::int64_t>(size));
-  }
-}
-
-nb::bytes places(const nb::list& items) {
+nb::bytes places(const nb::list& tensors) {
   constexpr std::size_t kUsualWords = 8;
   std::vector<std::int64_t> words;
-  words.reserve(items.size() * kUsualWords);
-  for (const nb::handle item : items) {
-    const nb::object tensor = PyWeakref_CheckRefExact(item.ptr()) ? item() : nb::borrow(item);
-    if (PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr())) != 0) {
-      append_place(tensor, words);
-    } else {
-      words.push_back(tensor.is_none() ? -1 : -2);
-    }
-  }
+  words.reserve(tensors.size() * kUsualWords);
+  for (const nb::handle tensor : tensors) append_place(tensor, words);
   return nb::bytes(words.data(), words.size() * sizeof(std::int64_t));
-}
-
-bool same_entries(const nb::list& triples) {
-  for (const nb::handle item : triples) {
-    PyObject* triple = item.ptr();
-    if (!PyTuple_Check(triple) || PyTuple_GET_SIZE(triple) != 3) {
-      throw nb::type_error("moegraph: same_entries expects (dict, key, entry) tuples");
-    }
-    const PyObject* entry =
-        PyDict_GetItem(PyTuple_GET_ITEM(triple, 0), PyTuple_GET_ITEM(triple, 1));
-    if ((entry != nullptr ? entry : Py_None) != PyTuple_GET_ITEM(triple, 2)) return false;
-  }
-  return true;
 }
 
 }  // namespace
@@ -87,11 +51,26 @@ std::optional<Place> find_place(nb::handle tensor) {
                {view.strides, rank}};
 }
 
+void append_place(nb::handle tensor, std::vector<std::int64_t>& words) {
+  if (const std::optional<Place> place = find_place(tensor)) {
+    words.insert(words.end(), {reinterpret_cast<std::intptr_t>(place->data), place->dtype,
+                               std::ssize(place->shape)});
+    words.insert(words.end(), place->shape.begin(), place->shape.end());
+    words.insert(words.end(), place->strides.begin(), place->strides.end());
+    return;
+  }
+  words.push_back(nb::cast<std::int64_t>(tensor.attr("data_ptr")()));
+  words.push_back(reinterpret_cast<std::intptr_t>(nb::getattr(tensor, "dtype").ptr()));
+  for (const nb::object& sizes : {nb::getattr(tensor, "shape"), tensor.attr("stride")()}) {
+    words.push_back(static_cast<std::int64_t>(nb::len(sizes)));
+    for (const nb::handle size : sizes) words.push_back(nb::cast<std::int64_t>(size));
+  }
+}
+
 void bind_places(nb::module_& module) {
   tensor_type = nb::module_::import_("torch").attr("Tensor");
   find_exchange_interface();
   module.def("places", &places);
-  module.def("same_entries", &same_entries);
 }
 
 }  // namespace moegraph::python

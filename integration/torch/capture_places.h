@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "capture_references.h"
 #include "moegraph/device.h"
@@ -24,7 +25,10 @@ struct Place {
 // cannot describe the tensor: then read the attributes. `tensor` must be a torch.Tensor.
 std::optional<Place> find_place(nb::handle tensor);
 
-// Adds `places` and `same_entries`.
+// Numbers that differ if its address, dtype, shape or strides do.
+void append_place(nb::handle tensor, std::vector<std::int64_t>& words);
+
+// Adds `places`.
 void bind_places(nb::module_& module);
 
 }  // namespace moegraph::python

@@ -22,6 +22,9 @@ nb::dict to_python(const EagerReasons& reasons) {
   counts["max_graphs"] = reasons.max_graphs;
   counts["memory_budget"] = reasons.memory_budget;
   counts["debug"] = reasons.debug;
+  counts["changing_state"] = reasons.changing_state;
+  counts["aliases"] = reasons.aliases;
+  counts["padding"] = reasons.padding;
   return counts;
 }
 

@@ -10,6 +10,8 @@
 #include "sweep_binding.h"
 
 NB_MODULE(_native, module) {
+  // A step in a script's globals outlives this module, and is no leak.
+  nanobind::set_leak_warnings(false);
   module.doc() = "The compiled part of moegraph.";
   module.attr("WITH_CUDA") = moegraph::detail::kWithCuda;
   module.attr("MAX_EXPERTS") = moegraph::kMaxExperts;

@@ -174,17 +174,6 @@ def test_random_operators_draw_once_in_every_call(device):
     assert torch.equal(replayed, torch.stack([fn(x) for _ in range(3)]))
 
 
-def test_python_numbers_are_frozen_as_recorded(device):
-    runs = []
-
-    def fn(x):
-        runs.append(None)
-        return x + len(runs)
-
-    step = moegraph.graphed(fn, buckets=(1,))
-    assert [step(torch.zeros(1, device=device)).item() for _ in range(3)] == [1, 2, 2]
-
-
 def test_an_alignment_crosses_steps_and_breaks(device):
     def route(logits):
         return moegraph.route(logits, 2, 4, num_valid=moegraph.live_rows())

@@ -95,7 +95,7 @@ def test_a_function_that_reaches_other_breaks_when_recorded_is_refused(device):
         moegraph.graphed(fn)(torch.ones(1, device=device))
 
 
-def test_closure_tensors_are_read_in_place_until_freed_or_moved(device):
+def test_closure_tensors_are_read_in_place_until_they_are_replaced(device):
     state = {"scale": torch.ones(3, device=device)}
     step = moegraph.graphed(lambda x: x * state["scale"][1:].sum(), buckets=(1,))
     x = torch.ones(1, device=device)
@@ -111,9 +111,7 @@ def test_closure_tensors_are_read_in_place_until_freed_or_moved(device):
     state["scale"].data = torch.full((3,), 4.0, device=device)
     assert call() == (8, 3)
     old, state["scale"] = state["scale"], state["scale"] + 1
-    assert call() == (2 * old[0].item(), 3)
-    step.reset()
-    assert call() == (10, 4)
+    assert call() == (2 * (old[0].item() + 1), 4)
 
 
 @pytest.mark.parametrize("by_forward", [False, True])

@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <variant>
 #include <vector>
 
@@ -79,13 +80,42 @@ class Frame {
   ~Frame() = default;
 };
 
-// Whatever else a step wants kept with its graph, such as the layout of its results.
+// What a pass has found out about the padded rows of its step.
+enum class PaddedRows : std::uint8_t {
+  kHarmless,  // as far as is known
+  kHandled,   // the step has taken charge of them
+  kKeptOut,   // they would reach a result or state, but this pass had none or kept them out
+  kLeaked,    // they did, so this pass is void and its results are not looked at
+};
+
+// Whatever else a step wants kept with its graph, such as the layout of its results. It also tells
+// the manager what only the step can know.
 class Companion {
  public:
   virtual ~Companion() = default;
 
   // Asked before each replay. True drops all of the manager's graphs, and the call captures again.
   virtual bool is_stale() const { return false; }
+
+  // A step that goes stale again and again runs eagerly, with a warning that quotes `staleness`.
+  // Its last companion is then asked in each call whether the state has changed since the last.
+  virtual std::string staleness() const { return "its state"; }
+  virtual bool has_changed_again() { return false; }
+
+  // Called when a replay has run, before its results are delivered. It may throw.
+  virtual void after_replay() {}
+
+  // After kKeptOut or kLeaked, such calls get graphs of their exact row count.
+  virtual PaddedRows padded_rows() const { return PaddedRows::kHarmless; }
+
+  // Whether the step reaches this memory by closure too, and either of the two ways writes to it.
+  virtual bool conflicts_with(const TensorView& /*argument*/, bool /*is_written*/) const {
+    return false;
+  }
+
+  // Takes back the effects of a void pass, so that the call can run again. Unless it returns true,
+  // the call is a CaptureError.
+  virtual bool undo() { return false; }
 };
 
 struct Outputs {

@@ -25,6 +25,9 @@ struct EagerReasons {
   std::int64_t max_graphs = 0;
   std::int64_t memory_budget = 0;
   std::int64_t debug = 0;
+  std::int64_t changing_state = 0;
+  std::int64_t aliases = 0;  // a written argument shares memory with another, or with state
+  std::int64_t padding = 0;  // the call that found out that padded rows do harm
 };
 
 // Calls that throw are not counted.
@@ -48,6 +51,7 @@ struct Warning {
     kTooManyBuckets,    // this and the next two: max_graphs was reached; one is given, once
     kChangingKey,       //
     kChangingArgument,  // in its dtype, or in a dimension other than rows
+    kChangingState,     // given once
   };
 
   Cause cause = Cause::kMemoryBudget;

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from moegraph.capture.gradients import comes_from_steps
 from moegraph.results import Alignment, History
 
 _INT64_MAX = 2**63 - 1
@@ -26,7 +27,7 @@ def refuse_type(op: str, name: str, value: object, expected: str) -> NoReturn:
 def tensor(op: str, name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         refuse_type(op, name, value, "a tensor")
-    if value.requires_grad and torch.is_grad_enabled():
+    if value.requires_grad and torch.is_grad_enabled() and not comes_from_steps(value):
         raise ValueError(
             f"moegraph.{op}: {name} requires grad, but there is no backward; "
             "expected a detached tensor, or a call under torch.no_grad() or torch.inference_mode()"

@@ -8,10 +8,12 @@ passes through unchanged.
 
 import enum
 from collections.abc import Callable, Hashable, Sequence
+from types import CodeType
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import torch
 
+from moegraph.capture.companion import Companion
 from moegraph.results import Alignment, Gating, Samples, ScoredSamples
 
 # (tensor, whole, pad value). A bare tensor stands for (tensor, False, 0); a 0-d one is whole.
@@ -78,15 +80,41 @@ class WarningCause(enum.Enum):
     TOO_MANY_BUCKETS = 1  # this and the next two: max_graphs was reached
     CHANGING_KEY = 2
     CHANGING_ARGUMENT = 3
+    CHANGING_STATE = 4
 
-def places(items: list[Any], /) -> bytes:
-    """The addresses, dtypes, shapes and strides of tensors, or of the targets of weak references.
+class PaddedRows(enum.Enum):
+    HARMLESS = 0  # as far as is known
+    HANDLED = 1  # the step has taken charge of them
+    KEPT_OUT = 2  # they would reach a result or state, but this pass had none or kept them out
+    LEAKED = 3  # they did, so this pass is void
 
-    Of any other target, it tells only whether it is alive.
-    """
+class Interest(enum.Enum):
+    LINES = 0  # the listener gets ``on_call``, ``on_line`` and ``on_return``
+    CALLEES = 1
+    NOTHING = 2  # nor what it calls
 
-def same_entries(triples: list[tuple[dict[str, Any], str, Any]], /) -> bool:
-    """Whether ``table.get(name) is entry`` for every (table, name, entry)."""
+class _Listener(Protocol):
+    was_displaced: bool
+
+    def interest_in(self, code: CodeType, /) -> Interest:
+        """Asked once for each code object."""
+
+_R = TypeVar("_R")
+
+def follow(listener: _Listener, function: Callable[[], _R], /) -> _R:
+    """Calls ``function`` under a trace function, which passes each event on to any outer one."""
+
+class Watch:
+    """Remembers Python state, as ``capture/state.py`` lists it."""
+
+    def __init__(
+        self, tables: list[Any], containers: list[Any], probes: list[Any], tensors: list[Any], /
+    ) -> None: ...
+    def first_change(self) -> Any:
+        """The name of what differs now, or None."""
+
+def places(tensors: list[torch.Tensor], /) -> bytes:
+    """Their addresses, dtypes, shapes and strides."""
 
 class _Recorder(Protocol):
     """What a ``Backend`` forwards to.
@@ -124,11 +152,7 @@ class _Recorder(Protocol):
     def abort_segment(self) -> None:
         """Comes in place of ``end_segment`` when the step raises."""
 
-class _Companion(Protocol):
-    def is_stale(self) -> bool:
-        """Asked before each replay. True drops all of the manager's graphs and captures again."""
-
-_C = TypeVar("_C", bound=_Companion | None)
+_C = TypeVar("_C", bound=Companion | None)
 
 class Backend:
     """Managers that share one take turns, and none may be called from within another's step."""
@@ -203,7 +227,7 @@ class Manager:
 
     def capture(
         self,
-        step: Callable[[Frame], tuple[Sequence[_Value], _Companion | None]],
+        step: Callable[[Frame], tuple[Sequence[_Value], Companion | None]],
         examples: Sequence[_Value],
         key: Hashable,
         progress: Callable[[int, int], None],

@@ -51,6 +51,13 @@ class Backend(ABC):
         """Adds an operator to the segment, and returns the tensors that replays will fill."""
         return op(*args, **kwargs)
 
+    @abstractmethod
+    def dry_run(self) -> AbstractContextManager[Callable[[], object]]:
+        """Surrounds a run whose launches must change no state.
+
+        Gives what to call afterwards if the tensors that it made are to have their values.
+        """
+
     def check_after_segment(self, check: Callable[[], None]) -> None:
         """Defers `check` until recording has stopped. If it raises, the capture fails."""
         self._final_check = check

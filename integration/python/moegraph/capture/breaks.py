@@ -8,8 +8,6 @@ import torch
 
 from moegraph._native import Frame, places
 from moegraph.capture.errors import Fault, refusal
-from moegraph.capture.guard import Guard
-from moegraph.capture.loans import Loan
 from moegraph.capture.rules import reshaped
 from moegraph.capture.scope import scope
 from moegraph.capture.structure import (
@@ -23,6 +21,7 @@ from moegraph.capture.structure import (
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Results = Sequence[Value | torch.Tensor]
 
 
 def eager(fn: Callable[P, R]) -> Callable[P, R]:
@@ -52,7 +51,7 @@ class Returns(NamedTuple):
 
 
 class Break:
-    """One place where a step calls a break, as the manager keeps it."""
+    """One place where a step calls a break."""
 
     def __init__(
         self,
@@ -60,31 +59,24 @@ class Break:
         line: str,
         arguments: Structure,
         tensors: list[torch.Tensor],
-        staged: list[tuple[int, torch.Tensor]],
-        guard: Guard | None = None,
+        returns: Returns | None = None,
     ) -> None:
-        """`staged` are the aliases of the step's arguments that the break may write to."""
         self.line = line
-        self.returns: Returns | None = None
-        self.earlier: Break | None = None  # the one before it in its graph
-        self.unclaimed: list[int] = []  # its tensors whose memory later segments may reuse
-        self._loan: Loan | None = None
-        self._is_untried = guard is not None  # no replay with live rows has reached it yet
+        self.returns = returns
+        self.tensors = tensors
         self._fn = fn
         self._arguments = arguments
-        self._tensors = tensors
-        self._guard = guard
         # A replay runs every break, so whatever can be is worked out once.
         self._call = None if has_mutable_container(arguments) else join(arguments, tensors)
         self._places = places(tensors)
-        self._unwritten = [(at, tensor, tensor._version) for at, tensor in staged]
         self._leaves_containers = False  # known after its first run
         self._returns_one_tensor = self._returns_none = False  # the usual results, once seen
 
-    def run(self, frame: Frame) -> Sequence[Value | torch.Tensor]:
-        if self._is_untried:
-            self._watch_loans(frame)
-        args, kwargs = self._call or join(self._arguments, self._tensors)
+    def with_tensors(self, tensors: list[torch.Tensor]) -> "Break":
+        return Break(self._fn, self.line, self._arguments, tensors, self.returns)
+
+    def run(self, frame: Frame) -> Results:
+        args, kwargs = self._call or join(self._arguments, self.tensors)
         state = scope.__dict__
         outer = state["in_segment"], state["in_break"]
         state["in_segment"], state["in_break"] = None, frame
@@ -92,14 +84,9 @@ class Break:
             returned = self._fn(*args, **kwargs)
         finally:
             state["in_segment"], state["in_break"] = outer
-            if places(self._tensors) != self._places:
-                if self._guard:
-                    self._guard.spoil()
+            if places(self.tensors) != self._places:
                 raise reshaped("the break", "that it receives", self.line)
         state["last_line"] = self.line
-        for at, tensor, version in self._unwritten:
-            if tensor._version != version:
-                frame.mark_written(at)
 
         if not self._leaves_containers:
             self._check_containers(args, kwargs)
@@ -109,25 +96,8 @@ class Break:
             return (returned,)
         return self._split_result(returned)
 
-    def _watch_loans(self, frame: Frame) -> None:
-        """A capture ahead of time has no live rows, so a break may not have shown what it keeps."""
-        if self.earlier:
-            self.earlier._check_loan()
-        if frame.live_count or not frame.rows:
-            self._loan = Loan([self._tensors[at] for at in self.unclaimed])
-            self._is_untried = False
-
-    def _check_loan(self) -> None:
-        loan, self._loan = self._loan, None
-        if self._guard and loan and loan.is_kept():
-            self._guard.spoil()
-            raise refusal(
-                "the break keeps a tensor that it receives, but did not when it was captured, so "
-                "the graph has reused that memory",
-                "keep a clone(), or keep it in every call, also without live rows",
-                Fault.STALE_ADDRESS,
-                self.line,
-            )
+    def is_in_place(self) -> bool:
+        return places(self.tensors) == self._places
 
     def _split_result(self, returned: Any) -> list[Value]:
         values: list[Value] = []
@@ -151,7 +121,7 @@ class Break:
         after: list[Value] = []
         same_form = split((args, kwargs), after, copy=False) == self._arguments
         if not same_form or any(
-            a.tensor is not b for a, b in zip(after, self._tensors, strict=True)
+            a.tensor is not b for a, b in zip(after, self.tensors, strict=True)
         ):
             raise refusal(
                 "the break changes a list or dict of tensors that it receives, but its arguments "

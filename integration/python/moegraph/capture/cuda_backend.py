@@ -5,8 +5,8 @@ The warm-up and the replays run on the caller's stream. Only the recording has s
 
 import functools
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -118,9 +118,23 @@ class CudaBackend(Backend):
         finally:
             side.wait_stream(own)
 
+    @contextmanager
+    def dry_run(self) -> Iterator[Callable[[], object]]:
+        """A capture of its own, which also holds back the kernels that no tracer sees."""
+        graphs = Graphs(GraphPool(self.device, self._last_call))
+        with recording_turn(self.device), graphs.pool.recording(0):
+            graphs.graphs.append(graphs.pool.begin_graph())
+            try:
+                yield functools.partial(graphs.replay, 0)
+            finally:
+                try:
+                    end_graph(graphs.graphs[0])
+                except RuntimeError:
+                    graphs.pool.recover(graphs.graphs.pop())
+
     def begin_segment(self) -> None:
         capture = self._capture
-        if capture.main is None:
+        if is_first := capture.main is None:
             capture.draws = self._generator_offset() != capture.generator_offset
             self._has_drawn |= capture.draws
             capture.cleanup.enter_context(recording_turn(self.device))
@@ -131,6 +145,8 @@ class CudaBackend(Backend):
             )
             capture.main = torch.cuda.current_stream(self.device)
         capture.graphs.graphs.append(capture.graphs.pool.begin_graph())
+        if is_first:
+            capture.graphs.pool.make_headroom()
 
     def _finish_segment(self) -> Callable[[], object] | None:
         graphs = self._capture.graphs

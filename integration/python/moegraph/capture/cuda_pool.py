@@ -22,6 +22,8 @@ from moegraph.capture.cuda_turns import NotYet, release_when_safe
 # Destroying a graph frees the cuBLAS workspace of its stream.
 _GRAPHS_FREE_WORKSPACES = torch.__version__ >= "2.12"
 
+_SMALL_SEGMENT = 20 << 20  # torch packs smaller tensors into segments of up to this size
+
 # Streams are reused and never destroyed, since torch's allocator goes on naming them.
 _idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 # torch's allocators keep pointers to a graph whose capture broke, so it must never be freed.
@@ -49,6 +51,8 @@ class GraphPool:
         self._device = device
         self._id = torch.cuda.graph_pool_handle()
         self._held = _Held(last_call)
+        self._size = 0  # when the last capture began
+        self._growths: list[int] = []  # by the captures since it last got headroom
         weakref.finalize(self, release_when_safe, self._held.release).atexit = False
 
     def nbytes(self) -> int:
@@ -67,6 +71,22 @@ class GraphPool:
                 self._held.anchors.append(_empty_graph(self._id))
         with _in_turn(streams[0], caller):
             yield streams[1:]
+
+    def make_headroom(self) -> None:
+        """Within a capture's first graph, before its work.
+
+        torch sizes a large segment to fit one tensor, which the next larger bucket cannot reuse.
+        So a pool that keeps growing gets a segment that many further sizes can split.
+        """
+        size = self.nbytes()
+        if size > self._size > 0:
+            self._growths.append(size - self._size)
+        if len(self._growths) > 1 and self._growths[-1] > _SMALL_SEGMENT:
+            with suppress(torch.OutOfMemoryError):
+                torch.empty(2 * self._growths[-1], dtype=torch.uint8, device=self._device)
+            self._growths.clear()
+            size = self.nbytes()
+        self._size = size
 
     def begin_graph(self) -> torch.cuda.CUDAGraph:
         return _begin_graph(self._id)

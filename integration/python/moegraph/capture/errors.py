@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import inspect
-import itertools
 import linecache
 import os
 import sys
@@ -51,11 +50,24 @@ def is_library(frame: FrameType) -> bool:
 
 def user_line(error: BaseException | None = None) -> str:
     """The innermost line outside torch and moegraph: of the caller, or of where `error` arose."""
-    below = list(traceback.walk_tb(error.__traceback__)) if error else []
-    for frame, line in itertools.chain(reversed(below), traceback.walk_stack(sys._getframe())):
-        if not is_library(frame):
-            return f"{frame.f_code.co_filename}:{line}"
+    for inner, line in reversed(list(traceback.walk_tb(error.__traceback__))) if error else ():
+        if not is_library(inner):
+            return f"{inner.f_code.co_filename}:{line}"
+    frame: FrameType | None = sys._getframe()
+    while frame:  # a capture asks for each operator, and `walk_stack` is several times slower
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
     return "an unknown line"
+
+
+def interrupt_behind(error: BaseException | None) -> BaseException | None:
+    """A Ctrl-C halfway into a `with` can make its exit fail, and that error hides it."""
+    while isinstance(error, Exception):
+        error = error.__context__
+        if error and error.__traceback__ and not is_library(error.__traceback__.tb_frame):
+            return None  # the user's code is handling it
+    return error if isinstance(error, KeyboardInterrupt | SystemExit) else None
 
 
 def definition_line(fn: Any) -> str:

@@ -2,7 +2,8 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,16 @@ import torch
 from moegraph.capture.backend import Backend
 from moegraph.capture.host_calls import Call, bind
 from moegraph.capture.host_memory import HostMemory, Layout
-from moegraph.capture.operators import Args, Kwargs, Operator, fixed, traits_of, written_tensors
+from moegraph.capture.operators import (
+    Args,
+    Kwargs,
+    Operator,
+    fixed,
+    map_leaves,
+    on_meta,
+    traits_of,
+    written_tensors,
+)
 
 
 class _Written(NamedTuple):
@@ -58,6 +68,14 @@ class HostBackend(Backend):
         vars(kept)["pool"] = self._memory  # which then counts it, even if no segment is left
         return kept
 
+    @contextmanager
+    def dry_run(self) -> Iterator[Callable[[], object]]:
+        state = torch.get_rng_state()
+        try:
+            yield lambda: None  # its operators have run
+        finally:
+            torch.set_rng_state(state)
+
     def begin_call(self) -> None:
         """The last call's work is done: the CPU has no queue."""
 
@@ -100,8 +118,8 @@ class HostBackend(Backend):
                 return made[-1]
             return written[leaf.at] if isinstance(leaf, _Written) else leaf
 
-        result = _map(realise, outcome.result)
-        pinned = _map(
+        result = map_leaves(realise, outcome.result)
+        pinned = map_leaves(
             lambda leaf: self._memory.pin(leaf) if isinstance(leaf, torch.Tensor) else leaf,
             (args, kwargs, made),
         )
@@ -124,19 +142,11 @@ def _run(calls: list[Call]) -> None:
         call()
 
 
-def _map(function: Callable[[Any], Any], node: Any) -> Any:
-    if type(node) in (tuple, list):
-        return type(node)(_map(function, item) for item in node)
-    if type(node) is dict:
-        return {name: _map(function, item) for name, item in node.items()}
-    return function(node)
-
-
 def _signature(op: Operator, args: Args, kwargs: Kwargs) -> Hashable:
     def describe(leaf: Any) -> Any:
         return Layout.of(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
-    return op, repr(_map(describe, (args, kwargs)))
+    return op, repr(map_leaves(describe, (args, kwargs)))
 
 
 def _observe(op: Operator, args: Args, kwargs: Kwargs) -> tuple[Any, _Outcome]:
@@ -147,17 +157,11 @@ def _observe(op: Operator, args: Args, kwargs: Kwargs) -> tuple[Any, _Outcome]:
     def describe(leaf: Any) -> Any:
         return places.get(id(leaf)) or Layout.of(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
-    return result, _Outcome(_map(describe, result), [Layout.of(tensor) for tensor in written])
+    return result, _Outcome(map_leaves(describe, result), [Layout.of(tensor) for tensor in written])
 
 
 def _predict(op: Operator, args: Args, kwargs: Kwargs) -> _Outcome:
     """For a call that the warm-up did not make, as when the function's first run differs."""
     if not op._schema.returns:
         return _Outcome(None, [])
-
-    def on_meta(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device="meta")
-        return torch.device("meta") if isinstance(leaf, torch.device) else leaf
-
-    return _observe(op, *_map(on_meta, (args, kwargs)))[1]
+    return _observe(op, *map_leaves(on_meta, (args, kwargs)))[1]

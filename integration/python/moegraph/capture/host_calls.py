@@ -49,7 +49,7 @@ def bind(op: Operator, args: Args, kwargs: Kwargs, results: list[torch.Tensor]) 
     def run_and_copy() -> None:
         made = tensors_in(run())
         if in_place:
-            made = (tensor for tensor in made if id(tensor) not in given)
+            made = [tensor for tensor in made if id(tensor) not in given]
         for result, tensor in zip(results, made, strict=True):
             result.copy_(tensor)
 

@@ -1,7 +1,7 @@
 """What the capture layer reads from the schema of a torch operator."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -48,18 +48,66 @@ def traits_of(op: Operator, device_type: str) -> Traits:
     )
 
 
-def tensors_in(*values: Any) -> Iterator[torch.Tensor]:
+def tensors_in(*values: Any) -> list[torch.Tensor]:
     """The tensors among an operator's arguments or results."""
+    found = []
     for value in values:
         if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(*value)
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(*value)
+    return found
+
+
+def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
+    if type(node) in (tuple, list):
+        return type(node)([map_leaves(function, item) for item in node])
+    if type(node) is dict:
+        return {name: map_leaves(function, item) for name, item in node.items()}
+    return function(node)
+
+
+def on_meta(leaf: Any) -> Any:
+    """For a call that works out shapes alone."""
+    if isinstance(leaf, torch.Tensor):
+        return torch.empty_strided(leaf.shape, leaf.stride(), dtype=leaf.dtype, device="meta")
+    return torch.device("meta") if isinstance(leaf, torch.device) else leaf
+
+
+def is_plain(node: Any) -> bool:
+    """Whether it is a tensor with memory of its own."""
+    kind = type(node)
+    return (
+        issubclass(kind, torch.Tensor)
+        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not torch.nn.parameter.is_lazy(node)
+        and node.layout == torch.strided
+        and not (node.is_meta or node.is_nested or node.is_quantized)
+    )
 
 
 def written_tensors(traits: Traits, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     values = (args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written)
-    return list(tensors_in(*values))
+    return tensors_in(*values)
+
+
+def changed_tensors(op: Operator, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+    """The written ones, also where the schema does not say so."""
+    written = written_tensors(traits_of(op, "cpu"), args, kwargs)
+    if "batch_norm" in op._opname and (named := by_name(op, args, kwargs)).get("training"):
+        written += tensors_in(named.get("running_mean"), named.get("running_var"))
+    return written
+
+
+def is_collective(op: Operator) -> bool:
+    return "c10d" in op.namespace
+
+
+def extent_of(view: torch.Tensor) -> tuple[int, int]:
+    """Its first byte and the one past its last, within its storage."""
+    first = int(view.storage_offset())
+    reach = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+    return first * view.element_size(), (first + reach + 1) * view.element_size()
 
 
 def has_mask(indices: list[torch.Tensor | None]) -> bool:
@@ -68,6 +116,16 @@ def has_mask(indices: list[torch.Tensor | None]) -> bool:
 
 def by_name(op: Operator, args: Args, kwargs: Kwargs) -> dict[str, Any]:
     return dict(zip(_parameters(op), args, strict=False)) | kwargs
+
+
+def with_defaults(op: Operator, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+    """By name, in the schema's order. The dispatcher leaves out those that have their default."""
+    return _defaults(op) | by_name(op, args, kwargs)
+
+
+@functools.cache
+def _defaults(op: Operator) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 
 @functools.cache
@@ -79,6 +137,11 @@ def fixed(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     """The same memory, which no `resize_` can move: torch never resizes a slice of a storage."""
     part: torch.UntypedStorage = storage[0 : storage.nbytes()]
     return part if storage.nbytes() else storage
+
+
+def generator_id(generator: Any) -> int:
+    """Each operator gets another Python object for the same generator."""
+    return int(generator._cdata)
 
 
 def storage_id(tensor: torch.Tensor) -> int:

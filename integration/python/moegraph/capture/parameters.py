@@ -1,11 +1,14 @@
 """The parameters of a step's function, by which messages and `pad_values` name its arguments."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+
+from moegraph.capture.reading.bytecode import names_in
 
 
 def name_of(fn: Callable[..., Any]) -> str:
@@ -14,6 +17,14 @@ def name_of(fn: Callable[..., Any]) -> str:
 
 def body_of(fn: Callable[..., Any]) -> Callable[..., Any]:
     return fn.forward if isinstance(fn, torch.nn.Module) else fn
+
+
+def names_mentioned(fn: Callable[..., Any]) -> set[str]:
+    """The globals and attributes in its own code, whether or not a call reaches them."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    code = getattr(inspect.unwrap(body_of(fn)), "__code__", None)
+    return names_in(code) if code else set()
 
 
 def positional_names(fn: Callable[..., Any]) -> Iterator[str]:

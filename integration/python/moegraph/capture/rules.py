@@ -4,7 +4,7 @@ The rules are a GPU's. They apply on the CPU too, so that a step tested there is
 on a GPU; and they apply in the warm-up, since torch does not recover from a broken CUDA capture.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -101,7 +101,7 @@ class FunctionRules(TorchFunctionMode):
         return torch.device(device).type == self._device.type
 
 
-def _split_points(args: Args, kwargs: Kwargs) -> Iterator[torch.Tensor]:
+def _split_points(args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     return tensors_in(args[1:], kwargs.get("tensor_indices_or_sections"))
 
 

@@ -1,21 +1,32 @@
 """What code inside a step can ask about the call that it runs in."""
 
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
 from moegraph._native import Frame
 from moegraph.capture.errors import Fault, refusal
+from moegraph.capture.operators import Args, Kwargs
 
 if TYPE_CHECKING:
-    from moegraph.capture.passes import Pass
+    from moegraph.capture.observer import Observer
+
+
+class Pass(Protocol):
+    """A run of a step's function."""
+
+    live_rows: torch.Tensor
+
+    def run_break(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any: ...
 
 
 class _Scope(threading.local):
     def __init__(self) -> None:
         self.in_segment: Pass | None = None
         self.in_break: Frame | None = None
+        self.observer: Observer | None = None  # in a pass that has one, and in its breaks
         # The break or function that returned last, and so the subject of an error of the manager.
         self.last_line: str | None = None
 
@@ -24,7 +35,11 @@ scope = _Scope()
 
 
 def live_rows() -> torch.Tensor | None:
-    """The count of the step's real rows, int32 `[1]` on its device; None outside a step."""
+    """The count of the step's real rows, int32 `[1]` on its device; None outside a step.
+
+    A step that calls this or `live_count` has taken charge of its padded rows.
+    """
+    _take_charge()
     if scope.in_segment:
         return scope.in_segment.live_rows
     return scope.in_break.live_rows if scope.in_break else None
@@ -38,4 +53,10 @@ def live_count() -> int | None:
             "use live_rows(), or call it in a @moegraph.eager function",
             Fault.FROZEN_STATE,
         )
+    _take_charge()
     return scope.in_break.live_count if scope.in_break else None
+
+
+def _take_charge() -> None:
+    if scope.observer and scope.observer.rows:
+        scope.observer.rows.take_charge()

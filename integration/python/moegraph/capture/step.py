@@ -3,18 +3,24 @@
 import functools
 import itertools
 import types
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import torch
+from torch.autograd.graph import increment_version
 
 from moegraph import _native
 from moegraph.capture.backend import Backend
+from moegraph.capture.companion import Companion
 from moegraph.capture.errors import refusal, with_line
+from moegraph.capture.gradients import refusing_backward
+from moegraph.capture.methods import step_of
 from moegraph.capture.notices import Key, progress_bar, warn
 from moegraph.capture.operators import Args, Kwargs
 from moegraph.capture.parameters import pads_by_place
-from moegraph.capture.passes import Call, Companion
+from moegraph.capture.passes.call import Call, Definition
+from moegraph.capture.passes.runner import Runner
 from moegraph.capture.pool import Pool
 from moegraph.capture.scope import scope
 from moegraph.capture.structure import (
@@ -32,14 +38,6 @@ _RunPass = Callable[[_native.Frame], tuple[list[Value], Companion]]
 _CPU = torch.device("cpu")
 
 
-class Definition(NamedTuple):
-    """What decides the results of a step."""
-
-    fn: Callable[..., Any]
-    buckets: tuple[int, ...]
-    pad_values: dict[str, float]
-
-
 class Step(Generic[P, R]):
     """What `graphed` returns. Call it as you would the function, from any thread."""
 
@@ -53,6 +51,7 @@ class Step(Generic[P, R]):
         borrow: bool,
         memory_budget: int | None = None,
         debug: bool = False,
+        bare: bool = False,
     ) -> None:
         if not callable(fn):
             raise TypeError(f"moegraph.graphed: fn is {type(fn).__name__}; expected a callable")
@@ -64,12 +63,13 @@ class Step(Generic[P, R]):
             )
         functools.update_wrapper(self, fn, updated=())
         self._fn = fn
-        self._definition = Definition(fn, tuple(buckets), dict(pad_values))
+        self._definition = Definition(fn, tuple(buckets), dict(pad_values), bool(debug), bare)
         self._options = self._definition.buckets, max_graphs, memory_budget, bool(debug)
         self._pads = pads_by_place(fn, pad_values)
         self._pool = pool
         self._borrow = borrow
         self._managers: dict[torch.device, tuple[Backend, _native.Manager]] = {}
+        self._of_instances: weakref.WeakSet[Step[..., R]] = weakref.WeakSet()  # if it is a method
         self._manager(_CPU)  # has the options checked now
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -87,28 +87,35 @@ class Step(Generic[P, R]):
         """
         if scope.in_segment:
             raise refusal("capture() is called within a step", "call it before")
-        manager, call, values, key = self._prepare(examples, named)
-        scope.last_line = None
-        with torch.no_grad(), progress_bar(self._fn, progress) as show:
-            try:
-                manager.capture(call, values, key, show)
-            except _native.CaptureError as error:
-                raise with_line(error, scope.last_line) from error.__cause__
+        manager, call, values, key = self._prepare(examples, named, None, True)
+        with progress_bar(self._fn, progress) as show:
+            _in_own_scope(manager.capture, call, values, key, show)
 
     def stats(self) -> dict[str, Any]:
         """The totals "captures", "replays", "eager_runs", "padded_rows" and "invalidations"; the
         "graphs", "segments" and "bytes" held now; the "eager_reasons"; and by their rows the
         "buckets", each with "hits", "captures", "capture_seconds", "graphs", "segments", "bytes".
         """
-        return _add_up([manager.stats() for _, manager in list(self._managers.values())])
+        return _add_up([manager.stats() for manager in self._all_managers()])
 
     def reset(self) -> None:
         """Frees all graphs; they are captured again on use."""
-        for _, manager in list(self._managers.values()):
+        for manager in self._all_managers():
             manager.reset()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        return self if instance is None else step_of(instance, self, self._bound_to)
+
+    def _bound_to(self, instance: object) -> "Step[..., R]":
+        buckets, max_graphs, memory_budget, debug = self._options
+        fn, pads = types.MethodType(self._fn, instance), self._definition.pad_values
+        step = Step(fn, buckets, pads, max_graphs, self._pool, self._borrow, memory_budget, debug)
+        self._of_instances.add(step)
+        return step
+
+    def _all_managers(self) -> list[_native.Manager]:
+        steps: list[Step[..., R]] = [self, *self._of_instances]
+        return [manager for step in steps for _, manager in list(step._managers.values())]
 
     def _run(self, bucket: int | None, args: Args, kwargs: Kwargs) -> R:
         if scope.in_segment:  # it becomes part of the graph of the step that calls it
@@ -118,25 +125,27 @@ class Step(Generic[P, R]):
                     "give them to the outer step and call the plain function",
                 )
             return self._fn(*args, **kwargs)
-        manager, call, values, key = self._prepare(args, kwargs)
-        scope.last_line = None
-        grad_enabled = torch.is_grad_enabled()
-        if grad_enabled:
-            torch._C._set_grad_enabled(False)  # `no_grad` costs as much as a small replay
-        try:
-            tensors, companion = manager.run(call, values, key, bucket, self._borrow)
-        except _native.CaptureError as error:
-            raise with_line(error, scope.last_line) from error.__cause__
-        finally:
-            if grad_enabled:
-                torch._C._set_grad_enabled(True)
-        if companion.guard:
-            companion.guard.check_replay()
-        result: R = join(companion.result, tensors)
+        if scope.observer is None:
+            return self._serve(bucket, args, kwargs)[0]
+        # This is the first run of another step's break.
+        result: R = scope.observer.run_step(functools.partial(self._serve, bucket), args, kwargs)
         return result
 
+    def _serve(
+        self, bucket: int | None, args: Args, kwargs: Kwargs
+    ) -> tuple[R, _native.PaddedRows]:
+        manager, call, values, key = self._prepare(args, kwargs, bucket)
+        tensors, companion = _in_own_scope(manager.run, call, values, key, bucket, self._borrow)
+        if companion.written:
+            increment_version([_tensor_of(values[at]) for at in companion.written])
+        if torch.is_grad_enabled():
+            given = values if values is args else [value[0] for value in values]
+            if torch._C._any_requires_grad(*given):
+                tensors = refusing_backward(tensors, given)
+        return join(companion.result, tensors), companion.padded_rows
+
     def _prepare(
-        self, args: Args, kwargs: Kwargs
+        self, args: Args, kwargs: Kwargs, bucket: int | None, is_ahead: bool = False
     ) -> tuple[_native.Manager, _RunPass, Sequence[Any], Key]:
         values: Sequence[Any]
         form: Structure | int
@@ -153,14 +162,17 @@ class Step(Generic[P, R]):
         backend, manager = self._managers.get(device) or self._manager(device)
         kind = backend.device_type
         key = form, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        call: Call | None = None
+        runner: Runner | None = None
 
         def run_pass(frame: _native.Frame) -> tuple[list[Value], Companion]:
-            nonlocal call
-            if call is None or frame.kind != _native.Pass.RECORD:
+            nonlocal runner
+            if runner is None:
                 given: list[Value] = []
-                call = Call(self._fn, backend, split_call(args, kwargs, given, {}), given, [])
-            return call.run_pass(frame)
+                arguments = split_call(args, kwargs, given, {})
+                runner = Runner(
+                    Call(self._definition, backend, arguments, given, is_ahead, bucket is not None)
+                )
+            return runner.run_pass(frame)
 
         return manager, run_pass, values, key
 
@@ -172,6 +184,23 @@ class Step(Generic[P, R]):
 
 def definition_of(step: Step[..., Any]) -> Definition:
     return step._definition
+
+
+def _in_own_scope(method: Callable[..., R], *args: Any) -> R:
+    """Calls the manager, perhaps from another step's break."""
+    state = scope.__dict__
+    in_break, observer = state["in_break"], state["observer"]
+    try:
+        state["last_line"] = state["observer"] = None
+        return method(*args)
+    except _native.CaptureError as error:
+        raise with_line(error, scope.last_line) from error.__cause__
+    finally:  # also after a Ctrl-C between a break's change of these and its `try`
+        state["in_segment"], state["in_break"], state["observer"] = None, in_break, observer
+
+
+def _tensor_of(value: Any) -> Any:
+    return value if isinstance(value, torch.Tensor) else value[0]
 
 
 def _add_up(counts: list[dict[Any, Any]]) -> dict[Any, Any]:

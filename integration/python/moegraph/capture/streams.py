@@ -8,7 +8,7 @@ import functools
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -127,7 +127,7 @@ class _Hooks:
         self._hooks = _list_hooks()
         self._lock = threading.Lock()
         self._rules: dict[int, StreamRules] = {}  # by thread
-        self._originals = ExitStack()
+        self._originals: list[tuple[Any, str, Any]] = []
 
     @contextmanager
     def reporting_to(self, rules: StreamRules) -> Iterator[None]:
@@ -139,10 +139,15 @@ class _Hooks:
         try:
             yield
         finally:
-            with self._lock:
-                del self._rules[threading.get_ident()]
-                if not self._rules:
-                    self._originals.close()
+            self.stop_reporting()
+
+    def stop_reporting(self) -> None:
+        with self._lock:
+            self._rules.pop(threading.get_ident(), None)
+            if not self._rules:
+                for original in self._originals:  # after a Ctrl-C here, it can be done again
+                    setattr(*original)
+                self._originals.clear()
 
     def _wrap(self, owner: Any, name: str, report: Callable[..., None]) -> None:
         original = vars(owner)[name]
@@ -153,8 +158,9 @@ class _Hooks:
                 report(rules, *args, **kwargs)
             return original(*args, **kwargs)
 
+        self._originals.append((owner, name, original))
         setattr(owner, name, reporting)
-        self._originals.callback(setattr, owner, name, original)
 
 
 _hooks = _Hooks()
+stop_reporting = _hooks.stop_reporting

@@ -31,6 +31,10 @@ class Value(NamedTuple):
     pad: float = 0
 
 
+def has_rows(value: Value) -> bool:
+    return not value.whole and value.tensor.dim() > 0
+
+
 class _Constant:
     """Equal only to what behaves the same: 1, 1.0 and True differ, and so do 0.0 and -0.0."""
 
@@ -180,6 +184,19 @@ def parts_of(call: Structure, names: Iterable[str]) -> Iterator[tuple[str, objec
         yield from walk(name, child)
     for name, child in zip(kwargs.context, kwargs.children, strict=True):
         yield from walk(name, child)
+
+
+def atoms_of(node: Structure) -> list[Any]:
+    """Its numbers, strings and flags."""
+
+    def within(value: Any) -> list[Any]:
+        if isinstance(value, tuple):
+            return [atom for item in value for atom in within(item)]
+        return [value] if type(value) in (*_ATOMS, float) else []
+
+    if isinstance(node, _Branch):
+        return [atom for child in node.children for atom in atoms_of(child)]
+    return [] if isinstance(node, str) else within(node.value)
 
 
 def has_mutable_container(call: Structure) -> bool:

@@ -1,5 +1,6 @@
 """Sees every operator of a step's two passes: applies the rules, and follows the tensors."""
 
+import functools
 import gc
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,12 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from moegraph.capture.errors import USE_A_BREAK, Fault, refusal, user_line
 from moegraph.capture.guard import Guard
+from moegraph.capture.ledger import Block, Kind, Ledger
+from moegraph.capture.observer import Observer, call_operator
 from moegraph.capture.operators import (
     COMPOSITE,
     Args,
     Kwargs,
     Operator,
-    storage_id,
     tensors_in,
     traits_of,
     written_tensors,
@@ -32,17 +34,18 @@ class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self,
         device: torch.device,
         launch: Callable[[Operator, Args, Kwargs], Any],
-        guard: Guard | None,
+        observer: Observer,
+        guard: Guard | None = None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.written: set[int] = set()  # storages that were written in place
         self._device = device
         self._launch = launch
+        self._observer = observer
+        self._ledger = observer.ledger
         self._guard = guard
-        self._after_break = False
+        self._is_host_constant = functools.partial(_is_host_constant, self._ledger, device)
         self._function_rules = FunctionRules(device, self._is_host_constant)
         self._seen: dict[int, tuple[weakref.ref[torch.Tensor], str]] = {}  # with their lines
-        self._made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -66,34 +69,25 @@ class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
                 yield
         finally:
             self._function_rules.suspended = False
-            self._after_break = True
 
-    def adopt(self, tensor: torch.Tensor, *, made: bool) -> None:
-        """Notes a tensor that arose in this pass; `made` if its memory did too."""
-        if made:
-            self._made[storage_id(tensor)] = tensor.untyped_storage()
+    def adopt(self, tensor: torch.Tensor) -> None:
+        """Notes a tensor object that arose in this pass."""
         if not self._has_seen(tensor):
             self._seen[id(tensor)] = weakref.ref(tensor), user_line() if self._guard else ""
 
     def read(self, tensor: torch.Tensor) -> None:
         if self._guard and self._is_by_closure(tensor):
-            self._guard.watch(tensor, self._after_break)
+            self._guard.watch(tensor, self._ledger.time // 2)
 
     def has_made(self, tensor: torch.Tensor) -> bool:
         """Whether this pass took the tensor's memory from the device."""
-        return tensor.device == self._device and storage_id(tensor) in self._made
+        return tensor.device == self._device and self._ledger[tensor].kind is Kind.MADE
 
-    def check_nothing_kept(self) -> None:
-        if self._kept_line():
-            gc.collect()  # garbage in a cycle is not kept
-        if line := self._kept_line():
-            raise refusal(
-                "the step keeps the tensor made here, and a replay would not renew that reference",
-                "copy_() it into a tensor made outside the step, return it, or pass it to the "
-                "break as an argument",
-                Fault.STALE_ADDRESS,
-                line,
-            )
+    def kept_line(self, *kinds: Kind) -> str | None:
+        """Where a tensor of these kinds arose that is still alive. Garbage does not count."""
+        if self._living_line(kinds):
+            gc.collect()
+        return self._living_line(kinds)
 
     def __torch_dispatch__(
         self, func: Operator, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -103,30 +97,32 @@ class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if traits.composite:  # these arrive whole only in inference mode
             with self:
                 return func._op_dk(COMPOSITE, *args, **kwargs)
-        inputs = list(tensors_in(args, *kwargs.values()))
+        inputs = tensors_in(args, *kwargs.values())
         if func in REWRITES and any(tensor.device == self._device for tensor in inputs):
             with self:
                 if (result := REWRITES[func](*args, **kwargs)) is not None:
                     return result
-        written = written_tensors(traits, args, kwargs)
-        is_literal = func is torch.ops.aten.lift_fresh.default
+        with torch._C.DisableTorchFunction():
+            return self._run(func, args, kwargs, inputs)
+
+    def _run(self, op: Operator, args: Args, kwargs: Kwargs, inputs: list[torch.Tensor]) -> Any:
+        traits = traits_of(op, self._device.type)
+        is_literal = op is torch.ops.aten.lift_fresh.default
         if is_literal:
-            self.adopt(inputs[0], made=True)
-        on_device = self._check(func, args, kwargs, inputs, written)
-
-        if on_device and (traits.launches or is_literal):
-            self.written.update(map(storage_id, written))
-            result = self._launch(func, without_uploads(func, args, self._device), kwargs)
-        else:
-            result = func(*args, **kwargs)
-
-        given = set(map(storage_id, inputs))
+            self._ledger[inputs[0]] = Block(Kind.MADE)
+            self.adopt(inputs[0])
+        on_device = self._check(op, args, kwargs, inputs, written_tensors(traits, args, kwargs))
+        launch = self._on_device if on_device and (traits.launches or is_literal) else call_operator
+        result = self._observer.run(op, args, kwargs, launch)
         for tensor in tensors_in(result):
             if not _is_dense(tensor):
-                raise refusal(f"{func} gives a sparse or nested tensor")
+                raise refusal(f"{op} gives a sparse or nested tensor")
             if not any(tensor is other for other in inputs):
-                self.adopt(tensor, made=storage_id(tensor) not in given)
+                self.adopt(tensor)
         return result
+
+    def _on_device(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        return self._launch(op, without_uploads(op, args, self._device), kwargs)
 
     def _check(
         self,
@@ -166,17 +162,18 @@ class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return id(tensor) in self._seen and self._seen[id(tensor)][0]() is tensor
 
     def _is_by_closure(self, tensor: torch.Tensor) -> bool:
-        return not self._has_seen(tensor) and storage_id(tensor) not in self._made
+        return not self._has_seen(tensor) and self._ledger[tensor].kind is Kind.STATE
 
-    def _is_host_constant(self, tensor: torch.Tensor) -> bool:
-        return tensor.device != self._device and storage_id(tensor) in self._made
-
-    def _kept_line(self) -> str | None:
+    def _living_line(self, kinds: tuple[Kind, ...]) -> str | None:
         for reference, line in self._seen.values():
             tensor = reference()
-            if tensor is not None and storage_id(tensor) in self._made:
+            if tensor is not None and self._ledger[tensor].kind in kinds:
                 return line
         return None
+
+
+def _is_host_constant(ledger: Ledger, device: torch.device, tensor: torch.Tensor) -> bool:
+    return tensor.device != device and ledger[tensor].kind is Kind.MADE
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

@@ -7,11 +7,9 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from moegraph.capture.errors import user_line
-from moegraph.capture.operators import Args, Kwargs
+from moegraph.capture.operators import Args, Kwargs, is_plain
 from moegraph.capture.scope import scope
-from moegraph.capture.structure import Value, join, split, whole
-from moegraph.checking.snapshot import is_plain
-from moegraph.checking.subject import has_rows
+from moegraph.capture.structure import Value, has_rows, join, split, whole
 from moegraph.checking.text import shown
 from moegraph.checking.watcher import Event, Watcher
 

@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from moegraph.capture.operators import storage_id
-from moegraph.capture.structure import Structure, Value, alias, join, split
+from moegraph.capture.operators import is_plain, storage_id
+from moegraph.capture.structure import Structure, Value, alias, has_rows, join, split
 from moegraph.checking.frame import Choice, EagerFrame
-from moegraph.checking.snapshot import Snapshot, is_plain
-from moegraph.checking.subject import Batch, Filling, Subject, has_rows
+from moegraph.checking.snapshot import Snapshot
+from moegraph.checking.subject import Batch, Filling, Subject
 from moegraph.checking.watcher import Event, Watcher
 
 _ARGUMENT = "the argument "

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from moegraph.capture.operators import storage_id
+from moegraph.capture.operators import is_plain, storage_id
 from moegraph.capture.structure import alias
 from moegraph.checking.reach import (
     Named,
@@ -36,17 +36,6 @@ def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
 def address_of(item: Any) -> int:
     """Of a storage or a generator, which may have several Python objects."""
     return int(item._cdata)
-
-
-def is_plain(node: Any) -> bool:
-    """Whether it is a tensor with memory of its own to save and compare."""
-    return (
-        isinstance(node, torch.Tensor)
-        and type(node).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and node.layout == torch.strided
-        and not (node.is_meta or node.is_nested or node.is_quantized)
-        and not torch.nn.parameter.is_lazy(node)
-    )
 
 
 class Snapshot:

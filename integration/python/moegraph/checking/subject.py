@@ -6,11 +6,13 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from moegraph._native import DEFAULT_MAX_GRAPHS
 from moegraph.capture.errors import definition_line
 from moegraph.capture.operators import Args, Kwargs
 from moegraph.capture.parameters import body_of, name_of, pads_by_place, positional_names
-from moegraph.capture.step import Step, definition_of, graphed
-from moegraph.capture.structure import Value, split, split_call
+from moegraph.capture.pool import Pool
+from moegraph.capture.step import Step, definition_of
+from moegraph.capture.structure import Value, has_rows, split, split_call
 from moegraph.checking.reach import Named
 
 _SMALL_BUCKETS = (1, 2, 4, 8)
@@ -33,10 +35,6 @@ class Batch(NamedTuple):
         return f"call {self.number + 1}{rows}"
 
 
-def has_rows(value: Value) -> bool:
-    return not value.whole and value.tensor.dim() > 0
-
-
 class Subject:
     def __init__(
         self,
@@ -51,9 +49,10 @@ class Subject:
             fn = fn.__func__
         self.pad_values = dict(pad_values or {})
         if isinstance(fn, Step):
-            fn, own_buckets, declared = definition_of(fn)
-            buckets = own_buckets if buckets is None else buckets
-            self.pad_values = declared | self.pad_values
+            definition = definition_of(fn)
+            fn = definition.fn
+            buckets = definition.buckets if buckets is None else buckets
+            self.pad_values = definition.pad_values | self.pad_values
         if not callable(fn):
             raise TypeError(f"moegraph.check: fn is {type(fn).__name__}; expected a callable")
         self.fn = fn
@@ -83,7 +82,9 @@ class Subject:
         self.new_step()  # has the options checked now
 
     def new_step(self) -> Step[..., Any]:
-        return graphed(self.fn, self.buckets, pad_values=self.pad_values)
+        """Without what keeps a step right, since an engine's own graphs have none of that."""
+        options = self.buckets, self.pad_values, DEFAULT_MAX_GRAPHS, Pool()
+        return Step(self.fn, *options, borrow=False, bare=True)
 
     def rows_of(self, at: int, batch: Batch, filling: Filling) -> torch.Tensor:
         """Argument `at`, padded to the bucket.

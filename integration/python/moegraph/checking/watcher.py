@@ -15,16 +15,17 @@ from moegraph.capture.operators import (
     Kwargs,
     Operator,
     by_name,
+    is_plain,
     storage_id,
     tensors_in,
     traits_of,
     written_tensors,
 )
-from moegraph.capture.passes import Pass
+from moegraph.capture.passes.base import ObservedPass
 from moegraph.capture.scope import scope
 from moegraph.checking.flow import Flow
 from moegraph.checking.indices import OutOfRange, indices_of
-from moegraph.checking.snapshot import Snapshot, is_plain
+from moegraph.checking.snapshot import Snapshot
 from moegraph.checking.subject import Batch
 from moegraph.checking.text import shown
 
@@ -93,7 +94,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if traits.composite:
             with self:
                 return func._op_dk(COMPOSITE, *args, **kwargs)
-        inputs = list(tensors_in(args, *kwargs.values()))
+        inputs = tensors_in(args, *kwargs.values())
         written = written_tensors(traits, args, kwargs)
         if not all(map(is_plain, inputs)):
             return func(*args, **kwargs)
@@ -101,7 +102,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
             self._made(inputs[0])
         event = self._describe(func, args, kwargs, inputs)
         self._save(event, written)
-        if isinstance(scope.in_segment, Pass):  # a step called from a break is capturing
+        if isinstance(scope.in_segment, ObservedPass):  # a step called from a break is capturing
             return func(*args, **kwargs)
         self._check(func, args, kwargs, event, written)
 
@@ -135,7 +136,7 @@ class Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
             if isinstance(value, torch.Generator):
                 self._snapshot.save_generator(value)
                 event.outside.append(value)
-            elif next(tensors_in(value), None) is None:
+            elif not tensors_in(value):
                 event.constants.append(f"{name}={shown(value)}")
         for tensor in inputs:
             event.reads.append(storage_id(tensor))

@@ -117,7 +117,7 @@ class Code:
         self.lookups: list[tuple[Any, str]] = []  # each an owner and an attribute
         self.replaced: list[str] = []  # the names of what is not the libraries' own
         self.users_names: set[str] = set()  # those in the replaced functions
-        self._followed: set[FunctionType] = set()
+        self.functions: set[FunctionType] = set()
 
     def follow(self, value: object, label: str) -> None:
         functions = [part for part in _parts(value) if isinstance(part, FunctionType)]
@@ -127,8 +127,8 @@ class Code:
             return
         for function in functions:
             home = function.__globals__["__name__"]
-            if home.startswith(_FOLLOWED) and function not in self._followed:
-                self._followed.add(function)
+            if home.startswith(_FOLLOWED) and function not in self.functions:
+                self.functions.add(function)
                 names = set(_names_in(function.__code__)) - _UNUSED
                 self.names |= names
                 self._follow_globals(sys.modules[home], names, set())

@@ -38,10 +38,11 @@ class Runner:
         self._process: Process | None = None
         self._process_in_break = moegraph.eager(self._process_logits)
 
-        pool = moegraph.Pool()
-        self._body = moegraph.graphed(self._run_body, buckets, pool=pool, borrow=True)
-        self._head = moegraph.graphed(self._run_head, buckets, pool=pool)
-        self._decode = moegraph.graphed(self._run_both, buckets, pool=pool, max_graphs=_MAX_GRAPHS)
+        # The steps tell their padded rows by `live`, and so are in charge of them.
+        options: dict[str, Any] = {"pool": moegraph.Pool(), "pad_values": {"live": False}}
+        self._body = moegraph.graphed(self._run_body, buckets, borrow=True, **options)
+        self._head = moegraph.graphed(self._run_head, buckets, **options)
+        self._decode = moegraph.graphed(self._run_both, buckets, max_graphs=_MAX_GRAPHS, **options)
 
     def step(
         self,

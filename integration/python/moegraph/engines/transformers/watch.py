@@ -63,6 +63,8 @@ class Watch:
         lookups = {(id(owner), name): owner for code in codes for owner, name in code.lookups}
         for (_, name), owner in lookups.items():
             state.watch_attribute(owner, name)
+        for function in {function for each in codes for function in each.functions}:
+            state.watch_call(getattr, (function, "__code__"), f"`{function.__qualname__}`")
         state.seal()
         return state
 

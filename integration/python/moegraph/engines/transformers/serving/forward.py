@@ -49,7 +49,9 @@ class GraphedForward(Network):
         super().__init__(model, Family())
         self._buckets = buckets
         self._monitor = monitor
-        self.body = moegraph.graphed(self._run_body, buckets, pool=pool, borrow=True)
+        self.body = moegraph.graphed(
+            self._run_body, buckets, pad_values={"live": False}, pool=pool, borrow=True
+        )
 
     def rows(self, batch: Batch, count: int) -> Tensor:
         self._batch = batch

@@ -1,0 +1,1 @@
+"""Finds out which Python state a step reads, and what it changes."""

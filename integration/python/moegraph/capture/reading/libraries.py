@@ -1,0 +1,59 @@
+"""Whose code is followed: the user's and that of the models, but not the plumbing between."""
+
+import os
+import sysconfig
+import types
+from pathlib import Path
+
+import torch
+
+from moegraph._native import Interest
+
+_TORCH, _OURS = Path(torch.__file__).parent, Path(__file__).parents[2]
+_STDLIB = Path(sysconfig.get_path("stdlib"))
+# Their state is the process's business, and reaches no operator.
+_HIDDEN = (
+    *(f"{_STDLIB}{os.sep}{name}" for name in ("logging", "warnings", "threading", "queue")),
+    *(f"{_STDLIB}{os.sep}{name}" for name in ("traceback", "linecache", "importlib")),
+    *(f"{_STDLIB}{os.sep}{name}" for name in ("concurrent", "asyncio", "multiprocessing")),
+    f"{_TORCH}/_dynamo/convert_frame",
+)
+_OUR_OWN_WORK = ("run_break", "__torch_dispatch__")
+# The step's own functions may be called through these.
+_PASSED_THROUGH = (
+    *(f"{_STDLIB}{os.sep}{name}" for name in ("contextlib", "weakref", "_weakrefset", "inspect")),
+    *(f"{_STDLIB}{os.sep}{name}" for name in ("functools", "typing", "enum", "dis.", "re/")),
+    f"{_TORCH}{os.sep}",
+    f"{_OURS}{os.sep}",
+    "<frozen importlib",
+    "<frozen abc",
+)
+_FOLLOWED = (f"{_TORCH}/nn/modules/", f"{_TORCH}/nn/utils/", f"{_TORCH}/ao/", f"{_OURS}/engines/")
+
+
+def interest_in(code: types.CodeType) -> Interest:
+    path = code.co_filename
+    if path.startswith(_HIDDEN) or (is_ours(code) and code.co_name in _OUR_OWN_WORK):
+        return Interest.NOTHING
+    if path.startswith(_PASSED_THROUGH) and not path.startswith(_FOLLOWED):
+        return Interest.CALLEES
+    return Interest.LINES
+
+
+def is_ours(code: types.CodeType) -> bool:
+    return code.co_filename.startswith(f"{_OURS}{os.sep}")
+
+
+class Mentions:
+    """The names and strings in all code that has run under it. They bound what that has read."""
+
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        self.was_displaced = False
+
+    def interest_in(self, code: types.CodeType) -> Interest:
+        interest = interest_in(code)
+        if interest is Interest.LINES:
+            strings = (each for each in code.co_consts if type(each) is str)
+            self.names.update(code.co_names, code.co_freevars, strings)
+        return Interest.NOTHING if interest is Interest.NOTHING else Interest.CALLEES
