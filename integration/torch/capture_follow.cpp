@@ -80,6 +80,15 @@ class Follower {
   std::unordered_map<PyObject*, Code> codes_;
 };
 
+// Any trace function halves the speed of Python, also of the code in which it takes no interest.
+class Pause {
+ public:
+  Pause() { PyThreadState_EnterTracing(PyThreadState_Get()); }
+  ~Pause() { PyThreadState_LeaveTracing(PyThreadState_Get()); }
+  Pause(const Pause&) = delete;
+  Pause& operator=(const Pause&) = delete;
+};
+
 }  // namespace
 
 void bind_follow(nb::module_& module) {
@@ -92,6 +101,10 @@ void bind_follow(nb::module_& module) {
     nb::object result = function();
     listener.attr("was_displaced") = Follower::is_displaced();
     return result;
+  });
+  module.def("unfollowed", [](const nb::callable& function, const nb::args& arguments) {
+    const Pause pause;
+    return function(*arguments);
   });
 }
 

@@ -4,6 +4,7 @@
 #undef TORCH_TARGET_VERSION
 #include <ATen/dlpack.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <vector>
 
@@ -65,6 +66,22 @@ void append_place(nb::handle tensor, std::vector<std::int64_t>& words) {
     words.push_back(static_cast<std::int64_t>(nb::len(sizes)));
     for (const nb::handle size : sizes) words.push_back(nb::cast<std::int64_t>(size));
   }
+}
+
+bool is_at(nb::handle tensor, std::span<const std::int64_t> words) {
+  const std::optional<Place> place = find_place(tensor);
+  if (!place) {
+    std::vector<std::int64_t> now;
+    append_place(tensor, now);
+    return std::ranges::equal(now, words);
+  }
+  const std::size_t rank = place->shape.size();
+  if (words.size() != 3 + 2 * rank) return false;
+  bool same = words[0] == reinterpret_cast<std::intptr_t>(place->data) && words[1] == place->dtype;
+  for (std::size_t i = 0; i < rank; ++i) {
+    same = same && words[3 + i] == place->shape[i] && words[3 + rank + i] == place->strides[i];
+  }
+  return same;
 }
 
 void bind_places(nb::module_& module) {

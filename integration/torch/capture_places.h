@@ -28,6 +28,9 @@ std::optional<Place> find_place(nb::handle tensor);
 // Numbers that differ if its address, dtype, shape or strides do.
 void append_place(nb::handle tensor, std::vector<std::int64_t>& words);
 
+// Whether `append_place` would give these words.
+bool is_at(nb::handle tensor, std::span<const std::int64_t> words);
+
 // Adds `places`.
 void bind_places(nb::module_& module);
 

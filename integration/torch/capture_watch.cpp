@@ -153,28 +153,31 @@ struct Probe {
   PyObject* first_change() const { return result.is(call().ptr()) ? nullptr : name; }
 };
 
+// The contents of a closure's cell.
+struct Cell {
+  PyObject* cell;
+  Seen contents;
+  PyObject* name;
+
+  PyObject* first_change() const { return contents.is(PyCell_GET(cell)) ? nullptr : name; }
+};
+
 // The address and layout of a tensor.
 struct TensorPlace {
   PyObject* reference;
-  std::vector<std::int64_t> words;
+  std::span<const std::int64_t> words;  // none if it had died
   PyObject* name;
 
-  void read(std::vector<std::int64_t>& now) const {
-    now.clear();
-    if (PyObject* tensor = target_of(reference)) append_place(nb::borrow(tensor), now);
-  }
-
   PyObject* first_change() const {
-    static thread_local std::vector<std::int64_t> now;
-    read(now);
-    return now == words ? nullptr : name;
+    PyObject* tensor = target_of(reference);
+    return (tensor == nullptr ? words.empty() : is_at(tensor, words)) ? nullptr : name;
   }
 };
 
 class Watch {
  public:
-  Watch(const nb::list& tables, const nb::list& containers, const nb::list& probes,
-        const nb::list& tensors) {
+  Watch(const nb::list& tables, const nb::list& containers, const nb::list& cells,
+        const nb::list& probes, const nb::list& tensors) {
     for (const nb::handle each : tables) add_table(each);
     for (const nb::handle each : containers) {
       Items items{keep(each[0]), {}, keep(each[1])};
@@ -187,10 +190,12 @@ class Watch {
       probe.result = see(probe.call().ptr());
       probes_.push_back(probe);
     }
-    for (const nb::handle each : tensors) {
-      TensorPlace& place = tensors_.emplace_back(TensorPlace{keep(each[0]), {}, keep(each[1])});
-      place.read(place.words);
+    for (const nb::handle each : cells) {
+      PyObject* cell = keep(each[0]);
+      if (PyCell_Check(cell) == 0) throw nb::type_error("expected a cell");
+      cells_.push_back({cell, see(PyCell_GET(cell)), keep(each[1])});
     }
+    add_tensors(tensors);
   }
 
   nb::object first_change() {
@@ -198,8 +203,8 @@ class Watch {
     const auto find_in = [&](auto& list) {
       return std::ranges::any_of(list, [&](auto& each) { return (name = each.first_change()); });
     };
-    const bool found =
-        find_in(tables_) || find_in(containers_) || find_in(probes_) || find_in(tensors_);
+    const bool found = find_in(tables_) || find_in(containers_) || find_in(cells_) ||
+                       find_in(probes_) || find_in(tensors_);
     return found ? nb::borrow(name) : nb::none();
   }
 
@@ -211,6 +216,7 @@ class Watch {
   void clear() {
     tables_.clear();
     containers_.clear();
+    cells_.clear();
     probes_.clear();
     tensors_.clear();
     std::exchange(kept_, {});
@@ -224,6 +230,18 @@ class Watch {
     if (object == nullptr) return {};
     if (PyType_SUPPORTS_WEAKREFS(Py_TYPE(object)) == 0) return {keep(object)};
     return {object, keep(nb::weakref(nb::handle(object)))};
+  }
+
+  void add_tensors(const nb::list& tensors) {
+    std::vector<std::size_t> ends{0};
+    for (const nb::handle each : tensors) {
+      tensors_.push_back({keep(each[0]), {}, keep(each[1])});
+      if (PyObject* tensor = target_of(tensors_.back().reference)) append_place(tensor, words_);
+      ends.push_back(words_.size());
+    }
+    for (std::size_t i = 0; i < tensors_.size(); ++i) {
+      tensors_[i].words = std::span(words_).subspan(ends[i], ends[i + 1] - ends[i]);
+    }
   }
 
   void add_table(nb::handle spec) {
@@ -249,15 +267,18 @@ class Watch {
   std::vector<nb::object> kept_;  // owns all that the lists below point to
   std::vector<Table> tables_;
   std::vector<Items> containers_;
+  std::vector<Cell> cells_;
   std::vector<Probe> probes_;
   std::vector<TensorPlace> tensors_;
+  std::vector<std::int64_t> words_;  // of all of them, in one run
 };
 
 }  // namespace
 
 void bind_watch(nb::module_& module) {
+  using List = const nb::list&;
   nb::class_<Watch>(module, "Watch", collectable<Watch>())
-      .def(nb::init<const nb::list&, const nb::list&, const nb::list&, const nb::list&>())
+      .def(nb::init<List, List, List, List, List>())
       .def("first_change", &Watch::first_change);
 }
 

@@ -33,7 +33,7 @@ torch.save(logits.model_logits(cases.Setup.model)[3::4].bfloat16(), sys.argv[1])
 PYTHON
 cp tests/gpu/run.sh tests/gpu/rehearse.py pyproject.toml "$bundle"
 tar --create --exclude=__pycache__ tests/integration tests/cases.json integration/examples \
-  README.md docs | tar --extract -C "$bundle"
+  README.md CHANGELOG.md docs | tar --extract -C "$bundle"
 git describe --always --dirty >"$bundle/revision" || echo unknown >"$bundle/revision"
 
 size_mib=$(du --summarize --apparent-size --block-size=1M "$bundle" | cut -f1)

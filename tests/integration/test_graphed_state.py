@@ -253,6 +253,18 @@ def test_a_change_captures_again(device, monkeypatch, case):
     assert (step.stats()["captures"], step.stats()["replays"]) == (2, 2)
 
 
+@torch.library.custom_op("moegraph_tests::times_scale", mutates_args=())
+def custom_times_scale(x: torch.Tensor) -> torch.Tensor:
+    return x * SCALE
+
+
+def test_what_a_custom_operator_reads_is_not_frozen(device, monkeypatch):
+    step, x = moegraph.graphed(lambda x: custom_times_scale(x)), torch.ones(3, device=device)
+    assert [step(x)[0].item() for _ in range(2)] == [2, 2]
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    assert step(x)[0].item() == 3
+
+
 def test_a_hook_on_all_modules_captures_again(device):
     step, x = moegraph.graphed(nn.Tanh()), torch.ones(1, device=device)
     step(x)

@@ -104,11 +104,20 @@ _R = TypeVar("_R")
 def follow(listener: _Listener, function: Callable[[], _R], /) -> _R:
     """Calls ``function`` under a trace function, which passes each event on to any outer one."""
 
+def unfollowed(function: Callable[..., _R], /, *arguments: Any) -> _R:
+    """Calls ``function`` with no trace function."""
+
 class Watch:
     """Remembers Python state, as ``capture/state.py`` lists it."""
 
     def __init__(
-        self, tables: list[Any], containers: list[Any], probes: list[Any], tensors: list[Any], /
+        self,
+        tables: list[Any],
+        containers: list[Any],
+        cells: list[Any],
+        probes: list[Any],
+        tensors: list[Any],
+        /,
     ) -> None: ...
     def first_change(self) -> Any:
         """The name of what differs now, or None."""

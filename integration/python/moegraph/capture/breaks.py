@@ -76,6 +76,12 @@ class Break:
         return Break(self._fn, self.line, self._arguments, tensors, self.returns)
 
     def run(self, frame: Frame) -> Results:
+        try:
+            return self.run_unchecked(frame)
+        finally:
+            self.check_places()
+
+    def run_unchecked(self, frame: Frame) -> Results:
         args, kwargs = self._call or join(self._arguments, self.tensors)
         state = scope.__dict__
         outer = state["in_segment"], state["in_break"]
@@ -84,8 +90,6 @@ class Break:
             returned = self._fn(*args, **kwargs)
         finally:
             state["in_segment"], state["in_break"] = outer
-            if places(self.tensors) != self._places:
-                raise reshaped("the break", "that it receives", self.line)
         state["last_line"] = self.line
 
         if not self._leaves_containers:
@@ -98,6 +102,10 @@ class Break:
 
     def is_in_place(self) -> bool:
         return places(self.tensors) == self._places
+
+    def check_places(self) -> None:
+        if not self.is_in_place():
+            raise reshaped("the break", "that it receives", self.line)
 
     def _split_result(self, returned: Any) -> list[Value]:
         values: list[Value] = []

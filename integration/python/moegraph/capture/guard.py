@@ -2,7 +2,6 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -62,8 +61,7 @@ class Guard:
                     for state in self._states_of(segments):
                         fact.watch(state, node.value, *fact.arguments, source)
         self._state.watch_call(torch.get_default_dtype, (), "torch's default dtype")
-        for state in (self._state, *self._by_segment.values()):
-            state.seal()
+        self._state.seal()
 
     def is_stale(self) -> bool:
         return self._spoilt_by is not None or self._state.first_change() is not None
@@ -72,15 +70,14 @@ class Guard:
         return self._spoilt_by or self._state.change()
 
     def has_changed_again(self) -> bool:
-        self._by_segment.clear()  # its graph is gone
         if self._state.holds():
             return False
         self._state.seal()
         return True
 
-    def check_for(self, segment: int) -> Callable[[], Any] | None:
-        """What gives the `Source` of a change that this segment would miss, else None."""
-        return self._by_segment[segment].first_change if segment in self._by_segment else None
+    def take_state_of(self, segment: int) -> State:
+        """Unsealed. It is for the break before that segment to check."""
+        return self._by_segment.pop(segment, None) or State()
 
     def _states_of(self, segments: set[int]) -> list[State]:
         """No break comes before the first segment."""

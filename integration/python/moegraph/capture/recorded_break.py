@@ -2,8 +2,6 @@
 
 import enum
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -12,6 +10,8 @@ from moegraph.capture.breaks import Break, Results
 from moegraph.capture.errors import Fault, refusal
 from moegraph.capture.guard import Guard, refuse_change_in_break
 from moegraph.capture.loans import Loan
+from moegraph.capture.reading.objects import Source
+from moegraph.capture.state import State
 from moegraph.capture.structure import Value, alias
 
 
@@ -36,7 +36,6 @@ class RecordedBreak:
         """`lent` are the graph's among its tensors. If caught keeping one, it joins `keepers`."""
         self.retention = retention
         self.earlier: RecordedBreak | None = None  # whose loan must be over when this one begins
-        self.next_change: Callable[[], Any] | None = None  # of what the next segment has read
         self._work = work
         self._guard = guard
         self._keepers = keepers
@@ -44,7 +43,8 @@ class RecordedBreak:
         self._written: set[int] = set()
         self.loan = Loan([value.tensor for value in lent.values()])
         self._is_settled = False  # the loan has begun, and no traceback has come since
-        self._run = work.run
+        self._run = work.run_unchecked
+        self._afterwards = State()
         if retention is Retention.BEYOND:
             self._run = functools.partial(_run_on_copies, work, lent)
 
@@ -53,6 +53,13 @@ class RecordedBreak:
         self._arguments = [(at, tensor, tensor._version) for at, tensor in aliases]
         self._written = written
 
+    def watch_afterwards(self, next_segment: State) -> None:
+        """With what that has read, it must leave its own tensors in their places."""
+        for tensor in self._work.tensors:
+            next_segment.watch_tensor(tensor, Source("its argument", self._work.line))
+        next_segment.seal()
+        self._afterwards = next_segment
+
     def run(self, frame: Frame) -> Results:
         if self.earlier and self.earlier.loan.counts.first_change():
             self.earlier.check_loan()
@@ -60,12 +67,13 @@ class RecordedBreak:
             self.loan.begin()
         try:
             results = self._run(frame)
-            if self.next_change and (source := self.next_change()):
+            if source := self._afterwards.first_change():
                 refuse_change_in_break(source)
         except BaseException:
             self._is_settled = False
             if not self._work.is_in_place():
                 self._guard.spoil("the shape of a break's argument")
+                self._work.check_places()
             raise
         self._is_settled = True
         for at, tensor, version in self._arguments:

@@ -34,6 +34,7 @@ class State:
     def __init__(self) -> None:
         self._tables: dict[tuple[int, str | None], _Table] = {}
         self._containers: dict[int, tuple[Any, object]] = {}
+        self._cells: list[tuple[types.CellType, object]] = []
         self._probes: list[tuple[Callable[..., Any], tuple[Any, ...], object]] = []
         self._tensors: dict[int, tuple[weakref.ref[torch.Tensor], object]] = {}
         self.seal()
@@ -41,7 +42,7 @@ class State:
     def seal(self) -> None:
         """Takes the present values as the right ones."""
         tables, containers = list(self._tables.values()), list(self._containers.values())
-        watch = Watch(tables, containers, self._probes, list(self._tensors.values()))
+        watch = Watch(tables, containers, self._cells, self._probes, list(self._tensors.values()))
         self.first_change: Callable[[], Any] = watch.first_change
 
     def holds(self) -> bool:
@@ -82,6 +83,9 @@ class State:
             self._watch_table(container, None, (), name)
         else:
             self._containers.setdefault(id(container), (container, name))
+
+    def watch_cell(self, cell: types.CellType, name: object) -> None:
+        self._cells.append((cell, name))
 
     def watch_call(self, fn: Callable[..., Any], args: tuple[Any, ...], name: object) -> None:
         self._probes.append((fn, args, name))

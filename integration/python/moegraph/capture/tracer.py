@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from moegraph._native import unfollowed
 from moegraph.capture.errors import USE_A_BREAK, Fault, refusal, user_line
 from moegraph.capture.guard import Guard
 from moegraph.capture.ledger import Block, Kind, Ledger
@@ -103,6 +104,9 @@ class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
                 if (result := REWRITES[func](*args, **kwargs)) is not None:
                     return result
         with torch._C.DisableTorchFunction():
+            if func.namespace in ("aten", "moegraph"):
+                return unfollowed(self._run, func, args, kwargs, inputs)
+            # A CUDA graph freezes what the Python of a custom operator reads.
             return self._run(func, args, kwargs, inputs)
 
     def _run(self, op: Operator, args: Args, kwargs: Kwargs, inputs: list[torch.Tensor]) -> Any:

@@ -135,7 +135,7 @@ class Recording(DryPass):
         if cause := cause or self._warm_up.cannot_replay:
             guard.spoil(cause)
         for segment, each in enumerate(self._breaks, 1):
-            each.next_change = guard.check_for(segment)
+            each.watch_afterwards(guard.take_state_of(segment))
 
     def _find_unrepeatable_python(self, reads: Reads) -> str | None:
         """What would be different in the next run, though a replay repeats this one."""

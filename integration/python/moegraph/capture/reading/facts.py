@@ -2,6 +2,7 @@
 
 import contextvars
 import operator
+import types
 import weakref
 from typing import Any
 
@@ -14,7 +15,10 @@ def attribute(state: State, owner: Any, key: str, name: object) -> None:
 
 def member(state: State, owner: Any, key: str, name: object) -> None:
     """An attribute that is kept in C, such as a cell's contents or a function's code."""
-    state.watch_call(getattr, (owner, key), name)
+    if type(owner) is types.CellType:
+        state.watch_cell(owner, name)
+    else:
+        state.watch_call(getattr, (owner, key), name)
 
 
 def item(state: State, owner: Any, key: Any, name: object) -> None:

@@ -17,8 +17,8 @@ _HIDDEN = (
     *(f"{_STDLIB}{os.sep}{name}" for name in ("traceback", "linecache", "importlib")),
     *(f"{_STDLIB}{os.sep}{name}" for name in ("concurrent", "asyncio", "multiprocessing")),
     f"{_TORCH}/_dynamo/convert_frame",
+    f"{_TORCH.parent}/triton/",
 )
-_OUR_OWN_WORK = ("run_break", "__torch_dispatch__")
 # The step's own functions may be called through these.
 _PASSED_THROUGH = (
     *(f"{_STDLIB}{os.sep}{name}" for name in ("contextlib", "weakref", "_weakrefset", "inspect")),
@@ -28,12 +28,18 @@ _PASSED_THROUGH = (
     "<frozen importlib",
     "<frozen abc",
 )
-_FOLLOWED = (f"{_TORCH}/nn/modules/", f"{_TORCH}/nn/utils/", f"{_TORCH}/ao/", f"{_OURS}/engines/")
+_FOLLOWED = (
+    f"{_TORCH}/nn/modules/",
+    f"{_TORCH}/nn/utils/",
+    f"{_TORCH}/ao/",
+    f"{_OURS}/engines/",
+    f"{_OURS}/bench/",
+)
 
 
 def interest_in(code: types.CodeType) -> Interest:
     path = code.co_filename
-    if path.startswith(_HIDDEN) or (is_ours(code) and code.co_name in _OUR_OWN_WORK):
+    if path.startswith(_HIDDEN) or (is_ours(code) and code.co_name == "run_break"):
         return Interest.NOTHING
     if path.startswith(_PASSED_THROUGH) and not path.startswith(_FOLLOWED):
         return Interest.CALLEES
