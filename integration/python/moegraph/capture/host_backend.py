@@ -128,18 +128,14 @@ class HostBackend(Backend):
         return result
 
 
-def _replay(calls: list[Call], _: HostMemory) -> None:
+def _replay(calls: list[Call], memory: HostMemory) -> None:
+    if torch._C._is_any_autocast_enabled():
+        with torch._C._DisableAutocast():  # its casts are among the calls already
+            _replay(calls, memory)
+        return
     with torch._C._InferenceMode(True):
-        if torch.is_autocast_enabled("cpu"):
-            with torch._C._DisableAutocast():  # its casts are among the calls already
-                _run(calls)
-        else:  # that guard costs as much as a small operator
-            _run(calls)
-
-
-def _run(calls: list[Call]) -> None:
-    for call in calls:
-        call()
+        for call in calls:
+            call()
 
 
 def _signature(op: Operator, args: Args, kwargs: Kwargs) -> Hashable:

@@ -115,7 +115,9 @@ class Reads:
         try:
             for depth, current in enumerate(frames, 1):
                 self._frames = frames[:depth]
-                self._in_frame(current.frame, self._read_rest_of_line, current)
+                self._in_frame(
+                    current.frame, self._read_from, current.line, current.frame.f_lasti + 1
+                )
         finally:
             self._frames = frames
 
@@ -183,14 +185,16 @@ class Reads:
         for offsets, store in current.stores:
             store.has_happened |= current.frame.f_lasti not in offsets
         current.stores = [each for each in current.stores if not each[1].has_happened]
-        for each in (last, line) if last in current.summary.rebinding_lines else (line,):
-            for path in current.summary.paths.get(each, ()):
-                current.offset = path.offset
-                self._read(path)
+        if last in current.summary.rebinding_lines:
+            self._read_from(last, 0)
+        self._read_from(line, self._frame.f_lasti)
 
-    def _read_rest_of_line(self, current: _Frame) -> None:
-        for path in current.summary.paths.get(current.line, ()):
-            if path.offset > current.frame.f_lasti:
+    def _read_from(self, line: int, offset: int) -> None:
+        """A line may be entered halfway, as a `for` is after its first round."""
+        current = self._frames[-1]
+        for path in current.summary.paths.get(line, ()):
+            if path.offset >= offset:
+                current.offset = path.offset
                 self._read(path)
 
     def _leave(self, value: Any) -> None:
