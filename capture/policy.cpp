@@ -52,7 +52,7 @@ void Policy::serve(const Request& request) {
   if (request.results == nullptr) churn_ = {};
   if (churn_.runs_eagerly()) return run_eagerly(request, &EagerReasons::changing_state);
   const std::int64_t bucket = graph_rows(request, family);
-  if (bucket != request.bucket && request.results == nullptr) return;
+  if (bucket != request.bucket && request.results == nullptr) return warn_of_mixing();
   if (bucket != request.bucket && request.options.bucket) refuse_forced_padding();
 
   if (family != nullptr) {
@@ -103,6 +103,15 @@ bool Policy::has_room(const Request& request) {
   return false;
 }
 
+void Policy::warn_of_mixing() {
+  if (std::exchange(warned_of_mixing_, true)) return;
+  options_.warn({.cause = Warning::Cause::kMixesRows,
+                 .message = formatted("moegraph.{}: padded rows would reach a result or state, so "
+                                      "nothing is captured ahead of time; take charge of them with "
+                                      "live_rows or pad values",
+                                      kCaptureOperation)});
+}
+
 void Policy::replay(const Request& request, Graph& graph) {
   if (request.results == nullptr) return;
   Companion* companion = graph.outputs.companion.get();
@@ -128,7 +137,7 @@ void Policy::capture(const Request& request, std::int64_t bucket, const Family* 
   const std::int64_t pool_before = backend_.pool_bytes();
   const Buffers buffers =
       family != nullptr ? family->buffers_for(bucket, buckets().sizes().back()) : Buffers{};
-  std::optional<Graph> graph(std::in_place, backend_, request.arguments, bucket, true, buffers);
+  auto graph = std::make_unique<Graph>(backend_, request.arguments, bucket, true, buffers);
   graph->stage(backend_, request.arguments, request.live());
   const Outputs produced = Call(backend_, *graph, request.live()).capture(request.step);
 
@@ -145,7 +154,7 @@ void Policy::capture(const Request& request, std::int64_t bucket, const Family* 
                        graph->loses_writes(request.arguments, produced.companion.get());
   if (!is_void) deliver(request, *graph, produced, Pass::kWarmUp);
   if (!graph->segments.empty()) {
-    keep(request, graph, pool_before,
+    keep(request, std::move(graph), pool_before,
          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   } else if (!is_void && request.results != nullptr) {
     count_eager_run(&EagerReasons::padding);
@@ -167,7 +176,7 @@ void Policy::note_padded_rows(const Request& request, PaddedRows found) {
       found != PaddedRows::kHandled;
 }
 
-void Policy::keep(const Request& request, std::optional<Graph>& graph, std::int64_t pool_before,
+void Policy::keep(const Request& request, std::unique_ptr<Graph> graph, std::int64_t pool_before,
                   double seconds) {
   const std::int64_t bucket = graph->rows;
   // Another manager of the pool may have gone meanwhile, and taken some of it along.
@@ -178,7 +187,7 @@ void Policy::keep(const Request& request, std::optional<Graph>& graph, std::int6
     return give_up(request, bucket, bytes, pool_before);
   }
   table_.find_or_add(request.options.key, request.arguments)
-      .graphs.emplace(bucket, *std::move(graph));
+      .graphs.emplace(bucket, std::move(*graph));
   ++counts_.captures;
   ++counts_.buckets[bucket].captures;
   counts_.buckets[bucket].capture_seconds += seconds;

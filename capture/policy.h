@@ -43,9 +43,10 @@ class Policy {
   bool has_room(const Request& request);
   void replay(const Request& request, Graph& graph);
   void capture(const Request& request, std::int64_t bucket, const Family* family);
+  void warn_of_mixing();
   void start_over(const Request& request);
   void note_padded_rows(const Request& request, PaddedRows found);
-  void keep(const Request& request, std::optional<Graph>& graph, std::int64_t pool_before,
+  void keep(const Request& request, std::unique_ptr<Graph> graph, std::int64_t pool_before,
             double seconds);
   void give_up(const Request& request, std::int64_t bucket, std::int64_t bytes,
                std::int64_t pool_before);
@@ -60,6 +61,7 @@ class Policy {
   GraphTable table_;
   Churn churn_;
   Stats counts_;
+  bool warned_of_mixing_ = false;
   bool warned_of_churn_ = false;
   bool warned_of_max_graphs_ = false;
   std::set<std::int64_t> warned_of_budget_;  // buckets

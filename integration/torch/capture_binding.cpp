@@ -161,7 +161,8 @@ void bind_capture(nb::module_& module) {
       .value("TOO_MANY_BUCKETS", Warning::Cause::kTooManyBuckets)
       .value("CHANGING_KEY", Warning::Cause::kChangingKey)
       .value("CHANGING_ARGUMENT", Warning::Cause::kChangingArgument)
-      .value("CHANGING_STATE", Warning::Cause::kChangingState);
+      .value("CHANGING_STATE", Warning::Cause::kChangingState)
+      .value("MIXES_ROWS", Warning::Cause::kMixesRows);
 
   const ManagerOptions defaults;
   const nb::tuple default_buckets = to_python(defaults.buckets.sizes());

@@ -139,6 +139,22 @@ def test_a_break_that_begins_to_keep_is_refused_once(device, breaks_after):
     assert [each.item() for each in log] == [3, 4, 5, 6, 7]
 
 
+def test_a_write_to_a_view_that_a_break_returns_is_refused_if_it_would_be_missed(device):
+    same, x = moegraph.eager(lambda x: x), torch.ones(2, device=device)
+    assert moegraph.graphed(lambda x: same(x * 1).mul_(2))(x).tolist() == [2, 2]
+    for fn in lambda x: same(x).mul_(2), lambda x: (same(y := x * 1).mul_(2), y + 0):
+        with pytest.raises(moegraph.CaptureError, match="would not show"):
+            moegraph.graphed(fn)(x)
+
+
+@pytest.mark.parametrize("max_graphs", [0, 1])
+def test_a_backward_through_an_argument_that_a_step_wrote_to_raises(device, max_graphs):
+    y = torch.ones(2, device=device, requires_grad=True) * 1
+    moegraph.graphed(lambda y: (y.mul_(2), None)[1], max_graphs=max_graphs)(y)
+    with pytest.raises(moegraph.CaptureError, match="computes no gradients"):
+        y.sum().backward()
+
+
 @pytest.mark.parametrize("borrow", [False, True])
 def test_a_backward_through_a_step_raises(device, borrow):
     step = moegraph.graphed(nn.Linear(8, 8, device=device), borrow=borrow)

@@ -58,6 +58,7 @@ ROW_WISE = {
     "filled in": filled_in,
     "experts": experts,
     "sample": lambda x: moegraph.sample(x, seeds=1, positions=0).tokens,
+    "numbers in a break": moegraph.eager(lambda x: x.view(len(x), -1).topk(8).values * 0.5 / 4),
     "break": lambda x: moegraph.eager(by_heads)(x * 2) + 1,
 }
 MIXING = {
@@ -75,6 +76,7 @@ MIXING = {
         0, 0
     ],
     "columns": lambda x: x @ x.T,
+    "renorm": lambda x: torch.renorm(x + 1, 2, 1, 1.0),
     "whole": lambda x: moegraph.whole(x * 2),
     "counts": lambda x: moegraph.whole(ramp(x).index_add(0, x.argmax(1), x[:, 0] + 1)),
     "batch norm": lambda x: functional.batch_norm(
@@ -133,14 +135,73 @@ def test_rows_may_be_mixed_once_a_break_has_run(device, name, place):
     assert (len(runs), stats["replays"]) == (2 * 4, 1)
 
 
+def by_length(x):
+    return x / len(x)
+
+
+def by_fewer(x):
+    rows, _ = x.shape
+    return x / (rows - 1)
+
+
+def by_request(x):
+    return torch.stack([x[row] + row for row in range(len(x))])
+
+
+@pytest.mark.parametrize("fn", [by_length, by_fewer, by_request])
+@pytest.mark.parametrize("first", [lambda x: x, same], ids=["first", "second"])
+def test_a_break_that_computes_with_its_count_gets_the_live_rows(device, first, fn):
+    compare(lambda x: moegraph.eager(fn)(first(x)), device, (5, 5, 8, 7))
+
+
+def test_a_cache_that_a_break_extends_or_advances_gets_no_padded_rows(device):
+    cache, lengths = [torch.empty(0, 8, device=device)], torch.zeros(4, device=device)
+
+    @moegraph.eager
+    def extend(x):
+        cache[0] = torch.cat([cache[0], x])
+
+    @moegraph.eager
+    def advance(x):
+        lengths[: len(x)] += 1
+
+    for step in moegraph.graphed(extend), moegraph.graphed(advance):
+        for x in torch.ones(3, 3, 8, device=device):
+            step(x)
+    assert (len(cache[0]), lengths.tolist()) == (9, [3, 3, 3, 0])
+
+
+def test_a_lazy_module_is_set_up_once_by_a_step_that_mixes_rows(device):
+    layer = nn.LazyLinear(8, device=device)
+    with torch.no_grad():
+        compare(lambda x: layer(x).softmax(0), device, (3, 3, 3))
+    assert layer.in_features == 8
+
+
+def test_starting_over_does_not_repeat_a_lazy_set_up(device):
+    layer = nn.Linear(8, 8, device=device)
+    merged, layer.delta = layer.weight + 1, 1
+    total = functools.cache(lambda: torch.zeros(8, device=device))
+
+    def fn(x):
+        if hasattr(layer, "delta"):
+            layer.weight.data = layer.weight.data + layer.delta
+            del layer.delta
+        total().add_((x + 1).sum(0))
+
+    moegraph.graphed(fn)(torch.ones(3, 8, device=device))
+    assert torch.equal(layer.weight, merged)
+    assert total().tolist() == [6] * 8
+
+
 @pytest.mark.parametrize(
     "fn",
-    [lambda x: same(x) / len(x), moegraph.eager(lambda x: x / len(x))],
-    ids=["after", "within"],
+    [lambda x: same(x) / len(x), moegraph.eager(lambda x: by_length(x))],
+    ids=["after a break", "in a helper of a break"],
 )
 def test_a_first_call_that_can_neither_be_mended_nor_start_over_is_refused(device, fn):
     step, x = moegraph.graphed(fn), torch.randn(3, 8, device=device)
-    with pytest.raises(moegraph.CaptureError, match=r"test_graphed_padding.py.*call again"):
+    with pytest.raises(moegraph.CaptureError, match=r"test_graphed_padding.py.*exact rows"):
         step(x)
     for _ in range(2):
         torch.testing.assert_close(step(x), fn(x))
@@ -178,7 +239,8 @@ def test_padded_rows_never_reach_state(device, name, before):
     for at, rows in enumerate((4, 3, 7) if before == "a full call" else (3, 3, 7, 4)):
         arguments = torch.randn(rows, 8, device=device), torch.arange(1, rows + 1, device=device)
         if before == "capture" and not at:
-            step.capture(*arguments, progress=False)
+            with pytest.warns(RuntimeWarning, match="nothing is captured ahead of time"):
+                step.capture(*arguments, progress=False)
         step(*arguments), fn(*arguments)
         torch.testing.assert_close(state, expected)
 

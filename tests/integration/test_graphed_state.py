@@ -154,6 +154,58 @@ def an_attribute_of_a_choice(device, patch):
     return lambda x: x * (first, second)[1].raw, lambda: setattr(second, "raw", 3.0)
 
 
+def a_note_that_a_weight_lacked(device, patch):
+    weight = torch.ones(8, device=device)
+    return lambda x: x * getattr(weight, "gain", 1), lambda: setattr(weight, "gain", 3)
+
+
+def a_flag_of_a_weight(device, patch):
+    weight = torch.ones(8, device=device)
+    return lambda x: x + weight if weight.requires_grad else x - weight, weight.requires_grad_
+
+
+def an_import(device, patch):
+    def fn(x):
+        from math import tau
+
+        return x * tau
+
+    return fn, lambda: patch.setattr("math.tau", 3.0)
+
+
+def a_dict_with_attributes(device, patch):
+    options = type("Options", (dict,), {"__getattr__": dict.get})(scale=2)
+    return lambda x: x * options.scale, lambda: options.update(scale=3)
+
+
+def an_attribute_of_a_type(device, patch):
+    settings = Settings()
+    return lambda x: x * type(settings).shared, lambda: patch.setattr(Settings, "shared", 3.0)
+
+
+def what_a_proxy_stands_for(device, patch):
+    settings = Settings()
+    proxy = weakref.proxy(settings)
+    return lambda x: x * proxy.raw, lambda: setattr(settings, "raw", 3.0)
+
+
+def a_view_of_a_dict(device, patch):
+    scales = TABLE.values()
+    return lambda x: x * sum(scales), lambda: patch.setitem(TABLE, "scale", 3.0)
+
+
+def a_cleared_cache(device, patch):
+    scales = [3, 2]
+    scale = functools.cache(lambda: scales.pop())
+    return lambda x: x * scale(), scale.cache_clear
+
+
+def a_container_of_tensors_for_a_break(device, patch):
+    options = {"shift": torch.ones(8, device=device), "scale": 2}
+    apply = moegraph.eager(lambda x, given: x * given["scale"] + given["shift"][0])
+    return lambda x: apply(x, options), lambda: options.update(scale=3)
+
+
 def a_queue(device, patch):
     queue = deque([1.0])
     return lambda x: x * sum(queue), lambda: queue.append(2.0)
@@ -302,12 +354,13 @@ def test_what_no_segment_reads_may_change_freely(device):
 
 
 def test_what_a_step_sets_before_it_reads_it_is_no_state(device):
-    scratch = types.SimpleNamespace(calls=0)
+    scratch, entries = types.SimpleNamespace(calls=0), {}
 
     def fn(x):
         scratch.calls += 1
         scratch.shape = x.shape
-        return x.flatten().view(scratch.shape) + 1
+        entries["flat"] = x.flatten() + 1
+        return entries.pop("flat").view(scratch.shape)
 
     step = moegraph.graphed(fn)
     for rows in (2, 4) * 3:
@@ -444,6 +497,47 @@ def counter_behind_a_method():
     return fn
 
 
+def stack_for_a_break():
+    scales = [1]
+    times = moegraph.eager(lambda x: x * scales[-1])
+
+    def fn(x):
+        scales.append(3)
+        y = times(x)
+        scales.pop()
+        return y
+
+    return fn
+
+
+def variable_for_a_break():
+    scale = contextvars.ContextVar("scale", default=1)
+    times = moegraph.eager(lambda x: x * scale.get())
+
+    def fn(x):
+        token = scale.set(3)
+        y = times(x)
+        scale.reset(token)
+        return y
+
+    return fn
+
+
+def counter_by_setattr():
+    state = types.SimpleNamespace(n=0)
+    return lambda x: (setattr(state, "n", state.n + 1), x * (state.n // 5))[1]
+
+
+def counter_in_an_array():
+    counts = np.zeros(1)
+
+    def fn(x):
+        counts[0] += 1
+        return x * float(counts[0])
+
+    return fn
+
+
 def counter_and_mean():
     inner = counter()
     return lambda x: inner(x) - x.mean(0)
@@ -481,6 +575,7 @@ def numpy_draw():
     [
         *(counter, slow_counter, counter_for_a_break, counter_and_mean),
         *(counter_that_a_break_reads, context_for_a_break, counter_behind_a_method),
+        *(stack_for_a_break, variable_for_a_break, counter_by_setattr, counter_in_an_array),
         *(growing_list, double_buffer, python_draw, numpy_draw),
     ],
     ids=lambda make: make.__name__,
@@ -489,6 +584,18 @@ def test_a_value_that_python_advances_is_not_frozen(device, make, rows):
     step, fn = moegraph.graphed(make()), make()
     for x in torch.randn(12, rows, 2, device=device):
         torch.testing.assert_close(step(x), fn(x))
+
+
+def test_a_break_keeps_the_autocast_that_its_step_puts_around_it(device):
+    square = moegraph.eager(lambda x: x @ x)
+
+    def fn(x):
+        with torch.autocast(device.type, torch.bfloat16):
+            return square(x).float()
+
+    step, x = moegraph.graphed(fn), torch.randn(4, 4, device=device)
+    assert all(torch.equal(step(x), fn(x)) for _ in range(2))
+    assert step.stats()["replays"] == 1
 
 
 def test_a_clock_is_not_frozen(device):
@@ -507,7 +614,7 @@ def test_a_seed_that_the_step_sets_holds_in_every_call():
 
 
 def test_an_iterator_that_cannot_be_put_back_is_refused(device):
-    numbers = itertools.count()
+    numbers = itertools.cycle([1, 1, 2])
     with pytest.raises(moegraph.CaptureError, match="cannot be put back"):
         moegraph.graphed(lambda x: x * next(numbers))(torch.ones(1, device=device))
 

@@ -51,7 +51,8 @@ struct Warning {
     kTooManyBuckets,    // this and the next two: max_graphs was reached; one is given, once
     kChangingKey,       //
     kChangingArgument,  // in its dtype, or in a dimension other than rows
-    kChangingState,     // given once
+    kChangingState,
+    kMixesRows,  // so `capture` has nothing to capture     // given once
   };
 
   Cause cause = Cause::kMemoryBudget;

@@ -81,6 +81,7 @@ class WarningCause(enum.Enum):
     CHANGING_KEY = 2
     CHANGING_ARGUMENT = 3
     CHANGING_STATE = 4
+    MIXES_ROWS = 5
 
 class PaddedRows(enum.Enum):
     HARMLESS = 0  # as far as is known

@@ -10,8 +10,12 @@ from moegraph._native import CaptureError
 
 class _Step(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, results: list[torch.Tensor], *arguments: torch.Tensor) -> Any:
-        return tuple(results)
+    def forward(
+        ctx: Any, results: list[torch.Tensor], written: list[int], *arguments: torch.Tensor
+    ) -> Any:
+        dirty = [arguments[at] for at in written]
+        ctx.mark_dirty(*dirty)
+        return *results, *dirty
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> NoReturn:
@@ -21,9 +25,22 @@ class _Step(torch.autograd.Function):
         )
 
 
-def refusing_backward(results: list[torch.Tensor], arguments: Sequence[torch.Tensor]) -> Any:
+def refusing_backward(
+    results: list[torch.Tensor], arguments: Sequence[torch.Tensor], versions: list[int]
+) -> Any:
+    """`versions` are those that the arguments had before the step."""
+    written = [
+        at
+        for at, version in enumerate(versions_of(arguments))
+        if version != versions[at] and arguments[at].requires_grad
+    ]
     # A borrowed result is a view, of which torch would refuse to rewrite the history.
-    return _Step.apply([each.detach() for each in results], *arguments)  # type: ignore[no-untyped-call]
+    detached = [each.detach() for each in results]
+    return _Step.apply(detached, written, *arguments)[: len(results)]  # type: ignore[no-untyped-call]
+
+
+def versions_of(arguments: Sequence[torch.Tensor]) -> list[int]:
+    return [0 if each.is_inference() else each._version for each in arguments]
 
 
 def comes_from_steps(tensor: torch.Tensor) -> bool:

@@ -30,6 +30,11 @@ class Journal:
             self._undos.append(functools.partial(target.copy_, target.clone()))
             self._room -= tensor.nbytes
 
+    def save_place(self, tensor: torch.Tensor) -> None:
+        """Before it is given other memory, by `.data =`."""
+        if self.is_complete:
+            self._undos.append(functools.partial(setattr, tensor, "data", tensor.data))
+
     def save_generator(self, generator: torch.Generator) -> None:
         if self.is_complete and generator_id(generator) not in self._generators:
             self._generators.add(generator_id(generator))

@@ -2,7 +2,7 @@
 
 import enum
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,9 @@ class Block:
     origin: int | None = None  # the entry of the script that last wrote it; arguments count down
     last_write: int = -1  # by `Ledger.time`
     is_exposed: bool = False  # to code that no tracer sees
+    # A break's result is a copy, where the function would have got a view of something else.
+    twins: list["Block"] = field(default_factory=list)
+    is_outdated: bool = False  # by a write to a twin
     # See padding/labels.py.
     pitch: int | None = None
     is_cut: bool = False

@@ -1,11 +1,26 @@
-"""Puts torch's stacks of modes back after a Ctrl-C, which can strike halfway into a `with`."""
+"""Keeps our modes and torch's own out of each other's way."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _python_dispatch
 
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def never_compiled(fn: F) -> F:
+    """As `torch.compiler.disable`, which would import the compiler."""
+    eval_frame: Any = torch._C._dynamo.eval_frame
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(fn.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return fn
+
 
 class SavedModes:
+    """For after a Ctrl-C, which can strike halfway into a `with`."""
+
     def __init__(self) -> None:
         self._functions = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
         self._operators = _python_dispatch._get_current_dispatch_mode_stack()

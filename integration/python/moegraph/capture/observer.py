@@ -8,8 +8,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from moegraph.capture.errors import Fault, refusal
 from moegraph.capture.journal import Journal
 from moegraph.capture.ledger import Block, Kind, Ledger
+from moegraph.capture.modes import never_compiled
 from moegraph.capture.operators import (
     COMPOSITE,
     Args,
@@ -82,6 +84,25 @@ class Observer:
             self.rows.before_lasting_effect()
         self.journal.give_up()
 
+    def check_twins(self, used: list[torch.Tensor], written: list[Block]) -> None:
+        twins = [twin for block in written for twin in block.twins]
+        is_lost = any(twin.kind is not Kind.MADE for twin in twins)
+        if is_lost or any(self.ledger[tensor].is_outdated for tensor in used):
+            raise refusal(
+                "a break has returned a view of an argument or of state, of which the step got a "
+                "copy, and a write to the one would not show in the other",
+                "let the break return None or a clone()",
+                Fault.STALE_ADDRESS,
+            )
+        for twin in twins:
+            twin.is_outdated = True
+
+    def on_new_data(self, tensor: torch.Tensor) -> None:
+        if not is_plain(tensor):  # a lazy module is setting itself up
+            self.before_lasting_effect()
+        elif self.ledger[tensor].kind is Kind.STATE:
+            self.journal.save_place(tensor)
+
     def on_exposure(self, tensor: torch.Tensor) -> None:
         kind = self.ledger[tensor].kind
         if kind is Kind.STATE:
@@ -97,6 +118,11 @@ class Observer:
         written = changed_tensors(op, args, kwargs)
         blocks = [self.ledger[tensor] for tensor in written]
         if traits_of(op, self._device.type).launches:
+            self.check_twins(inputs, blocks)
+            if self.rows and any(
+                block.kind is Kind.MADE and block.pitch is None for block in blocks
+            ):
+                self.rows.before_lasting_effect()  # a cache may have been filled with it just now
             self._save(op, kwargs, [t for t in written if self.ledger[t].kind is Kind.STATE])
             for tensor in inputs:
                 self.ledger.touch(tensor, writes=any(tensor is each for each in written))
@@ -142,6 +168,7 @@ class ObservedOperators(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def ignore_compile_internals(cls) -> bool:
         return True  # or torch.compile would leave a break's functions uncompiled
 
+    @never_compiled
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
@@ -168,11 +195,14 @@ class ObservedFunctions(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if not (torch.compiler.is_compiling() or self._observer.is_paused):
-            self._note(func, args, kwargs)
+            self._note(func, args)
         return func(*args, **kwargs)
 
-    def _note(self, func: Any, args: Args, kwargs: Kwargs) -> None:
+    @never_compiled
+    def _note(self, func: Any, args: Args) -> None:
         name = getattr(func, "__name__", "")
+        if name == "__set__" and func.__self__.__name__ == "data":
+            self._observer.on_new_data(args[0])
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
         if (name not in READERS and name not in _EXPOSERS) or is_ours((frame := _caller()).f_code):
@@ -181,7 +211,7 @@ class ObservedFunctions(TorchFunctionMode):
             if name in _EXPOSERS:
                 self._observer.on_exposure(args[0])
             elif self._observer.rows:
-                self._observer.rows.counts.note(name, args, kwargs, frame)
+                self._observer.rows.on_count_read(name, args, frame)
 
 
 def call_operator(op: Operator, args: Args, kwargs: Kwargs) -> Any:

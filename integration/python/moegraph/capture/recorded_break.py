@@ -2,6 +2,8 @@
 
 import enum
 import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -43,10 +45,14 @@ class RecordedBreak:
         self._written: set[int] = set()
         self.loan = Loan([value.tensor for value in lent.values()])
         self._is_settled = False  # the loan has begun, and no traceback has come since
-        self._run = work.run_unchecked
+        self._run: Callable[[Frame], Results] = work.run_unchecked
         self._afterwards = State()
         if retention is Retention.BEYOND:
             self._run = functools.partial(_run_on_copies, work, lent)
+
+    def run_under(self, context: Callable[[], AbstractContextManager[object]]) -> None:
+        """One that the segment's Python has put around the break."""
+        self._run = functools.partial(_run_under, context, self._run)
 
     def watch_arguments(self, aliases: list[tuple[int, torch.Tensor]], written: set[int]) -> None:
         """`aliases` are of the step's arguments, by place. A write adds that to `written`."""
@@ -104,3 +110,12 @@ def _run_on_copies(work: Break, lent: dict[int, Value], frame: Frame) -> Results
         if copy._version != version:
             lent[at].tensor.copy_(copy)
     return results
+
+
+def _run_under(
+    context: Callable[[], AbstractContextManager[object]],
+    run: Callable[[Frame], Results],
+    frame: Frame,
+) -> Results:
+    with context():
+        return run(frame)

@@ -73,7 +73,7 @@ class State:
         elif (own := attributes_of(owner)) is not None:
             self._table(owner, "", name).keys.setdefault(attribute, name)
             if attribute not in own and inherited is ABSENT:
-                tables = _module_tables(owner)
+                tables = module_tables(owner)
                 for part in [part for part in tables if attribute in tables[part]] or tables:
                     self._table(owner, part, name).keys.setdefault(attribute, name)
 
@@ -158,7 +158,7 @@ def find_attribute(owner: Any, attribute: str) -> Any:
     own = attributes_of(owner) or {}
     if attribute in own or inherited is not ABSENT:
         return own.get(attribute, inherited)
-    tables = _module_tables(owner).values()
+    tables = module_tables(owner).values()
     return next((table[attribute] for table in tables if attribute in table), ABSENT)
 
 
@@ -167,7 +167,7 @@ def _in_this_thread(owner: threading.local, attribute: str) -> Any:
 
 
 def _classes_of(owner: Any) -> tuple[type, ...]:
-    return (owner if isinstance(owner, type) else type(owner)).__mro__
+    return (*(owner.__mro__ if isinstance(owner, type) else ()), *type(owner).__mro__)
 
 
 def _in_classes(owner: Any, attribute: str) -> Any:
@@ -177,6 +177,6 @@ def _in_classes(owner: Any, attribute: str) -> Any:
     return ABSENT
 
 
-def _module_tables(owner: Any) -> dict[str, dict[str, Any]]:
+def module_tables(owner: Any) -> dict[str, dict[str, Any]]:
     own = vars(owner) if isinstance(owner, torch.nn.Module) else {}
     return {part: own[part] for part in _MODULE_TABLES if isinstance(own.get(part), dict)}

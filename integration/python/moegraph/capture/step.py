@@ -14,7 +14,7 @@ from moegraph import _native
 from moegraph.capture.backend import Backend
 from moegraph.capture.companion import Companion
 from moegraph.capture.errors import refusal, with_line
-from moegraph.capture.gradients import refusing_backward
+from moegraph.capture.gradients import refusing_backward, versions_of
 from moegraph.capture.methods import step_of
 from moegraph.capture.notices import Key, progress_bar, warn
 from moegraph.capture.operators import Args, Kwargs
@@ -135,13 +135,15 @@ class Step(Generic[P, R]):
         self, bucket: int | None, args: Args, kwargs: Kwargs
     ) -> tuple[R, _native.PaddedRows]:
         manager, call, values, key = self._prepare(args, kwargs, bucket)
+        given, versions = values, None
+        if torch.is_grad_enabled():
+            given = values if values is args else [value[0] for value in values]
+            versions = versions_of(given) if torch._C._any_requires_grad(*given) else None
         tensors, companion = _in_own_scope(manager.run, call, values, key, bucket, self._borrow)
         if companion.written:
             increment_version([_tensor_of(values[at]) for at in companion.written])
-        if torch.is_grad_enabled():
-            given = values if values is args else [value[0] for value in values]
-            if torch._C._any_requires_grad(*given):
-                tensors = refusing_backward(tensors, given)
+        if versions:
+            tensors = refusing_backward(tensors, given, versions)
         return join(companion.result, tensors), companion.padded_rows
 
     def _prepare(

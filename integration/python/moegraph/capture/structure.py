@@ -154,6 +154,12 @@ def _call(
     return _make(_Branch, (tuple, None, halves))
 
 
+def has_tensors(node: Any) -> bool:
+    values: list[Value] = []
+    split(node, values)
+    return bool(values)
+
+
 def are_plain_tensors(nodes: tuple[Any, ...]) -> bool:
     """Whether `split` would find nothing in them but the tensors that they are."""
     for node in nodes:  # noqa: SIM110  (a generator costs more than the tests)

@@ -14,6 +14,7 @@ from moegraph._native import unfollowed
 from moegraph.capture.errors import USE_A_BREAK, Fault, refusal, user_line
 from moegraph.capture.guard import Guard
 from moegraph.capture.ledger import Block, Kind, Ledger
+from moegraph.capture.modes import never_compiled
 from moegraph.capture.observer import Observer, call_operator
 from moegraph.capture.operators import (
     COMPOSITE,
@@ -90,6 +91,16 @@ class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
             gc.collect()
         return self._living_line(kinds)
 
+    def keeps_written_tensor(self) -> bool:
+        """One that the pass made."""
+        self.kept_line(Kind.MADE)
+        living = (
+            tensor for reference, _ in self._seen.values() if (tensor := reference()) is not None
+        )
+        blocks = map(self._ledger.__getitem__, living)
+        return any(b.kind is Kind.MADE and b.last_write >= 0 and b.pitch is None for b in blocks)
+
+    @never_compiled
     def __torch_dispatch__(
         self, func: Operator, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:

@@ -40,7 +40,7 @@ class Narrowing:
         """A result gets its padded rows back if they lie along one dimension."""
         narrowed = map_leaves(self.narrow, (args, kwargs))
         result = launch(op, *narrowed)
-        if op.is_view:
+        if op.is_view or op._opname == "cat":  # which may be appending to a cache
             return result
         pairs = zip(
             *(tensors_in(a, *k.values()) for a, k in (narrowed, (args, kwargs))), strict=True

@@ -24,9 +24,9 @@ def agree_but_for_rows(padded: Entry, probed: Entry) -> bool:
     if padded.is_narrowed or op.namespace == "moegraph" or op._opname.startswith("new_"):
         return True
     dims: dict[int, int] = {}
-    for one, other in zip(padded.tensors(), probed.tensors(), strict=True):
+    for one, other, source in zip(padded.tensors(), probed.tensors(), probed.sources, strict=True):
         differing = differing_dims(one, other)
-        if len(differing) > 1:
+        if len(differing) > 1 or (source.origin is None and _strides_differ(one, other)):
             return False
         dims.update((id(one), dim) for dim in differing)
     if not dims:
@@ -43,3 +43,9 @@ def differing_dims(one: torch.Tensor, other: torch.Tensor) -> list[int]:
     if one.dim() != other.dim():
         return [0, 1]
     return [dim for dim in range(one.dim()) if one.shape[dim] != other.shape[dim]]
+
+
+def _strides_differ(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return any(
+        n > 1 and a != b for n, a, b in zip(other.shape, one.stride(), other.stride(), strict=True)
+    )

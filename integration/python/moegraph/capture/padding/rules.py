@@ -1,7 +1,7 @@
 """For each of torch's operators: does it keep rows apart, and which dimension are they afterwards?
 
 A rule gives that dimension, which may count from the end, or None if rows meet. An operator without
-a rule counts as mixing them, which costs graphs and never a result.
+a rule of its own is taken to work along its `dim`. If it has none, it counts as mixing them.
 """
 
 import functools
@@ -116,7 +116,8 @@ def _cat(call: Call) -> int | None:
     tensors = [tensor for tensor in call.arguments["tensors"] if tensor.shape != (0,)]
     dim = _only({dim for _, _, dim in call.inputs()})
     is_along_rows = dim == call.arguments["dim"] % tensors[0].dim()
-    return None if is_along_rows and None in map(call.dim_of, tensors) else dim
+    # Even an empty one counts: it may be a cache, which the next call finds filled.
+    return None if is_along_rows and None in map(call.dim_of, call.arguments["tensors"]) else dim
 
 
 def _stack(call: Call) -> int | None:
@@ -245,6 +246,8 @@ _RULES: dict[str, Rule] = {
     **_by_name(_index_put, "index_put _index_put_impl _unsafe_index_put"),
     "embedding": _leading(64, "indices"),
     "take": _leading(64, "index"),
+    **_by_name(lambda _: None, "renorm unique_dim unique_consecutive _weight_norm_interface"),
+    "_cdist_forward": _leading(1, "x1"),
     "gather": _gather,
     "index_select": _index_select,
     "cat": _cat,

@@ -6,6 +6,7 @@ operator that mixes runs on the live rows alone. None of this applies to a step 
 """
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -21,16 +22,19 @@ from moegraph.capture.operators import (
     by_name,
     changed_tensors,
     is_collective,
+    is_plain,
     tensors_in,
     traits_of,
     with_defaults,
 )
 from moegraph.capture.padding.counts import CountReads
+from moegraph.capture.padding.fates import Fate
 from moegraph.capture.padding.labels import TANGLED, Labels, Rows
 from moegraph.capture.padding.live_count import COUNTING, ROW_OUTPUTS, with_live_count
 from moegraph.capture.padding.narrowing import Launch, Narrowing
 from moegraph.capture.padding.rules import Call, rule_of
-from moegraph.capture.structure import Value, has_rows, join, split
+from moegraph.capture.parameters import names_mentioned
+from moegraph.capture.structure import Structure, Value, atoms_of, has_rows, join, split
 
 Serve = Callable[[Args, Kwargs], tuple[Any, PaddedRows]]
 
@@ -89,10 +93,32 @@ class RowWatch:
         if self.leaks_at and not self.is_trusted:
             raise StartOver
 
+    def on_count_read(self, name: str, args: Args, frame: FrameType) -> None:
+        self.counts.note(name, args, frame)
+        if self.counts.in_break is Fate.COMPUTED_WITH:
+            self.mix()
+            self.before_lasting_effect()
+
+    def for_break(
+        self, fn: Callable[..., Any], arguments: Structure, values: list[Value]
+    ) -> list[Value]:
+        """A break runs only once, so one that will compute with its count gets the live rows."""
+        self.is_trusted |= mentions_live_rows(fn)
+        self.counts.begin_break(atoms_of(arguments))
+        tensors = [value.tensor for value in values]
+        if self.is_trusted or not self.counts.will_compute_with_it(fn, *join(arguments, tensors)):
+            return values
+        if not (self.needs_narrowing and all(map(self.narrowing.can_narrow, tensors))):
+            self.mix()  # and so the call starts over, if it is padded
+            return values
+        self.mix(leaks=False)
+        self.narrowed += 1
+        return [value._replace(tensor=self.narrowing.narrow(value.tensor)) for value in values]
+
     def run(self, op: Operator, args: Args, kwargs: Kwargs, launch: Launch) -> Any:
         inputs = () if op._opname.startswith("new_") else tensors_in(args, *kwargs.values())
         found = {id(each): rows for each in inputs if (rows := self.labels.rows_of(each))}
-        if self.counts.in_break and _takes_a_number(op) and self.counts.reaches(args):
+        if self.counts.in_break and self._uses_count(op, args, kwargs):
             self.mix()
         if not found:
             return self._run_without_rows(op, args, kwargs, launch)
@@ -226,8 +252,8 @@ class RowWatch:
     def _run_mixing(self, op: Operator, args: Args, kwargs: Kwargs, launch: Launch) -> Any:
         inputs = tensors_in(args, *kwargs.values())
         can_narrow = not is_collective(op) and all(map(self.narrowing.can_narrow, inputs))
-        # What a break has done with the padded count cannot be found out.
-        if self.needs_narrowing and can_narrow and not self.counts.in_break:
+        # What a break has done with a padded count that it handed on cannot be found out.
+        if self.needs_narrowing and can_narrow and self.counts.in_break < Fate.HANDED_ON:
             self.mix(leaks=False)
             self.narrowed += 1
             return self.narrowing.run(op, args, kwargs, launch)
@@ -253,6 +279,17 @@ class RowWatch:
         block = self.labels.ledger[written]
         return block.kind is not Kind.MADE and block.pitch is None
 
+    def _uses_count(self, op: Operator, args: Args, kwargs: Kwargs) -> bool:
+        """In a break: as a number, or as the length of the part of some state that it writes."""
+        if torch.Tag.pointwise in op.tags and self.counts.may_be_among(args):
+            return True
+        return any(
+            self.labels.ledger[each].kind is Kind.STATE
+            and self.labels.count in each.shape
+            and each.nbytes < each.untyped_storage().nbytes()
+            for each in filter(is_plain, changed_tensors(op, args, kwargs))
+        )
 
-def _takes_a_number(op: Operator) -> bool:
-    return traits_of(op, "cpu").launches and op.namespace == "aten" and op._opname != "arange"
+
+def mentions_live_rows(fn: Callable[..., Any]) -> bool:
+    return not names_mentioned(fn).isdisjoint(("live_rows", "live_count"))

@@ -11,13 +11,22 @@ from moegraph.capture.ledger import Block, Kind
 from moegraph.capture.observer import ObservedFunctions, Observer
 from moegraph.capture.operators import Args, Kwargs
 from moegraph.capture.padding.labels import Labels
-from moegraph.capture.padding.watch import RowWatch
-from moegraph.capture.parameters import body_of, names_mentioned
+from moegraph.capture.padding.watch import RowWatch, mentions_live_rows
+from moegraph.capture.parameters import body_of
 from moegraph.capture.passes.call import Call
 from moegraph.capture.reading.reads import Reads
 from moegraph.capture.rules import reshaped
 from moegraph.capture.scope import scope
-from moegraph.capture.structure import Structure, Value, alias, atoms_of, has_rows, join, split
+from moegraph.capture.structure import (
+    Structure,
+    Value,
+    alias,
+    atoms_of,
+    has_rows,
+    has_tensors,
+    join,
+    split,
+)
 from moegraph.capture.tracer import Tracer
 
 
@@ -25,10 +34,6 @@ def static_arguments(call: Call, frame: _native.Frame) -> list[torch.Tensor]:
     """A buffer that is shared with a larger bucket has more rows than this one."""
     pairs = zip(call.values, frame.arguments, strict=True)
     return [buffer[: frame.rows] if has_rows(given) else buffer for given, buffer in pairs]
-
-
-def mentions_live_rows(fn: Callable[..., Any]) -> bool:
-    return not names_mentioned(fn).isdisjoint(("live_rows", "live_count"))
 
 
 class ObservedPass:
@@ -42,6 +47,7 @@ class ObservedPass:
         self.line = definition_line(body_of(call.definition.fn))
         self.tracer: Tracer | None = None
         self.reads: Reads | None = None
+        self.originals: list[Block] = []  # of what the last break returned, if it has run
         self.arguments: list[torch.Tensor] = []
 
     def receive(
@@ -87,7 +93,10 @@ class ObservedPass:
 
     def run_break(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if self.reads:
-            self.reads.on_break([*args, *kwargs.values()])
+            # A container of tensors is taken apart and frozen, so the break does not get that one.
+            self.reads.on_break(
+                [each for each in (*args, *kwargs.values()) if not has_tensors(each)]
+            )
         with self.outside_segments():
             values: list[Value] = []
             arguments = split((args, kwargs), values, copy=False)
@@ -98,7 +107,11 @@ class ObservedPass:
             finally:
                 self.ledger.time += 1
             origin = len(self.observer.script.entries) - 1
-            return join(structure, [self._receive(v, Block(Kind.MADE, origin)) for v in results])
+            blocks = [Block(Kind.MADE, origin) for _ in results]
+            for block, original in zip(blocks, self.originals, strict=False):
+                block.twins.append(original)
+                original.twins.append(block)
+            return join(structure, list(map(self._receive, results, blocks)))
 
     def outside_segments(self) -> Any:
         assert self.tracer
@@ -118,6 +131,7 @@ class ObservedPass:
 
     def _note(self, name: str, structure: Structure, values: list[Value]) -> Any:
         tensors = [value.tensor for value in values]
+        self.observer.check_twins(tensors, [])
         return self.observer.script.add(None, {name: tensors, "constants": atoms_of(structure)})
 
     def _receive(self, value: Value, block: Block) -> torch.Tensor:

@@ -74,7 +74,8 @@ class _PaddedPass(RealPass):
     def reach_break(
         self, fn: Callable[..., Any], line: str, arguments: Structure, values: list[Value]
     ) -> tuple[Structure, list[Value]]:
+        values = self.before_break(fn, arguments, values)
         work = Break(fn, line, arguments, [value.tensor for value in values])
-        results = self.run_first_time(fn, work, arguments)
+        results = self.run_first_time(fn, work)
         assert work.returns
         return work.returns.structure, results

@@ -11,19 +11,20 @@ from moegraph._native import PaddedRows
 from moegraph.capture.breaks import Break, Results
 from moegraph.capture.companion import Companion
 from moegraph.capture.errors import interrupt_behind, refusal, user_line
+from moegraph.capture.ledger import Block
 from moegraph.capture.observer import ObservedOperators
 from moegraph.capture.padding.watch import RowWatch, StartOver
-from moegraph.capture.passes.base import ObservedPass, mentions_live_rows
+from moegraph.capture.passes.base import ObservedPass
 from moegraph.capture.passes.call import Call
-from moegraph.capture.reading.libraries import Mentions
-from moegraph.capture.structure import Structure, Value, atoms_of, split
+from moegraph.capture.reading.of_breaks import BreakReads
+from moegraph.capture.structure import Structure, Value, split
 
 
 class RealPass(ObservedPass):
     def __init__(self, call: Call, frame: _native.Frame) -> None:
         super().__init__(call, frame.rows)
         self.frame = frame
-        self.mentions = Mentions()  # by its breaks
+        self.break_reads = BreakReads(call.definition.fn)
         self.written: set[int] = set()
 
     def run(self) -> tuple[list[Value], Companion]:
@@ -42,6 +43,8 @@ class RealPass(ObservedPass):
                 self.frame.mark_written(at)
                 self.written.add(at)
         verdict = rows.verdict if rows else PaddedRows.HARMLESS
+        if verdict == PaddedRows.LEAKED:
+            values.clear()
         return values, Companion(result, verdict, self.ledger.footprint, self.written, self._undo)
 
     def run_observed(self) -> tuple[Structure, list[Value]]:
@@ -51,22 +54,28 @@ class RealPass(ObservedPass):
         rows = self.observer.rows
         return rows.check_results(values, line, of_break=of_break) if rows else values
 
-    def run_first_time(
-        self, fn: Callable[..., Any], work: Break, arguments: Structure
+    def before_break(
+        self, fn: Callable[..., Any], arguments: Structure, values: list[Value]
     ) -> list[Value]:
+        """Gives the tensors that it is to receive."""
         if rows := self.observer.rows:
-            rows.is_trusted |= mentions_live_rows(fn)
-            rows.counts.begin_break(atoms_of(arguments))
+            values = rows.for_break(fn, arguments, values)
         self.observer.before_lasting_effect()
+        return values
+
+    def run_first_time(self, fn: Callable[..., Any], work: Break) -> list[Value]:
+        originals: list[Block] = []
 
         def run(frame: _native.Frame) -> Results:
             with ObservedOperators(self.observer, self.call.backend.device):
-                values: Any = _native.follow(self.mentions, functools.partial(work.run, frame))
+                values: Any = self.break_reads.follow(fn, functools.partial(work.run, frame))
+            originals.extend(self.ledger[value.tensor] for value in values)
             return self.checked(values, work.line, of_break=True)
 
         buffers = self.frame.eager(run)
-        if rows:
-            rows.counts.begin_break([])
+        if self.observer.rows:
+            self.observer.rows.counts.begin_break([])
+            self.originals = originals
         assert work.returns
         return list(map(Value, buffers, work.returns.whole))
 
@@ -88,8 +97,11 @@ class RealPass(ObservedPass):
     def _undo(self) -> bool:
         with torch.inference_mode():  # in which any tensor can be written to
             is_undone = self.observer.journal.undo()
-        if self.reads:
-            is_undone = self.reads.effects.undo(self.reads.objects) and is_undone
+        if self.reads and is_undone:
+            is_undone = self.reads.effects.undo(self.reads.objects)
+        self.reads = None  # it holds some of what the function had
+        # A cache that was filled and then written to would get that write twice.
+        is_undone = is_undone and not (self.tracer and self.tracer.keeps_written_tensor())
         rows = self.observer.rows
         if is_undone or self.call.is_ahead:
             return True
@@ -97,7 +109,7 @@ class RealPass(ObservedPass):
             return False
         raise refusal(
             "padded rows would reach a result or state here, and the call cannot start over "
-            "without them, since a break has run or a large tensor has changed",
-            "call again, for a graph of the exact rows, or take charge of them with live_rows()",
+            "without them, since what it has done so far cannot be taken back",
+            "later calls get their exact rows; or take charge of the padding with live_rows()",
             line=rows.leaks_at,
         )

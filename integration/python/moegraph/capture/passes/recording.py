@@ -32,6 +32,7 @@ class Recording(DryPass):
         self._frame = frame
         self._guard = Guard()
         self._breaks: list[RecordedBreak] = []
+        self._callers_autocast = self._autocast()
         self._written = set(warm_up.written)
         self.observer.journal.give_up()
         backend = self.call.backend
@@ -41,7 +42,7 @@ class Recording(DryPass):
         self.reads = (
             None
             if self.call.definition.is_bare
-            else Reads(self.tracer.read, warm_up.mentions.names)
+            else Reads(self.tracer.read, warm_up.break_reads.found)
         )
         self.receive(static_arguments(self.call, frame), frame.live_rows, watch=True)
         if self.observer.rows:
@@ -89,9 +90,15 @@ class Recording(DryPass):
             if block is self.ledger[argument]
         ]
         recorded.watch_arguments(aliases, self._written)
+        if (autocast := self._autocast()) != self._callers_autocast:
+            recorded.run_under(functools.partial(torch.autocast, *autocast))
         self._breaks.append(recorded)
         buffers = self._frame.eager(recorded.run)
         return first.returns.structure, list(map(Value, buffers, first.returns.whole))
+
+    def _autocast(self) -> tuple[str, torch.dtype, bool]:
+        kind = self.call.backend.device_type
+        return kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
     def _hold(self, value: Value, claim: bool = False) -> torch.Tensor:
         """What a graph keeps of a result or a break's argument: the memory, not the object.

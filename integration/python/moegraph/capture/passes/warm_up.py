@@ -67,14 +67,14 @@ class WarmUp(RealPass):
     def reach_break(
         self, fn: Callable[..., Any], line: str, arguments: Structure, values: list[Value]
     ) -> tuple[Structure, list[Value]]:
-        tensors = [self._lend(value) for value in values]
+        tensors = [self._lend(value) for value in self.before_break(fn, arguments, values)]
         lent = list(filter(self.is_ours, tensors))
         blocks = [self.ledger[tensor] for tensor in lent]
         versions = [tensor._version for tensor in lent]
         collectives = self.observer.collectives
         work, loan = Break(fn, line, arguments, tensors), Loan(lent)
         loan.begin()
-        results = self.run_first_time(fn, work, arguments)
+        results = self.run_first_time(fn, work)
         assert work.returns
 
         may_bypass = not _BYPASSES.isdisjoint(names_mentioned(fn))

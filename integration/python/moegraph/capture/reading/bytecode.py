@@ -36,7 +36,7 @@ class Step(NamedTuple):
 class Path(NamedTuple):
     """An expression such as `self.layers[i].scale`."""
 
-    scope: str  # "local", "cell" or "global"; or "len" or "tuple", of the `operands`
+    scope: str  # "local", "cell", "global" or "module"; or "len" or "tuple", of the `operands`
     root: str
     steps: tuple[Step, ...]
     line: int
@@ -53,15 +53,18 @@ class Summary:
     paths: dict[int, list[Path]] = field(default_factory=lambda: defaultdict(list))  # by line
     rebinding_lines: set[int] = field(default_factory=set)  # they read a variable that they set
     branching_lines: set[int] = field(default_factory=set)
+    mutating_lines: set[int] = field(default_factory=set)  # by `del`, `setattr` and the like
+    idle_lines: set[int] = field(default_factory=set)  # they drop the result of their last call
     # Attributes of what is no path, as in `settings().scale`. With `getattr` it may be any.
     loose_attributes: set[str] = field(default_factory=set)
     reads_any_attribute: bool = False
 
 
 LOOKUP_METHODS = ("get", "setdefault")
-_NO_EFFECT = {"PRECALL", "KW_NAMES", "PUSH_NULL", "NOP", "EXTENDED_ARG", "RESUME", "NOT_TAKEN"}
+NO_EFFECT = {"PRECALL", "KW_NAMES", "PUSH_NULL", "NOP", "EXTENDED_ARG", "RESUME", "NOT_TAKEN"}
 _SCOPES = {"DEREF": "cell", "CLASSDEREF": "cell", "GLOBAL": "global", "NAME": "global"}
-_IDENTITY_TESTS = {"isinstance", "type", "id", "callable"}
+_IDENTITY_TESTS = {"isinstance", "id", "callable"}
+_CHANGERS = {"setattr", "delattr", "__setattr__", "heappush", "heappop", "insort", "shuffle"}
 
 
 def line_of(instruction: dis.Instruction) -> int:
@@ -91,13 +94,33 @@ class _Reader:
         self._stored: set[tuple[int, str]] = set()
         self._updates = False  # the top was just copied, as `a.b += c` and `a[b] += c` begin
         self._offset = 0
+        self._module = ""  # that was last imported
         for instruction in dis.get_instructions(code):
             self._offset = instruction.offset
+            self._note(instruction)
             if instruction.is_jump_target:
                 self._flush()
-            if instruction.opname not in _NO_EFFECT and not self._follow(instruction):
+            if instruction.opname not in NO_EFFECT and not self._follow(instruction):
                 self._flush()
         self._flush()
+
+    def _note(self, instruction: dis.Instruction) -> None:
+        """What holds whatever is on the stack."""
+        name, value, line = instruction.opname, instruction.argval, line_of(instruction)
+        if name in ("DELETE_ATTR", "DELETE_SUBSCR") or (
+            name.startswith("LOAD") and type(value) is str and value in _CHANGERS
+        ):
+            self.summary.mutating_lines.add(line)
+        elif name == "POP_TOP":
+            self.summary.idle_lines.add(line)
+        elif name == "MATCH_CLASS":
+            self.summary.reads_any_attribute = True
+        elif name == "IMPORT_NAME":
+            level: Any = self._stack[-2][0] if len(self._stack) > 1 else 0
+            self._module = "." * level + value
+        elif name == "IMPORT_FROM":
+            module = Path("module", self._module, (), line, self._offset)
+            self._emit(module.then("attribute", Constant(value)), Use.IDENTITY)
 
     def _follow(self, instruction: dis.Instruction) -> bool:
         """False if the stack's top is then unknown."""

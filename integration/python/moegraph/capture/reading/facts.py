@@ -1,6 +1,7 @@
 """The kinds of fact that a recording relies on, each as a way to watch an object."""
 
 import contextvars
+import gc
 import operator
 import types
 import weakref
@@ -26,6 +27,23 @@ def item(state: State, owner: Any, key: Any, name: object) -> None:
         state.watch_entry(owner, key, name)
     else:
         state.watch_call(operator.getitem, (owner, key), name)
+
+
+def computed(state: State, owner: Any, key: str, name: object) -> None:
+    """An attribute that torch's C++ works out."""
+    state.watch_call(_attribute_of, (weak(owner), key), name)
+
+
+def element(state: State, owner: Any, key: Any, name: object) -> None:
+    state.watch_call(_array_bytes, (owner, key), name)
+
+
+def memo(state: State, owner: Any, name: object) -> None:
+    """What a function under `functools.cache` has returned so far."""
+    for table in gc.get_referents(owner):
+        if type(table) is dict and table is not vars(owner):
+            for key in list(table):
+                state.watch_entry(table, key, name)
 
 
 def presence(state: State, owner: Any, key: Any, name: object) -> None:
@@ -54,8 +72,12 @@ def not_none(state: State, owner: Any, watch: object, key: Any, name: object) ->
     state.watch_call(_is_none, (weak(owner), watch, key), name)
 
 
-def _array_bytes(array: Any) -> bytes:
-    return bytes(array.tobytes())
+def _array_bytes(array: Any, key: Any = None) -> bytes:
+    return bytes((array if key is None else array[key]).tobytes())
+
+
+def _attribute_of(owner: Any, key: str) -> Any:
+    return getattr(owner() if type(owner) is weakref.ref else owner, key)
 
 
 def _is_none(owner: Any, watch: object, key: Any) -> bool:

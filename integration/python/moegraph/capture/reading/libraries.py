@@ -2,6 +2,7 @@
 
 import os
 import sysconfig
+import threading
 import types
 from pathlib import Path
 
@@ -19,6 +20,7 @@ _HIDDEN = (
     f"{_TORCH}/_dynamo/convert_frame",
     f"{_TORCH.parent}/triton/",
 )
+_OTHER_CALLS = ("run_break", "_in_own_scope")  # a break, or a step within one, is followed apart
 # The step's own functions may be called through these.
 _PASSED_THROUGH = (
     *(f"{_STDLIB}{os.sep}{name}" for name in ("contextlib", "weakref", "_weakrefset", "inspect")),
@@ -39,7 +41,9 @@ _FOLLOWED = (
 
 def interest_in(code: types.CodeType) -> Interest:
     path = code.co_filename
-    if path.startswith(_HIDDEN) or (is_ours(code) and code.co_name == "run_break"):
+    if code is threading.Event.is_set.__code__:
+        return Interest.LINES
+    if path.startswith(_HIDDEN) or (is_ours(code) and code.co_name in _OTHER_CALLS):
         return Interest.NOTHING
     if path.startswith(_PASSED_THROUGH) and not path.startswith(_FOLLOWED):
         return Interest.CALLEES
@@ -50,16 +54,5 @@ def is_ours(code: types.CodeType) -> bool:
     return code.co_filename.startswith(f"{_OURS}{os.sep}")
 
 
-class Mentions:
-    """The names and strings in all code that has run under it. They bound what that has read."""
-
-    def __init__(self) -> None:
-        self.names: set[str] = set()
-        self.was_displaced = False
-
-    def interest_in(self, code: types.CodeType) -> Interest:
-        interest = interest_in(code)
-        if interest is Interest.LINES:
-            strings = (each for each in code.co_consts if type(each) is str)
-            self.names.update(code.co_names, code.co_freevars, strings)
-        return Interest.NOTHING if interest is Interest.NOTHING else Interest.CALLEES
+def is_adapter(code: types.CodeType) -> bool:
+    return code.co_filename.startswith(f"{_OURS}/engines/")

@@ -11,34 +11,41 @@ import operator
 import sys
 import types
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from moegraph import _native
 from moegraph.capture.errors import user_line
+from moegraph.capture.modes import never_compiled
 from moegraph.capture.reading import facts, libraries
 from moegraph.capture.reading.bytecode import LOOKUP_METHODS, Constant, Path, Step, Use, summary_of
-from moegraph.capture.reading.effects import Effects, Store
+from moegraph.capture.reading.effects import Effects, Store, Touched
 from moegraph.capture.reading.objects import Fact, Node, Objects, Source
 from moegraph.capture.reading.values import (
     ATOMS,
     UNKNOWN,
+    containers_behind,
     has_state,
     held_by,
+    imported,
+    is_array,
     is_container,
     is_generator,
     is_key,
+    is_mutable,
     is_opaque_state,
     item_of,
     layout_of,
     length_of,
     parts_of,
+    target_of,
 )
 from moegraph.capture.state import ABSENT, CONTAINERS, attributes_of, find_attribute, items_of
 
 _EVENTS_A_SWEEP = 8
+_TENSOR_FLAGS = ("requires_grad", "_version")
 _SEEDERS = {("torch.random", "manual_seed"), ("torch.random", "set_rng_state")}
 _WRITERS = {"append", "appendleft", "extend", "insert", "add", "update", "clear"}
 _REMOVERS = {"discard", "pop", "popleft", "popitem", "remove"}
@@ -73,11 +80,11 @@ class Reads:
     """`on_tensor` is told of the tensors that a line takes from state."""
 
     def __init__(
-        self, on_tensor: Callable[[torch.Tensor], object] = id, read_by_breaks: Container[str] = ()
+        self, on_tensor: Callable[[torch.Tensor], object] = id, by_breaks: Touched | None = None
     ) -> None:
         self.objects = Objects()
         self.segment = 0
-        self.effects = Effects(read_by_breaks)
+        self.effects = Effects(by_breaks or {})
         self.was_displaced = False  # by another trace function, so that reads were missed
         self._on_tensor = on_tensor
         self._events = itertools.count()
@@ -90,19 +97,28 @@ class Reads:
 
     def follow(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():
-            self._meet(fn, getattr(fn, "__name__", "self"), True)
             for argument in (*args, *kwargs.values()):
                 if not is_container(argument) and not isinstance(argument, torch.Tensor):
                     self._meet(argument, type(argument).__name__.lower(), True)
+        return self.follow_within(fn, functools.partial(fn, *args, **kwargs))
+
+    def follow_within(self, fn: Callable[..., Any], run: Callable[[], Any]) -> Any:
+        """`run` calls `fn`."""
+        with torch._C.DisableTorchFunction():
+            self._meet(fn, getattr(fn, "__name__", "self"), True)
         try:
-            return _native.follow(self, functools.partial(fn, *args, **kwargs))
+            return _native.follow(self, run)
         finally:
             self._frames.clear()
             for node, (source, _, segments) in self._inner.items():
-                if node.value is not ABSENT and not node.is_named:
+                is_seen_to = node.is_named or id(node.value) in self.effects.by_breaks
+                if node.value is not ABSENT and not is_seen_to:
                     self._note(node, Fact(facts.contents, ()), source, segments)
             self._inner.clear()
             self._spread_so_far.clear()
+
+    def forget(self) -> None:
+        self.objects, self.effects = Objects(), Effects({})
 
     def on_break(self, values: list[Any]) -> None:
         """What a break receives is the break's to read."""
@@ -121,21 +137,25 @@ class Reads:
         finally:
             self._frames = frames
 
+    @never_compiled
     def interest_in(self, code: types.CodeType) -> _native.Interest:
         self._known_codes.update(id(c) for c in code.co_consts if isinstance(c, types.CodeType))
         return libraries.interest_in(code)
 
+    @never_compiled
     def on_call(self, frame: types.FrameType) -> None:
         caller = self._frames[-1] if self._frames else None
         self._frames.append(_Frame(frame))
         self._in_frame(frame, self._enter, caller)
 
+    @never_compiled
     def on_line(self, frame: types.FrameType) -> None:
         current = self._frames[-1]
         last, current.line = current.line, frame.f_lineno
         if frame.f_code is not _MODULE_GETATTR:
             self._in_frame(frame, self._read_lines, last, current.line)
 
+    @never_compiled
     def on_return(self, frame: types.FrameType, value: Any) -> None:
         self._in_frame(frame, self._leave, value)
 
@@ -168,6 +188,11 @@ class Reads:
         is_method = named and "." in code.co_qualname and has_state(named[0])
         if is_method and find_attribute(named[0], code.co_name) is not ABSENT:
             self._attribute(self.objects.node(named[0], code.co_varnames[0]), code.co_name)
+        if is_method and "super" in code.co_names:
+            self._spread(self.objects.node(named[0], code.co_varnames[0]), self._frames[-1])
+        for name in code.co_consts if "globals" in code.co_names else ():
+            if type(name) is str:
+                self._read(Path("global", name, (), 0, 0))
         if code.co_freevars not in ((), ("__class__",)) and id(code) not in self._known_codes:
             self._known_codes.add(id(code))
             for fn in gc.get_referrers(code):
@@ -220,7 +245,9 @@ class Reads:
             self._loosen(path.steps)
         value, name, lasting = self._root(path, last_use)
         for at, step in enumerate(path.steps):
-            if not has_state(value) and not _has_own_attribute(value, step):
+            value = self._look_through(value, name, lasting, id(path))
+            if not has_state(value) and not _is_note_on_tensor(value, step):
+                self._note_flag(value, step, name)
                 self._use(value, name, lasting, id(path))
                 keys = [self._value_of(each.key) for each in path.steps[at:]]
                 if value is UNKNOWN:
@@ -237,6 +264,7 @@ class Reads:
                 if step.kind != "attribute" and path.steps[at + 1 :]:  # it may be any of the items
                     self._spread(node, self._frames[-1])
                 return UNKNOWN
+        value = self._look_through(value, name, lasting, id(path))
         if path.use is Use.LENGTH and isinstance(value, CONTAINERS):
             node = self.objects.node(value, name, lasting)
             self._note(node, Fact(facts.length, ()), self._source(name))
@@ -247,9 +275,23 @@ class Reads:
             self._use(value, name, lasting, id(path))
         elif path.use in (Use.IDENTITY, Use.UPDATE):
             met = self._meet(value, name, lasting)
-            if met and path.use is Use.UPDATE and isinstance(value, CONTAINERS):
+            if met and path.use is Use.UPDATE and is_mutable(value):
                 self.effects.on_mutation(met)
         return value
+
+    def _look_through(self, value: Any, name: str, lasting: bool, site: int) -> Any:
+        for container in containers_behind(value):
+            self._use(container, name, lasting, site)
+        return target_of(value)
+
+    def _note_flag(self, value: Any, step: Step, name: str) -> None:
+        if (
+            isinstance(value, torch.Tensor)
+            and isinstance(step.key, Constant)
+            and step.key.value in _TENSOR_FLAGS
+        ):
+            fact = Fact(facts.computed, (step.key[0],))
+            self._note(self.objects.node(value, name), fact, self._source(f"{name}.{step.key[0]}"))
 
     def _value_of(self, expression: Constant | Path) -> Any:
         return expression.value if isinstance(expression, Constant) else self._read(expression)
@@ -260,6 +302,8 @@ class Reads:
             values = tuple(map(self._value_of, path.operands))
             value = length_of(values[0]) if path.scope == "len" else values
             return (value if is_key(value) else UNKNOWN), name, False
+        if path.scope == "module":
+            return imported(name, self._frame.f_globals), name, True
         if path.scope == "global":
             table = self.objects.node(self._frame.f_globals, "", True)
             value = table.value.get(name, ABSENT)
@@ -291,7 +335,17 @@ class Reads:
                 if key not in _WRITERS:
                     self._use(owner, node.name, node.is_lasting, site)
                 return UNKNOWN, name
+            if value is ABSENT and isinstance(owner, dict):  # as with `__getattr__ = dict.get`
+                self._use(owner, node.name, node.is_lasting, site)
+            if type(owner).__module__.startswith("torch.backends") and not callable(value):
+                self._note(node, Fact(facts.computed, (key,)), self._source(name))
             return (UNKNOWN if value is ABSENT else value), name
+        if is_array(owner) and use in (Use.STORE, Use.UPDATE):
+            self.effects.on_mutation(node)
+        elif is_array(owner) and kind == "item" and is_key(key):
+            name = f"{node.name}[{key!r}]"
+            self._note(node, Fact(facts.element, (key,)), self._source(name))
+            return UNKNOWN, name
         if kind == "attribute":
             self._frames[-1].reads_any_attribute = True
         elif is_key(key) and is_container(owner):
@@ -327,7 +381,6 @@ class Reads:
         if use is Use.STORE or (use is Use.UPDATE and type(value) in ATOMS):
             store = self.effects.on_store(node, Fact(watch, (key,)), value, self._source(name))
             store.follows_read |= use is Use.UPDATE and not store.has_happened
-            store.is_ours = libraries.is_ours(current.frame.f_code)
             if current.line not in current.summary.branching_lines:
                 current.stores.append((range(current.frame.f_lasti, current.offset + 1), store))
             return
@@ -373,6 +426,10 @@ class Reads:
         if not (node := self._meet(value, name, lasting)):
             return
         current = self._frames[-1]
+        if current.line in current.summary.mutating_lines:
+            self.effects.on_any_change(node, self._source(name))
+        if type(value) is functools._lru_cache_wrapper:
+            self._note(node, Fact(facts.memo, ()), self._source(name))
         if is_container(value) or is_opaque_state(value):
             uses = current.uses.setdefault(node, _Uses(self._source(name), set(), set()))
             uses.sites.add(site)
@@ -380,7 +437,11 @@ class Reads:
         elif type(value) is operator.attrgetter or value is operator.attrgetter:
             current.reads_any_attribute = True
         elif node.is_lasting and hasattr(type(value), "__next__"):
-            self.effects.has_iterated |= not hasattr(type(value), "write")
+            if not hasattr(type(value), "write"):
+                is_used = (
+                    current.line not in current.summary.branching_lines | current.summary.idle_lines
+                )
+                self.effects.on_iteration(self._source(name), is_used=is_used)
         elif _has_call_method(value):
             self._attribute(node, "__call__")
         if current.loose or current.reads_any_attribute:
@@ -450,7 +511,8 @@ def _has_call_method(value: Any) -> bool:
     return type(method) is types.FunctionType
 
 
-def _has_own_attribute(value: Any, step: Step) -> bool:
+def _is_note_on_tensor(value: Any, step: Step) -> bool:
     """Engines hang settings on their weights."""
-    is_named = step.kind == "attribute" and isinstance(step.key, Constant)
-    return is_named and isinstance(value, torch.Tensor) and step.key[0] in vars(value)
+    if not (isinstance(value, torch.Tensor) and step.kind == "attribute"):
+        return False
+    return isinstance(step.key, Constant) and not hasattr(type(value), str(step.key.value))

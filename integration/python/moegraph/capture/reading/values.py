@@ -1,9 +1,11 @@
 """What kind of state a Python value is, found out without running its code."""
 
 import array
+import contextlib
 import contextvars
 import functools
 import gc
+import importlib.util
 import random
 import sys
 import types
@@ -19,6 +21,7 @@ from moegraph.capture.state import ABSENT, CONTAINERS, attributes_of, find_attri
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 UNKNOWN: Any = object()
+_DICT_VIEWS = tuple(type(getattr({}, name)()) for name in ("keys", "values", "items"))
 
 
 def has_state(value: Any) -> bool:
@@ -31,10 +34,40 @@ def is_container(value: Any) -> bool:
     return issubclass(type(value), (*CONTAINERS, tuple))
 
 
-def is_opaque_state(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     numpy = sys.modules.get("numpy")
-    is_array = numpy is not None and issubclass(type(value), numpy.ndarray)
-    return is_array or type(value) in (bytearray, array.array, contextvars.ContextVar)
+    return numpy is not None and issubclass(type(value), numpy.ndarray)
+
+
+def is_mutable(value: Any) -> bool:
+    return issubclass(type(value), CONTAINERS) or is_array(value)
+
+
+def target_of(value: Any) -> Any:
+    """Of a proxy. Anything else is its own."""
+    if type(value) is types.MappingProxyType:
+        return gc.get_referents(value)[0]
+    if type(value) in weakref.ProxyTypes:
+        with contextlib.suppress(ReferenceError, AttributeError):
+            return value.__repr__.__self__
+        return UNKNOWN
+    return value
+
+
+def containers_behind(value: Any) -> list[Any]:
+    if type(value) in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet):
+        return [value.data]
+    return gc.get_referents(value) if type(value) in _DICT_VIEWS else []
+
+
+def imported(name: str, within: dict[str, Any]) -> Any:
+    if name.startswith(".") and within.get("__package__"):
+        name = importlib.util.resolve_name(name, within["__package__"])
+    return sys.modules.get(name, UNKNOWN)
+
+
+def is_opaque_state(value: Any) -> bool:
+    return is_array(value) or type(value) in (bytearray, array.array, contextvars.ContextVar)
 
 
 def is_key(key: Any) -> bool:
