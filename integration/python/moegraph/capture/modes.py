@@ -31,7 +31,8 @@ class SavedModes:
     def restore(self) -> None:
         while torch._C._len_torch_function_stack():
             torch._C._pop_torch_function_stack()
-        while torch._C._len_torch_dispatch_stack():
+        # The list keeps them alive: torch 2.10 crashes if it pops the last reference to a mode.
+        for _ in _python_dispatch._get_current_dispatch_mode_stack():
             torch._C._pop_torch_dispatch_stack(None)
         for mode in self._functions:
             torch._C._push_on_torch_function_stack(mode)

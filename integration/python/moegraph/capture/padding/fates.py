@@ -9,7 +9,7 @@ import functools
 from types import CodeType
 from typing import Any, NamedTuple
 
-from moegraph.capture.reading.bytecode import NO_EFFECT, is_subscript, line_of
+from moegraph.capture.reading.bytecode import NO_EFFECT, instructions_of, is_subscript, line_of
 
 QUERIES = {"len", "shape", "size", "numel", "nelement", "nbytes", "stride"}
 _LOGGERS = {"append", "print", "debug", "info", "warning"}
@@ -58,7 +58,7 @@ class _Walk:
         self._variables: dict[str, frozenset[Size]] = {}
         self._shared = set(code.co_cellvars)  # with the functions within, which are not walked
         for _ in range(2):  # a loop may use a variable above the line that sets it
-            for instruction in dis.get_instructions(code):
+            for instruction in instructions_of(code):
                 if instruction.is_jump_target:
                     self._end(Fate.HANDED_ON, self._pop(len(self._stack)))
                 if instruction.opname not in NO_EFFECT:
@@ -74,8 +74,7 @@ class _Walk:
         elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
             self._stack.append(_Value(constant=value))
         elif name.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")):
-            for each in value if isinstance(value, tuple) else (value,):
-                self._stack.append(_Value(each, sizes=self._variables.get(each, frozenset())))
+            self._stack.append(_Value(value, sizes=self._variables.get(value, frozenset())))
         elif name in ("STORE_FAST", "STORE_DEREF"):
             (stored,) = self._pop(1)
             self._variables[value] = self._variables.get(value, frozenset()) | stored.sizes
@@ -92,8 +91,8 @@ class _Walk:
             self._stack.append(self._joined(self._pop(value)))
         elif name == "BINARY_OP":
             self._stack.append(self._compute(instruction.argrepr, *self._pop(2)))
-        elif name in ("COMPARE_OP", "FORMAT_VALUE"):
-            is_text = name == "FORMAT_VALUE"
+        elif name in ("COMPARE_OP", "FORMAT_VALUE", "FORMAT_SIMPLE"):
+            is_text = name != "COMPARE_OP"
             operands = self._pop(1 if is_text else 2)
             self._end(Fate.LOGGED if is_text else Fate.SHAPES, operands)
             self._stack.append(self._joined(operands if is_text else []))

@@ -8,7 +8,9 @@ new Python makes it less precise, and not wrong.
 import dis
 import enum
 import functools
+import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
@@ -67,6 +69,19 @@ _IDENTITY_TESTS = {"isinstance", "id", "callable"}
 _CHANGERS = {"setattr", "delattr", "__setattr__", "heappush", "heappop", "insort", "shuffle"}
 
 
+def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
+    """With the pairs that Python 3.13 fuses, such as STORE_FAST_LOAD_FAST, taken apart."""
+    for instruction in dis.get_instructions(code):
+        halves = re.findall("(?:LOAD|STORE)_FAST", instruction.opname)
+        if len(halves) < 2:
+            yield instruction
+            continue
+        first, second = instruction.argval
+        not_a_target: dict[str, Any] = {"label": None}
+        yield instruction._replace(opname=halves[0], argval=first)
+        yield instruction._replace(opname=halves[1], argval=second, **not_a_target)
+
+
 def line_of(instruction: dis.Instruction) -> int:
     return (instruction.positions and instruction.positions.lineno) or 0
 
@@ -95,7 +110,7 @@ class _Reader:
         self._updates = False  # the top was just copied, as `a.b += c` and `a[b] += c` begin
         self._offset = 0
         self._module = ""  # that was last imported
-        for instruction in dis.get_instructions(code):
+        for instruction in instructions_of(code):
             self._offset = instruction.offset
             self._note(instruction)
             if instruction.is_jump_target:
@@ -131,8 +146,7 @@ class _Reader:
             stack.append(Constant(value))
             return not self._updates
         if verb == "LOAD" and (what in _SCOPES or what.startswith("FAST")):
-            for root in value if isinstance(value, tuple) else (value,):
-                self._load(_SCOPES.get(what, "local"), root, line)
+            self._load(_SCOPES.get(what, "local"), value, line)
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
             if not self._is_path(-1):
                 self.summary.loose_attributes.add(value)
@@ -208,15 +222,12 @@ class _Reader:
             key = self._stack.pop()
             self._emit(self._pop_path().then("item", key), Use.STORE)
         elif what in _SCOPES or what.startswith("FAST"):
-            first, *loaded = value if isinstance(value, tuple) else (value,)
-            self._stored.update((line, name) for name in (first, *loaded))
+            self._stored.add((line, value))
             if what in _SCOPES:
-                self._emit(Path(_SCOPES[what], first, (), line, self._offset), Use.STORE)
+                self._emit(Path(_SCOPES[what], value, (), line, self._offset), Use.STORE)
             if self._stack and not self._updates:
                 self._emit(self._stack.pop(), Use.IDENTITY)
             self._flush()
-            if "LOAD" in what:  # two instructions in one
-                self._load("local", loaded[0], line)
             return True
         return False
 
