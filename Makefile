@@ -17,7 +17,7 @@ export PATH := $(BIN):$(PATH)
 # uv compiles no bytecode, and without it each import of torch or an engine is several times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest test-engines operator-walk soak readings lint lint-quick tidy format
+.PHONY: demo test test-all test-oldest test-engines operator-walk soak readings lint lint-quick tidy format
 .PHONY: gpu-bundle gpu-rehearsal clean configure module
 .DEFAULT_GOAL := module
 .NOTPARALLEL:
@@ -27,29 +27,40 @@ demo: module
 
 HAS_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
 # CMake has found out whether it can be built. CI must fail rather than go without it.
-HAS_STANDIN = $(or $(filter ci,$(PRESET)),$(shell grep -s '^MOEGRAPH_STANDIN:.*=ON' $(BUILD)/CMakeCache.txt))
+HAS_STANDIN = $(or $(filter ci all,$(PRESET)),$(shell grep -s '^MOEGRAPH_STANDIN:.*=ON' $(BUILD)/CMakeCache.txt))
 USES_STANDIN = $(if $(HAS_GPU),,$(HAS_STANDIN))
 STANDIN := PRESET=$(PRESET) JOBS=$(JOBS) MOEGRAPH_REQUIRE_GPU=1 tests/standin/run
 STANDIN_NEEDS := They need a GPU, or for its stand-in a build in which nvcc and torch are both for CUDA 13.
-OLDEST := PYTHONPATH=$(CURDIR)/build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+OLDEST := PYTHONPATH=$(CURDIR)/build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTEST_PLUGINS=xdist.plugin
 SERVER_TESTS := $(wildcard tests/integration/test_serve*.py) tests/integration/test_checkpoints.py
 ENABLE_TESTS := $(wildcard tests/integration/test_transformers_*.py) \
   $(addprefix tests/integration/test_,routing_replay.py monitor.py demo.py)
 
+# What `make test` runs, and `make test-all` widens. The second device repeats the tests in which a
+# stream, a pool or the choice of a kernel depends on the device.
+MARKS := not exhaustive
+SECOND_DEVICE_TESTS := $(wildcard tests/integration/test_ops*.py tests/integration/test_graphed_cuda*.py) \
+  $(addprefix tests/integration/test_,graphed.py transformers_models.py monitor.py)
+# One thread a worker, or the workers' threads would spin on each other's cores.
+PYTEST = env OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal -m '$(MARKS)'
+
 # $(call pytest,ENVIRONMENT,FILES) runs the tests on the CPU, and on a GPU or the stand-in for one.
 define pytest
-	$(1) $(BIN)/pytest $(2) $(if $(USES_STANDIN),-k 'not cuda')
-	$(if $(USES_STANDIN),$(1) $(STANDIN) pytest $(2) -k cuda)
+	$(1) $(PYTEST) $(2) $(if $(USES_STANDIN),-k 'not cuda')
+	$(if $(USES_STANDIN),$(1) $(STANDIN) $(PYTEST) $(2) -k cuda)
 endef
 
 test: module build/oldest/installed
 	$(BIN)/cmake --build --preset $(PRESET) --parallel $(JOBS)
 	$(BIN)/ctest --preset $(PRESET) --parallel $(JOBS)
-	$(if $(USES_STANDIN),$(STANDIN) pytest tests/standin)
+	$(if $(USES_STANDIN),$(STANDIN) $(PYTEST) tests/standin)
 	$(call pytest)
-	$(if $(USES_STANDIN),STANDIN_GPUS='90 80' $(STANDIN) pytest -k cuda)
+	$(if $(USES_STANDIN),STANDIN_GPUS='90 80' $(STANDIN) $(PYTEST) $(SECOND_DEVICE_TESTS) -k cuda)
 	$(call pytest,$(OLDEST),$(SERVER_TESTS))
 	$(if $(HAS_GPU)$(HAS_STANDIN),,@echo 'The cuda tests were skipped. $(STANDIN_NEEDS)')
+
+test-all:
+	$(MAKE) PRESET=all MARKS= SECOND_DEVICE_TESTS= lint test test-oldest
 
 test-oldest: module build/oldest/installed
 	$(call pytest,$(OLDEST),$(ENABLE_TESTS) $(SERVER_TESTS))

@@ -15,7 +15,17 @@ from tiny_families import build_family, build_untrained, moe_families
 from tiny_models import as_if_released, build, greedy, prompts
 
 
-@pytest.mark.parametrize("family", moe_families())
+def families():
+    """The first family with each formula is always walked. The others are `exhaustive`."""
+    gates = {row.split("`")[1]: row.split("|")[2] for row in documented_rows()}
+    firsts = {gates.get(family): family for family in reversed(moe_families())}.values()
+    return [
+        pytest.param(family, marks=() if family in firsts else pytest.mark.exhaustive)
+        for family in moe_families()
+    ]
+
+
+@pytest.mark.parametrize("family", families())
 def test_a_family_replays_stock_s_tokens_as_the_docs_say(device, family):
     assert walk(family, device) in documented_rows(), "`python family_walk.py` rewrites the table"
 
