@@ -32,15 +32,14 @@ USES_STANDIN = $(if $(HAS_GPU),,$(HAS_STANDIN))
 STANDIN := PRESET=$(PRESET) JOBS=$(JOBS) MOEGRAPH_REQUIRE_GPU=1 tests/standin/run
 STANDIN_NEEDS := They need a GPU, or for its stand-in a build in which nvcc and torch are both for CUDA 13.
 OLDEST := PYTHONPATH=$(CURDIR)/build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTEST_PLUGINS=xdist.plugin
-SERVER_TESTS := $(wildcard tests/integration/test_serve*.py) tests/integration/test_checkpoints.py
-ENABLE_TESTS := $(wildcard tests/integration/test_transformers_*.py) \
-  $(addprefix tests/integration/test_,routing_replay.py monitor.py demo.py)
+TESTS := tests/integration
+SERVER_TESTS := $(wildcard $(TESTS)/transformers/test_serve*.py) $(TESTS)/transformers/test_checkpoints.py
 
 # What `make test` runs, and `make test-all` widens. The second device repeats the tests in which a
 # stream, a pool or the choice of a kernel depends on the device.
 MARKS := not exhaustive
-SECOND_DEVICE_TESTS := $(wildcard tests/integration/test_ops*.py tests/integration/test_graphed_cuda*.py) \
-  $(addprefix tests/integration/test_,graphed.py transformers_models.py monitor.py)
+SECOND_DEVICE_TESTS := $(TESTS)/ops $(wildcard $(TESTS)/capture/test_graphed_cuda*.py) \
+  $(TESTS)/capture/test_graphed.py $(addprefix $(TESTS)/transformers/test_,transformers_models.py monitor.py)
 # One thread a worker, or the workers' threads would spin on each other's cores.
 PYTEST = env OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal -m '$(MARKS)'
 
@@ -63,7 +62,7 @@ test-all:
 	$(MAKE) PRESET=all MARKS= SECOND_DEVICE_TESTS= lint test test-oldest
 
 test-oldest: module build/oldest/installed
-	$(call pytest,$(OLDEST),$(ENABLE_TESTS) $(SERVER_TESTS))
+	$(call pytest,$(OLDEST),$(TESTS)/transformers $(TESTS)/tools/test_demo.py)
 
 # It shadows the transformers in .venv, and shares that torch.
 build/oldest/installed: pyproject.toml | $(ENVIRONMENT)
@@ -72,7 +71,7 @@ build/oldest/installed: pyproject.toml | $(ENVIRONMENT)
 	@touch $@
 
 operator-walk: module
-	$(if $(USES_STANDIN),$(STANDIN)) $(BIN)/python tests/integration/operator_walk.py $(ARGS)
+	$(if $(USES_STANDIN),$(STANDIN)) $(BIN)/python $(TESTS)/capture/operator_walk.py $(ARGS)
 
 # Each engine pins a torch of its own, and the one module serves them all.
 ENGINES ?= vllm sglang

@@ -21,30 +21,31 @@ moegraph_find_python_package(nanobind nanobind_directory)
 find_package(nanobind CONFIG REQUIRED HINTS ${nanobind_directory}/cmake)
 
 nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moegraph NOMINSIZE
-  blas_workspaces.cpp
-  capture_backend.cpp
-  capture_binding.cpp
-  capture_companion.cpp
-  capture_follow.cpp
-  capture_frame.cpp
-  capture_places.cpp
-  capture_stats.cpp
-  capture_tensors.cpp
-  capture_watch.cpp
+  capture/blas_workspaces.cpp
+  capture/backend.cpp
+  capture/manager.cpp
+  capture/companion.cpp
+  capture/follow.cpp
+  capture/frame.cpp
+  places.cpp
+  capture/stats.cpp
+  tensors.cpp
+  capture/watch.cpp
   module.cpp
-  op_arguments.cpp
-  op_direct.cpp
-  op_direct_call.cpp
-  op_library.cpp
-  op_operands.cpp
-  support_binding.cpp
-  sweep_binding.cpp
-  torch_stream.cpp)
+  ops/arguments.cpp
+  ops/direct.cpp
+  ops/direct_call.cpp
+  ops/library.cpp
+  ops/operands.cpp
+  tools/doctor.cpp
+  tools/sweep.cpp
+  current_stream.cpp)
 
 # The stable ABI needs libtorch_cpu alone, and `import torch` has loaded that before this module.
 # So there is no rpath, and one binary serves every torch from 2.10 on, with or without CUDA.
 # torch's headers are searched last, because they hold a copy of fmt that would hide ours.
 target_compile_options(moegraph_native PRIVATE "-idirafter${torch_directory}/include")
+target_include_directories(moegraph_native PRIVATE .)
 target_compile_definitions(moegraph_native PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(moegraph_native PRIVATE
   moegraph::ops moegraph::capture moegraph_flags fmt::fmt-header-only

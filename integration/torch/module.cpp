@@ -2,12 +2,12 @@
 
 #include <nanobind/nanobind.h>
 
-#include "capture_binding.h"
+#include "capture/manager.h"
 #include "moegraph/detail/portable.h"
 #include "moegraph/rows.h"
-#include "op_direct.h"
-#include "support_binding.h"
-#include "sweep_binding.h"
+#include "ops/direct.h"
+#include "tools/doctor.h"
+#include "tools/sweep.h"
 
 NB_MODULE(_native, module) {
   // A step in a script's globals outlives this module, and is no leak.

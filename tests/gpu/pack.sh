@@ -27,7 +27,7 @@ python tests/gpu/pack_peers.py "$build/peers" "$bundle/peers.tar.xz"
 # The GPU machine cannot reach a model, so 64 rows of its logits travel.
 PYTHONPATH=$site python - "$bundle/logits.pt" <<'PYTHON' || echo "The bundle has no real logits." >&2
 import sys, torch
-from moegraph.bench import cases, logits
+from moegraph.tools.bench import cases, logits
 
 torch.save(logits.model_logits(cases.Setup.model)[3::4].bfloat16(), sys.argv[1])
 PYTHON

@@ -10,8 +10,8 @@ from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from moegraph import cli, demo
-from moegraph.bench import command, generation, machine, routing, sampling, sweep, timing
+from moegraph.tools import cli, demo
+from moegraph.tools.bench import command, generation, machine, routing, sampling, sweep, timing
 
 
 def replace(module, **values):

@@ -111,7 +111,7 @@ run_tests() {
   pytest+=(--ignore tests/integration/test_manual.py)
   if ! python3 -c 'import fastapi, openai, uvicorn' 2>/dev/null; then
     echo "Leaving out the server's tests, which need fastapi, openai and uvicorn"
-    pytest+=(--ignore-glob '*/test_serve*' --ignore tests/integration/test_checkpoints.py)
+    pytest+=(--ignore-glob '*/test_serve*' --ignore tests/integration/transformers/test_checkpoints.py)
   fi
   start_stage pytest 440 "${pytest[@]}" -k cuda
 

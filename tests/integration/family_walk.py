@@ -58,7 +58,7 @@ def _compare(family, model, device):
     if parts["alignment"].active:
         stats = handle.stats()
         picks = max(map(sum, stats["tokens_per_expert"]))
-        assert picks == stats["tokens"] * handle._runner.network.swap.top_k
+        assert picks == stats["tokens"] * handle._runner.network.patch.top_k
     if "one graph" in parts["graphs"].detail:
         assert handle._runner._decode.stats()["segments"] == 2, "one break, which keeps the logits"
     return parts

@@ -3,8 +3,10 @@
 from moegraph import _requirements  # noqa: F401  (first: all else needs the native module)
 from moegraph.capture import CaptureError, Pool, Step, eager, graphed, live_count, live_rows, whole
 from moegraph.checking import Finding, Report, check
-from moegraph.counting import tally
 from moegraph.engines import enable, force_routing
+from moegraph.ops.counting import tally
+from moegraph.ops.routing import align, combine, dispatch, gate, route
+from moegraph.ops.sampling import filter_logits, remember, sample
 from moegraph.results import (
     Alignment,
     Gating,
@@ -15,8 +17,6 @@ from moegraph.results import (
     Status,
     Tally,
 )
-from moegraph.routing import align, combine, dispatch, gate, route
-from moegraph.sampling import filter_logits, remember, sample
 
 __all__ = [
     "Alignment",

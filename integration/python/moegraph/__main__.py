@@ -1,3 +1,3 @@
-from moegraph.cli import main
+from moegraph.tools.cli import main
 
 raise SystemExit(main())

@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import torch
 
-from moegraph.capture.companion import Companion
+from moegraph.capture.tracing.companion import Companion
 from moegraph.results import Alignment, Gating, Samples, ScoredSamples
 
 # (tensor, whole, pad value). A bare tensor stands for (tensor, False, 0); a 0-d one is whole.

@@ -5,7 +5,7 @@ import sys
 
 def main() -> int:
     try:
-        from moegraph import cli
+        from moegraph.tools import cli
     except ImportError as error:
         print(error, file=sys.stderr)
         sys.exit(2)

@@ -11,9 +11,9 @@ import torch
 import transformers
 
 import tiny_checkpoint
-from moegraph import cli
-from moegraph.engines.compare.engines import ENGINES
-from moegraph.engines.compare.server import serving
+from moegraph.tools import cli
+from moegraph.tools.compare.engines import ENGINES
+from moegraph.tools.compare.server import serving
 
 ARGUMENTS = [
     *("--device", "cpu", "--attention-backend", "torch_native", "--dtype", "float32"),

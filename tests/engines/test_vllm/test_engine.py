@@ -18,9 +18,9 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 import interpreted_worker
 import moegraph_plugins.vllm
-from moegraph import cli
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.vllm.gate import gate_for
+from moegraph.tools import cli
 
 ON = {"additional_config": {"moegraph": True}}
 SPAWNED = {"distributed_executor_backend": "mp"}

@@ -8,9 +8,7 @@ import torch
 
 from moegraph._native import Frame, places
 from moegraph.capture.errors import Fault, refusal
-from moegraph.capture.rules import reshaped
-from moegraph.capture.scope import scope
-from moegraph.capture.structure import (
+from moegraph.capture.pytree import (
     Structure,
     Value,
     are_plain_tensors,
@@ -18,6 +16,8 @@ from moegraph.capture.structure import (
     join,
     split,
 )
+from moegraph.capture.scope import scope
+from moegraph.capture.tracing.rules import reshaped
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from moegraph.capture.reading.bytecode import names_in
+from moegraph.capture.tracing.reading.bytecode import names_in
 
 
 def name_of(fn: Callable[..., Any]) -> str:

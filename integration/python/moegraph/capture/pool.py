@@ -5,11 +5,11 @@ import threading
 import torch
 
 from moegraph import _native
-from moegraph.capture.backend import Backend
-from moegraph.capture.cuda_backend import CudaBackend
-from moegraph.capture.host_backend import HostBackend
+from moegraph.capture.backends.base import Backend
+from moegraph.capture.backends.cpu import CpuBackend
+from moegraph.capture.backends.cuda import CudaBackend
 
-_BACKENDS: dict[str, type[Backend]] = {"cpu": HostBackend, "cuda": CudaBackend}
+_BACKENDS: dict[str, type[Backend]] = {"cpu": CpuBackend, "cuda": CudaBackend}
 
 
 class Pool:

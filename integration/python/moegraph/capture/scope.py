@@ -11,7 +11,7 @@ from moegraph.capture.errors import Fault, refusal
 from moegraph.capture.operators import Args, Kwargs
 
 if TYPE_CHECKING:
-    from moegraph.capture.observer import Observer
+    from moegraph.capture.tracing.observer import Observer
 
 
 class Pass(Protocol):

@@ -11,19 +11,13 @@ import torch
 from torch.autograd.graph import increment_version
 
 from moegraph import _native
-from moegraph.capture.backend import Backend
-from moegraph.capture.companion import Companion
+from moegraph.capture.backends.base import Backend
 from moegraph.capture.errors import refusal, with_line
-from moegraph.capture.gradients import refusing_backward, versions_of
 from moegraph.capture.methods import step_of
-from moegraph.capture.notices import Key, progress_bar, warn
 from moegraph.capture.operators import Args, Kwargs
 from moegraph.capture.parameters import pads_by_place
-from moegraph.capture.passes.call import Call, Definition
-from moegraph.capture.passes.runner import Runner
 from moegraph.capture.pool import Pool
-from moegraph.capture.scope import scope
-from moegraph.capture.structure import (
+from moegraph.capture.pytree import (
     Structure,
     Value,
     are_plain_tensors,
@@ -31,6 +25,12 @@ from moegraph.capture.structure import (
     positional_tensors,
     split_call,
 )
+from moegraph.capture.scope import scope
+from moegraph.capture.tracing.companion import Companion
+from moegraph.capture.tracing.passes.call import Call, Definition
+from moegraph.capture.tracing.passes.runner import Runner
+from moegraph.capture.warnings import Key, progress_bar, warn
+from moegraph.ops.gradients import refusing_backward, versions_of
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -12,7 +12,7 @@ from moegraph.capture.scope import scope
 from moegraph.checking.comparison import Comparison
 from moegraph.checking.indices import OutOfRange
 from moegraph.checking.poison import out_of_range, padding_findings, unwritten_findings
-from moegraph.checking.reach import INSTALLED
+from moegraph.checking.reachable_state import INSTALLED
 from moegraph.checking.replay import from_refusal, replay_findings
 from moegraph.checking.report import Finding, Report
 from moegraph.checking.runs import Run, Runner

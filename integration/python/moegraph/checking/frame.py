@@ -8,8 +8,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from moegraph.capture.errors import user_line
 from moegraph.capture.operators import Args, Kwargs, is_plain
+from moegraph.capture.pytree import Value, has_rows, join, split, whole
 from moegraph.capture.scope import scope
-from moegraph.capture.structure import Value, has_rows, join, split, whole
 from moegraph.checking.text import shown
 from moegraph.checking.watcher import Event, Watcher
 

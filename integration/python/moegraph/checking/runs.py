@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from moegraph.capture.operators import is_plain, storage_id
-from moegraph.capture.structure import Structure, Value, alias, has_rows, join, split
+from moegraph.capture.pytree import Structure, Value, alias, has_rows, join, split
 from moegraph.checking.frame import Choice, EagerFrame
 from moegraph.checking.snapshot import Snapshot
 from moegraph.checking.subject import Batch, Filling, Subject

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from moegraph.capture.operators import is_plain, storage_id
-from moegraph.capture.structure import alias
-from moegraph.checking.reach import (
+from moegraph.capture.pytree import alias
+from moegraph.checking.reachable_state import (
     Named,
     Variables,
     attributes_of,

@@ -11,9 +11,9 @@ from moegraph.capture.errors import definition_line
 from moegraph.capture.operators import Args, Kwargs
 from moegraph.capture.parameters import body_of, name_of, pads_by_place, positional_names
 from moegraph.capture.pool import Pool
+from moegraph.capture.pytree import Value, has_rows, split, split_call
 from moegraph.capture.step import Step, definition_of
-from moegraph.capture.structure import Value, has_rows, split, split_call
-from moegraph.checking.reach import Named
+from moegraph.checking.reachable_state import Named
 
 _SMALL_BUCKETS = (1, 2, 4, 8)
 _LARGE = 1e4  # finite in float16

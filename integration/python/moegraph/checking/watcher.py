@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from moegraph.capture.backends.cpu_calls import UNINITIALISED
 from moegraph.capture.errors import user_line
-from moegraph.capture.host_calls import UNINITIALISED
 from moegraph.capture.operators import (
     COMPOSITE,
     Args,
@@ -21,8 +21,8 @@ from moegraph.capture.operators import (
     traits_of,
     written_tensors,
 )
-from moegraph.capture.passes.base import ObservedPass
 from moegraph.capture.scope import scope
+from moegraph.capture.tracing.passes.base import ObservedPass
 from moegraph.checking.flow import Flow
 from moegraph.checking.indices import OutOfRange, indices_of
 from moegraph.checking.snapshot import Snapshot

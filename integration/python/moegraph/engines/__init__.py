@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
     from torch import nn
 
-    from moegraph.engines.transformers.handle import Handle
+    from moegraph.engines.transformers.generate.handle import Handle
     from moegraph.results import Routing
 
 
@@ -21,7 +21,7 @@ def enable(model: nn.Module, *, buckets: Sequence[int] | None = None) -> Handle:
     TypeError, and one that keeps its router warns. `buckets` are the token counts (batch times
     length) to capture. Enabling a model again returns the handle that it already has.
     """
-    from moegraph.engines.transformers.handle import attach
+    from moegraph.engines.transformers.generate.handle import attach
 
     return attach(model, buckets)
 
@@ -33,6 +33,6 @@ def force_routing(model: nn.Module, routing: Routing) -> AbstractContextManager[
     carry gradients. `backward` may come later, under gradient checkpointing too. A routing that
     does not fit the model, or was recorded for other tokens, raises ValueError.
     """
-    from moegraph.engines.transformers.forcing import forced
+    from moegraph.engines.transformers.moe.forcing import forced
 
     return forced(model, routing)

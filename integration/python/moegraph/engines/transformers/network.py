@@ -6,15 +6,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from moegraph.engines.transformers.attention import IMPLEMENTATION, Attention, is_plain
-from moegraph.engines.transformers.context import Context
-from moegraph.engines.transformers.families import Anatomy, Family, defined_beside
+from moegraph.engines.transformers.attention.context import Context
+from moegraph.engines.transformers.attention.dynamic import IMPLEMENTATION, Attention, is_plain
+from moegraph.engines.transformers.attention.mixers import Mixer, token_mixing
+from moegraph.engines.transformers.attention.static import StaticKVCache
 from moegraph.engines.transformers.hub_kernels import keep_capturable
-from moegraph.engines.transformers.in_break import InBreak
-from moegraph.engines.transformers.mixers import Mixer, token_mixing
-from moegraph.engines.transformers.preallocated import Slab
-from moegraph.engines.transformers.shadow import shadow_tree, shallow_copy
-from moegraph.engines.transformers.swap import Swap
+from moegraph.engines.transformers.models.registry import Family, ModelParts, defined_beside
+from moegraph.engines.transformers.module_copy import copy_tree, shallow_copy
+from moegraph.engines.transformers.moe.in_break import InBreak
+from moegraph.engines.transformers.moe.patch import Patch
 
 
 class _TrunkOutput:
@@ -34,18 +34,18 @@ class Network:
     """Shares the model's weights, and leaves the model itself untouched."""
 
     def __init__(self, model: Any, family: Family) -> None:
-        anatomy, shadows = Anatomy.of(model), Anatomy.of(shadow_tree(model))
-        original = anatomy.decoder
+        parts, shadows = ModelParts.of(model), ModelParts.of(copy_tree(model))
+        original = parts.decoder
         self._head, self._trunk, decoder = shadows
         self._config = original.config
         self._family = family
         self.context = Context(original, family)
         self.attentions: list[Attention] = []
         self.mixers = 0
-        for layer, shadow in zip(anatomy.layers, shadows.layers, strict=True):
+        for layer, shadow in zip(parts.layers, shadows.layers, strict=True):
             self._rearrange(layer, shadow)
-        self.swap = Swap(decoder)
-        for path in self.swap.for_breaks:
+        self.patch = Patch(decoder)
+        for path in self.patch.for_breaks:
             decoder.set_submodule(path, InBreak(original.get_submodule(path), self._sequences))
         self._kernel_remarks = keep_capturable(self._head, on_gpu=model.device.type == "cuda")
         _reconfigure(self._head)
@@ -65,7 +65,7 @@ class Network:
     @property
     def has_users_code(self) -> bool:
         """Whether a break may call a function that the user has patched in or registered."""
-        return bool(self.swap.for_breaks) or not all(each.is_stock for each in self.attentions)
+        return bool(self.patch.for_breaks) or not all(each.is_stock for each in self.attentions)
 
     def describe(self, buckets: Sequence[int]) -> str:
         """For the table that `enable` logs."""
@@ -85,11 +85,11 @@ class Network:
         if most == max(buckets):
             return self._kernel_remarks
         when = f"past {most} rows" if most else "in every step"
-        what = "routers or experts" if self.swap.for_breaks else "experts"
+        what = "routers or experts" if self.patch.for_breaks else "experts"
         return [f"the {what} break {when}", *self._kernel_remarks]
 
     def _most_unbroken_rows(self, buckets: Sequence[int]) -> int:
-        return max((rows for rows in buckets if not self.swap.experts_break(rows)), default=0)
+        return max((rows for rows in buckets if not self.patch.experts_break(rows)), default=0)
 
     def new_cache(self) -> Any:
         """For a model that transformers' `generate` leaves to make its own."""
@@ -108,7 +108,9 @@ class Network:
             return None
         return [sizes[str(each.kind)] for each in in_order]
 
-    def hidden(self, tokens: Tensor, position_ids: Tensor, slab: Slab | None = None) -> Tensor:
+    def hidden(
+        self, tokens: Tensor, position_ids: Tensor, slab: StaticKVCache | None = None
+    ) -> Tensor:
         """The last hidden states of `tokens` [rows], at `position_ids` [rows] or [rows, axes]."""
         if slab:
             slots = slab.advance(len(tokens))

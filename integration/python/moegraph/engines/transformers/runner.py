@@ -11,12 +11,12 @@ from transformers import Cache
 
 import moegraph
 from moegraph.engines.monitor import Monitor
-from moegraph.engines.transformers.families import Family
+from moegraph.engines.transformers.attention.static import StaticKVCache, StaticKVCaches
+from moegraph.engines.transformers.models.registry import Family
+from moegraph.engines.transformers.moe.recording import Recording, compact
+from moegraph.engines.transformers.moe.routing_hooks import counted
 from moegraph.engines.transformers.network import Network
-from moegraph.engines.transformers.preallocated import Slab, Slabs
-from moegraph.engines.transformers.recording import Recording, compact
 from moegraph.engines.transformers.sampling import sampler_part
-from moegraph.engines.transformers.tap import counted
 
 GRAPH_COUNTERS = ("captures", "replays", "eager_runs", "padded_rows")
 _MAX_GRAPHS = 256  # of decoding: one for each bucket and span, and for each of three endings
@@ -31,8 +31,8 @@ class Runner:
     def __init__(self, model: Any, family: Family, buckets: Sequence[int]) -> None:
         self.network = Network(model, family)
         self.sampler_part = sampler_part(model)
-        self.slabs = Slabs(buckets)
-        layers = self.network.swap.layers
+        self.slabs = StaticKVCaches(buckets)
+        layers = self.network.patch.layers
         self.monitor = Monitor(layers, model.device, _logger, seconds_between_warnings=0)
         self._buckets = buckets
         self._process: Process | None = None
@@ -49,7 +49,7 @@ class Runner:
         tokens: Tensor,
         position_ids: Tensor,
         live: Tensor,
-        past: Slab | tuple[Tensor | None, Cache],
+        past: StaticKVCache | tuple[Tensor | None, Cache],
         settings: dict[str, Tensor],
         process: Process | None,
         recording: Recording | None,
@@ -61,12 +61,12 @@ class Runner:
         keywords; `process`, if given, rewrites the logits before it. Without `settings`, nothing
         is drawn, and the result is the logits.
         """
-        slab = past if isinstance(past, Slab) else None
+        slab = past if isinstance(past, StaticKVCache) else None
         rows = tokens.flatten(), position_ids.flatten(-2).movedim(-1, 0), live.flatten()
         records, processes = recording is not None, process is not None
         self._process, self.network.context.shape = process, tokens.shape
         try:
-            if not isinstance(past, Slab):
+            if not isinstance(past, StaticKVCache):
                 self.network.context.begin(tokens, position_ids, *past)
             if tokens.shape[1] == 1:
                 result, ids = self._decode(*rows, slab, records, processes, **settings)
@@ -101,7 +101,7 @@ class Runner:
         tokens: Tensor,
         position_ids: Tensor,
         live: Tensor,
-        slab: Slab | None,
+        slab: StaticKVCache | None,
         records: bool,
         processes: bool,
         **settings: Any,
@@ -110,7 +110,12 @@ class Runner:
         return self._run_head(hidden, live, processes, **settings), ids
 
     def _run_body(
-        self, tokens: Tensor, position_ids: Tensor, live: Tensor, slab: Slab | None, records: bool
+        self,
+        tokens: Tensor,
+        position_ids: Tensor,
+        live: Tensor,
+        slab: StaticKVCache | None,
+        records: bool,
     ) -> tuple[Tensor, Tensor | None]:
         with counted(self.monitor, live, len(live) in self._buckets) as choices:
             hidden = self.network.hidden(tokens, position_ids, slab)

@@ -16,8 +16,8 @@ from transformers import (
 
 import moegraph
 from moegraph.engines.status import Part
+from moegraph.engines.transformers.moe.patch import DTYPES
 from moegraph.engines.transformers.provenance import is_unpatched
-from moegraph.engines.transformers.swap import DTYPES
 
 MAX_VOCABULARY = 1 << 20  # of `moegraph.sample`
 # In the order in which the sampler applies them. Each warper names its value as the sampler does.

@@ -9,12 +9,12 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from moegraph.capture.state import State
-from moegraph.engines.transformers.attention import attention_code, is_plain
+from moegraph.capture.tracing.state import State
+from moegraph.engines.transformers.attention.dynamic import attention_code, is_plain
 from moegraph.engines.transformers.hub_kernels import FUNCTIONS, with_functions
-from moegraph.engines.transformers.obstacles import global_obstacles, model_obstacles
+from moegraph.engines.transformers.module_copy import NOT_COPIED
 from moegraph.engines.transformers.provenance import Code, ModelCode
-from moegraph.engines.transformers.shadow import NOT_COPIED
+from moegraph.engines.transformers.unsupported import global_obstacles, model_obstacles
 
 _GENERATION = [name for name in vars(GenerationMixin) if not name.startswith("__")]
 # What matters to any module, whether or not its code names it.

@@ -1,0 +1,231 @@
+"""Takes note of all that a pass does with tensors, in segments and in a break's first run."""
+
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from moegraph.capture.errors import Fault, refusal
+from moegraph.capture.operators import (
+    COMPOSITE,
+    Args,
+    Kwargs,
+    Operator,
+    changed_tensors,
+    is_collective,
+    is_plain,
+    tensors_in,
+    traits_of,
+)
+from moegraph.capture.tracing.journal import Journal
+from moegraph.capture.tracing.ledger import Block, Kind, Ledger
+from moegraph.capture.tracing.modes import never_compiled
+from moegraph.capture.tracing.padding.counts import READERS
+from moegraph.capture.tracing.padding.narrowing import Launch
+from moegraph.capture.tracing.padding.watch import RowWatch, Serve
+from moegraph.capture.tracing.reading.libraries import is_ours
+from moegraph.capture.tracing.script import Script
+
+aten = torch.ops.aten
+
+# They let code that no tracer sees write to a tensor.
+_EXPOSERS = {"data_ptr", "numpy", "__array__", "__dlpack__", "__cuda_array_interface__"}
+_GO_BETWEENS = {"__torch_function__", "handle_torch_function", "__len__", "__array__", "__dlpack__"}
+
+
+class Observer:
+    """`rows` is None if the step's padding is nobody's business."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.ledger = Ledger()
+        self.script = Script(self.ledger)
+        self.journal = Journal()
+        self.rows: RowWatch | None = None
+        self.collectives = 0  # so many have run
+        self.is_paused = False
+        self._device = device
+
+    def run(self, op: Operator, args: Args, kwargs: Kwargs, launch: Launch) -> Any:
+        """Calls `launch`, perhaps with other arguments."""
+        launches = traits_of(op, self._device.type).launches
+        if op is aten.lift_fresh.default:
+            self.ledger[args[0]] = Block(Kind.MADE)
+        entry = None
+        if not self.ledger.in_break:
+            entry = self.script.add_operator(op, args, kwargs, launches)
+
+        def noting(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+            result, outputs = self._launch(op, args, kwargs, launch)
+            if entry:
+                self.script.credit(outputs)
+            return result
+
+        if not self.rows:
+            return noting(op, args, kwargs)
+        narrowed = self.rows.narrowed
+        result = self.rows.run(op, args, kwargs, noting)
+        if entry:
+            entry.is_narrowed = self.rows.narrowed > narrowed
+        return result
+
+    def run_step(self, serve: Serve, args: Args, kwargs: Kwargs) -> Any:
+        """For a step that a break calls, and that looks after its own operators."""
+        self.is_paused = True
+        try:
+            return self.rows.run_step(serve, args, kwargs) if self.rows else serve(args, kwargs)[0]
+        finally:
+            self.is_paused = False
+
+    def before_lasting_effect(self) -> None:
+        if self.rows:
+            self.rows.before_lasting_effect()
+        self.journal.give_up()
+
+    def check_twins(self, used: list[torch.Tensor], written: list[Block]) -> None:
+        twins = [twin for block in written for twin in block.twins]
+        is_lost = any(twin.kind is not Kind.MADE for twin in twins)
+        if is_lost or any(self.ledger[tensor].is_outdated for tensor in used):
+            raise refusal(
+                "a break has returned a view of an argument or of state, of which the step got a "
+                "copy, and a write to the one would not show in the other",
+                "let the break return None or a clone()",
+                Fault.STALE_ADDRESS,
+            )
+        for twin in twins:
+            twin.is_outdated = True
+
+    def on_new_data(self, tensor: torch.Tensor) -> None:
+        if not is_plain(tensor):  # a lazy module is setting itself up
+            self.before_lasting_effect()
+        elif self.ledger[tensor].kind is Kind.STATE:
+            self.journal.save_place(tensor)
+
+    def on_exposure(self, tensor: torch.Tensor) -> None:
+        kind = self.ledger[tensor].kind
+        if kind is Kind.STATE:
+            self.before_lasting_effect()
+        elif kind is Kind.ARGUMENT:
+            self.ledger[tensor].is_exposed = True
+
+    def _launch(
+        self, op: Operator, args: Args, kwargs: Kwargs, launch: Launch
+    ) -> tuple[Any, list[torch.Tensor]]:
+        """Also gives the tensors that the operator has made or written to."""
+        inputs = tensors_in(args, *kwargs.values())
+        written = changed_tensors(op, args, kwargs)
+        blocks = [self.ledger[tensor] for tensor in written]
+        if traits_of(op, self._device.type).launches:
+            self.check_twins(inputs, blocks)
+            if self.rows and any(
+                block.kind is Kind.MADE and block.pitch is None for block in blocks
+            ):
+                self.rows.before_lasting_effect()  # a cache may have been filled with it just now
+            self._save(op, kwargs, [t for t in written if self.ledger[t].kind is Kind.STATE])
+            for tensor in inputs:
+                self.ledger.touch(tensor, writes=any(tensor is each for each in written))
+        result = launch(op, args, kwargs)
+
+        for tensor, block in zip(written, blocks, strict=True):
+            if block.kind is Kind.MADE and not op._opname.startswith("set_"):
+                self.ledger[tensor] = block  # as `out=`, it may have got new memory
+        given = [self.ledger[tensor] for tensor in inputs]
+        made = [tensor for tensor in tensors_in(result) if self.ledger[tensor] not in given]
+        for tensor in made:
+            self.ledger[tensor] = Block(Kind.MADE)
+            if op is aten.clone.default:  # the script leaves it out
+                self.ledger[tensor].origin = given[0].origin
+        return result, inputs + made if op is aten.lift_fresh.default else written + made
+
+    def _save(self, op: Operator, kwargs: Kwargs, state: list[torch.Tensor]) -> None:
+        self.collectives += is_collective(op)
+        if is_collective(op) or (
+            state and not (self.journal.is_complete and self.journal.can_save(state))
+        ):
+            self.before_lasting_effect()
+        self.journal.save(state)
+        if torch.Tag.nondeterministic_seeded in op.tags and self.journal.is_complete:
+            self.journal.save_generator(kwargs.get("generator") or _generator_of(self._device))
+
+
+class ObservedOperators(TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """Where no tracer runs. It forbids nothing."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, observer: Observer, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._observer = observer
+        self._device_type = device.type
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import the compiler, which takes seconds
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch.compile would leave a break's functions uncompiled
+
+    @never_compiled
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self._observer.is_paused or not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **kwargs)
+        is_dense = all(map(is_plain, tensors_in(args, *kwargs.values())))
+        if is_dense and traits_of(func, self._device_type).composite:
+            with self:
+                return func._op_dk(COMPOSITE, *args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            return self._observer.run(func, args, kwargs, call_operator)
+
+
+class ObservedFunctions(TorchFunctionMode):
+    """For what reaches no operator: sizes and addresses."""
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self._observer = observer
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not (torch.compiler.is_compiling() or self._observer.is_paused):
+            self._note(func, args)
+        return func(*args, **kwargs)
+
+    @never_compiled
+    def _note(self, func: Any, args: Args) -> None:
+        name = getattr(func, "__name__", "")
+        if name == "__set__" and func.__self__.__name__ == "data":
+            self._observer.on_new_data(args[0])
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        if (name not in READERS and name not in _EXPOSERS) or is_ours((frame := _caller()).f_code):
+            return
+        with torch._C.DisableTorchFunction():
+            if name in _EXPOSERS:
+                self._observer.on_exposure(args[0])
+            elif self._observer.rows:
+                self._observer.rows.on_count_read(name, args, frame)
+
+
+def call_operator(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    return op(*args, **kwargs)
+
+
+def _caller() -> FrameType:
+    frame = sys._getframe(2)
+    while frame.f_code.co_name in _GO_BETWEENS and frame.f_back:
+        frame = frame.f_back
+    return frame
+
+
+def _generator_of(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    return torch.cuda.default_generators[device.index]

@@ -1,0 +1,295 @@
+"""Follows the rows through a pass, and keeps padded ones from results and state.
+
+A step *mixes* rows if one row can reach another's result, or state. In a padded pass that is a
+*leak*, and the call starts over with its exact rows. Once it cannot, because a break has run, each
+operator that mixes runs on the live rows alone. None of this applies to a step in charge of them.
+"""
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from moegraph._native import PaddedRows
+from moegraph.capture.errors import user_line
+from moegraph.capture.operators import (
+    Args,
+    Kwargs,
+    Operator,
+    by_name,
+    changed_tensors,
+    is_collective,
+    is_plain,
+    tensors_in,
+    traits_of,
+    with_defaults,
+)
+from moegraph.capture.parameters import names_mentioned
+from moegraph.capture.pytree import Structure, Value, atoms_of, has_rows, join, split
+from moegraph.capture.tracing.journal import Journal
+from moegraph.capture.tracing.ledger import Kind
+from moegraph.capture.tracing.padding.counts import CountReads
+from moegraph.capture.tracing.padding.fates import Fate
+from moegraph.capture.tracing.padding.labels import TANGLED, Labels, Rows
+from moegraph.capture.tracing.padding.live_count import COUNTING, ROW_OUTPUTS, with_live_count
+from moegraph.capture.tracing.padding.narrowing import Launch, Narrowing
+from moegraph.capture.tracing.padding.rules import Call, rule_of
+
+Serve = Callable[[Args, Kwargs], tuple[Any, PaddedRows]]
+
+
+class StartOver(BaseException):
+    """Ends a pass that has leaked, before it does harm. It passes any `except Exception`."""
+
+
+class RowWatch:
+    def __init__(
+        self, labels: Labels, live: int, live_rows: torch.Tensor, journal: Journal
+    ) -> None:
+        self.labels = labels
+        self.counts = CountReads(labels)
+        self.narrowing = Narrowing(labels, live)
+        self.is_padded = live < labels.count
+        self.is_in_charge = False
+        self.is_trusted = False  # it is in charge, or its code suggests that it will be
+        self.may_narrow = True
+        self.mixes_at: str | None = None
+        self.leaks_at: str | None = None
+        self.narrowed = 0  # so many operators
+        self._live_rows = live_rows
+        self._journal = journal
+        self._has_unseen_rows = False
+
+    @property
+    def verdict(self) -> PaddedRows:
+        if self.is_in_charge:
+            return PaddedRows.HANDLED
+        if self.leaks_at:
+            return PaddedRows.LEAKED
+        return PaddedRows.KEPT_OUT if self.mixes_at else PaddedRows.HARMLESS
+
+    @property
+    def needs_narrowing(self) -> bool:
+        is_exposed = self.is_padded and not self.is_trusted and not self.leaks_at
+        return is_exposed and self.may_narrow and not self._journal.is_complete
+
+    @property
+    def needs_probing(self) -> bool:
+        """Whether the verdict depends on what the step's Python has done with the count."""
+        is_open = not self.mixes_at or (self.is_padded and not self.leaks_at)
+        return self.counts.in_segments and not self.is_in_charge and is_open
+
+    def take_charge(self) -> None:
+        self.is_in_charge = self.is_trusted = True
+
+    def mix(self, line: str | None = None, *, leaks: bool = True) -> None:
+        self.mixes_at = self.mixes_at or line or user_line()
+        if leaks and self.is_padded:
+            self.leaks_at = self.leaks_at or line or user_line()
+
+    def before_lasting_effect(self) -> None:
+        """The journal cannot take back what comes next."""
+        if self.leaks_at and not self.is_trusted:
+            raise StartOver
+
+    def on_count_read(self, name: str, args: Args, frame: FrameType) -> None:
+        self.counts.note(name, args, frame)
+        if self.counts.in_break is Fate.COMPUTED_WITH:
+            self.mix()
+            self.before_lasting_effect()
+
+    def for_break(
+        self, fn: Callable[..., Any], arguments: Structure, values: list[Value]
+    ) -> list[Value]:
+        """A break runs only once, so one that will compute with its count gets the live rows."""
+        self.is_trusted |= mentions_live_rows(fn)
+        self.counts.begin_break(atoms_of(arguments))
+        tensors = [value.tensor for value in values]
+        if self.is_trusted or not self.counts.will_compute_with_it(fn, *join(arguments, tensors)):
+            return values
+        if not (self.needs_narrowing and all(map(self.narrowing.can_narrow, tensors))):
+            self.mix()  # and so the call starts over, if it is padded
+            return values
+        self.mix(leaks=False)
+        self.narrowed += 1
+        return [value._replace(tensor=self.narrowing.narrow(value.tensor)) for value in values]
+
+    def run(self, op: Operator, args: Args, kwargs: Kwargs, launch: Launch) -> Any:
+        inputs = () if op._opname.startswith("new_") else tensors_in(args, *kwargs.values())
+        found = {id(each): rows for each in inputs if (rows := self.labels.rows_of(each))}
+        if self.counts.in_break and self._uses_count(op, args, kwargs):
+            self.mix()
+        if not found:
+            return self._run_without_rows(op, args, kwargs, launch)
+        if op.namespace == "moegraph":
+            self._run_ours(op, args, found, launch)
+            return None
+        if not traits_of(op, "cpu").launches and torch.Tag.data_dependent_output not in op.tags:
+            return self._run_view(op, args, kwargs, launch)
+        written = changed_tensors(op, args, kwargs)
+        if not (op._schema.returns or written):  # an assertion
+            return launch(op, args, kwargs)
+        rows = self._rows_after(op, args, kwargs, found)
+        if rows is None or any(map(self._outlasts_the_rows, written)):
+            return self._run_mixing(op, args, kwargs, launch)
+        try:
+            result = launch(op, args, kwargs)
+        except RuntimeError:
+            if not (self.narrowed and self.needs_narrowing):
+                raise
+            # Another input comes from a narrowed operator, and has the live rows alone.
+            return self._run_mixing(op, args, kwargs, launch)
+        # Further results, such as a normalisation's statistics, do no harm unless they are used.
+        fits = [self.labels.label(each, *rows[:2]) for each in tensors_in(result, written)]
+        if not fits or not fits[0]:
+            self.mix()
+        return result
+
+    def run_step(self, serve: Serve, args: Args, kwargs: Kwargs) -> Any:
+        """For a step that a break calls. It pads for itself, so it can be given the live rows."""
+        given: list[Value] = []
+        arguments = split((args, kwargs), given)
+        has_our_rows = [self.labels.rows_of(value.tensor) for value in given]
+        is_by_rows = has_our_rows == [Rows(0) if has_rows(value) else None for value in given]
+        narrows = is_by_rows and self.needs_narrowing and self.labels.count > 1
+        if narrows:
+            tensors = (self.narrowing.narrow(value.tensor) for value in given)
+            args, kwargs = join(arguments, tensors)
+        returned, verdict = serve(args, kwargs)
+        if not any(has_our_rows):
+            return returned
+        if verdict != PaddedRows.HARMLESS or not is_by_rows:
+            self.mix(leaks=not narrows)
+        values: list[Value] = []
+        result = split(returned, values)
+        tensors = (self._as_rows(value.tensor, narrows) for value in values)
+        return join(result, tensors)
+
+    def _as_rows(self, result: torch.Tensor, is_narrow: bool) -> torch.Tensor:
+        if result.shape[:1] != (self.narrowing.live if is_narrow else self.labels.count,):
+            return result
+        return self.narrowing.widen(result)
+
+    def check_results(self, values: list[Value], line: str, *, of_break: bool) -> list[Value]:
+        """The manager keeps the first rows of each result, and all of one that is whole."""
+        return [value._replace(tensor=self._result(value, line, of_break)) for value in values]
+
+    def _result(self, value: Value, line: str, of_break: bool) -> torch.Tensor:
+        tensor, count = value.tensor, self.labels.count
+        rows = self.labels.rows_of(tensor)
+        if not has_rows(value):
+            is_repaired = self.needs_narrowing and self.narrowing.can_narrow(tensor)
+            if rows:
+                self.mix(line, leaks=not is_repaired)
+            return self.narrowing.narrow(tensor) if is_repaired else tensor
+        if rows or not tensor.numel() or not count:
+            if rows and rows != Rows(0):
+                self.mix(line)
+            return tensor
+        if self.narrowed and len(tensor) == self.narrowing.live:
+            return self.narrowing.widen(tensor)
+        # Its length may equal the bucket's by chance.
+        is_sized = of_break or self.counts.in_segments or self._has_unseen_rows
+        if len(tensor) == count and (self.narrowed or not is_sized):
+            self.mix(line)
+        return tensor
+
+    def _run_without_rows(self, op: Operator, args: Args, kwargs: Kwargs, launch: Launch) -> Any:
+        result = launch(op, args, kwargs)
+        if op._opname == "arange" and len(result) == self.labels.count:
+            named = with_defaults(op, args, kwargs)
+            counts_up = named.get("start", 0) == 0 and named.get("step", 1) == 1
+            self.labels.ledger[result].numbers_rows = counts_up
+        # An extension allocates its result so, and then fills it unseen.
+        self._has_unseen_rows |= (
+            op._opname.startswith("empty") and self.labels.count in result.shape
+        )
+        return result
+
+    def _run_view(self, op: Operator, args: Args, kwargs: Kwargs, launch: Launch) -> Any:
+        result = launch(op, args, kwargs)
+        if self.labels.count == 1 or all(
+            self._has_all_rows(view, args[0]) for view in tensors_in(result)
+        ):
+            return result
+        # With fewer rows, `x[-1]` is another row, and `x[3:]` may be none.
+        result = self._run_mixing(op, args, kwargs, launch)
+        self.labels.ledger[args[0]].is_cut = True
+        return result
+
+    def _has_all_rows(self, view: torch.Tensor, base: torch.Tensor) -> bool:
+        if view.numel():
+            return self.labels.rows_of(view) not in (None, TANGLED)
+        dim = (self.labels.rows_of(base) or TANGLED).dim
+        return view.dim() == base.dim() and view.shape[dim] == base.shape[dim]
+
+    def _run_ours(self, op: Operator, args: Args, found: dict[int, Rows], launch: Launch) -> None:
+        counted, in_break = None, self.labels.ledger.in_break
+        if not in_break or (op._opname in COUNTING and not self.is_in_charge):
+            counted = with_live_count(op, args, self.labels, self._live_rows, launch)
+        if in_break and counted:  # its replays are not followed, so they would lack the count
+            self.mix(leaks=False)
+        written = set(map(id, changed_tensors(op, args, {})))
+        outputs = [
+            tensor
+            for name, tensor in by_name(op, args, {}).items()
+            if id(tensor) in written and name in ROW_OUTPUTS and op._opname != "dispatch"
+        ]
+        rows = next(iter(found.values()))
+        if (
+            set(found.values()) != {Rows(0, rows.inner)}
+            or (op._opname in COUNTING and counted is None)
+            or any(map(self._outlasts_the_rows, outputs))
+        ):
+            self._run_mixing(op, counted or args, {}, launch)
+            return
+        launch(op, counted or args, {})
+        for output in outputs:
+            if not self.labels.label(output, 0, rows.inner):
+                self.mix()
+
+    def _run_mixing(self, op: Operator, args: Args, kwargs: Kwargs, launch: Launch) -> Any:
+        inputs = tensors_in(args, *kwargs.values())
+        can_narrow = not is_collective(op) and all(map(self.narrowing.can_narrow, inputs))
+        # What a break has done with a padded count that it handed on cannot be found out.
+        if self.needs_narrowing and can_narrow and self.counts.in_break < Fate.HANDED_ON:
+            self.mix(leaks=False)
+            self.narrowed += 1
+            return self.narrowing.run(op, args, kwargs, launch)
+        self.mix()
+        return launch(op, args, kwargs)
+
+    def _rows_after(
+        self, op: Operator, args: Args, kwargs: Kwargs, found: dict[int, Rows]
+    ) -> Rows | None:
+        if self.labels.count == 1:
+            return Rows(0)
+        inners = {rows.inner for rows in found.values()}
+        if len(inners) > 1 or TANGLED in found.values():
+            return None
+        dims = {key: rows.dim for key, rows in found.items()}
+        call = Call.of(
+            op, with_defaults(op, args, kwargs), dims, lambda t: self.labels.ledger[t].numbers_rows
+        )
+        dim = rule_of(op)(call) if any(call.inputs()) else next(iter(dims.values()))
+        return None if dim is None else Rows(dim, inners.pop())
+
+    def _outlasts_the_rows(self, written: torch.Tensor) -> bool:
+        block = self.labels.ledger[written]
+        return block.kind is not Kind.MADE and block.pitch is None
+
+    def _uses_count(self, op: Operator, args: Args, kwargs: Kwargs) -> bool:
+        """In a break: as a number, or as the length of the part of some state that it writes."""
+        if torch.Tag.pointwise in op.tags and self.counts.may_be_among(args):
+            return True
+        return any(
+            self.labels.ledger[each].kind is Kind.STATE
+            and self.labels.count in each.shape
+            and each.nbytes < each.untyped_storage().nbytes()
+            for each in filter(is_plain, changed_tensors(op, args, kwargs))
+        )
+
+
+def mentions_live_rows(fn: Callable[..., Any]) -> bool:
+    return not names_mentioned(fn).isdisjoint(("live_rows", "live_count"))

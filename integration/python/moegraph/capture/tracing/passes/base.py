@@ -1,0 +1,145 @@
+"""What all passes do: give the function its arguments, and follow what it does with them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from moegraph import _native
+from moegraph.capture.errors import definition_line, user_line
+from moegraph.capture.operators import Args, Kwargs
+from moegraph.capture.parameters import body_of
+from moegraph.capture.pytree import (
+    Structure,
+    Value,
+    alias,
+    atoms_of,
+    has_rows,
+    has_tensors,
+    join,
+    split,
+)
+from moegraph.capture.scope import scope
+from moegraph.capture.tracing.ledger import Block, Kind
+from moegraph.capture.tracing.observer import ObservedFunctions, Observer
+from moegraph.capture.tracing.padding.labels import Labels
+from moegraph.capture.tracing.padding.watch import RowWatch, mentions_live_rows
+from moegraph.capture.tracing.passes.call import Call
+from moegraph.capture.tracing.reading.reads import Reads
+from moegraph.capture.tracing.rules import reshaped
+from moegraph.capture.tracing.tracer import Tracer
+
+
+def static_arguments(call: Call, frame: _native.Frame) -> list[torch.Tensor]:
+    """A buffer that is shared with a larger bucket has more rows than this one."""
+    pairs = zip(call.values, frame.arguments, strict=True)
+    return [buffer[: frame.rows] if has_rows(given) else buffer for given, buffer in pairs]
+
+
+class ObservedPass:
+    """A run of the function on copies of its arguments, which have `count` rows."""
+
+    def __init__(self, call: Call, count: int) -> None:
+        self.call = call
+        self.count = count
+        self.observer = Observer(call.backend.device)
+        self.ledger = self.observer.ledger
+        self.line = definition_line(body_of(call.definition.fn))
+        self.tracer: Tracer | None = None
+        self.reads: Reads | None = None
+        self.originals: list[Block] = []  # of what the last break returned, if it has run
+        self.arguments: list[torch.Tensor] = []
+
+    def receive(
+        self, arguments: list[torch.Tensor], live_rows: torch.Tensor, *, watch: bool
+    ) -> None:
+        """With `watch`, the rows are followed."""
+        definition = self.call.definition
+        self.live_rows = alias(live_rows, True)
+        self.ledger[self.live_rows] = Block(Kind.ARGUMENT, origin=-1)
+        if watch and not definition.is_bare:
+            labels = Labels(self.ledger, self.count)
+            rows = RowWatch(labels, self.call.live, self.live_rows, self.observer.journal)
+            rows.is_trusted = mentions_live_rows(definition.fn)
+            rows.may_narrow = not self.call.is_ahead
+            if definition.pad_values:
+                rows.take_charge()
+            self.observer.rows = rows
+        for given, tensor in zip(self.call.values, arguments, strict=True):
+            block = Block(Kind.ARGUMENT, origin=-2 - len(self.arguments))
+            self.arguments.append(self._receive(given._replace(tensor=tensor), block))
+
+    def run_function(self) -> tuple[Structure, list[Value]]:
+        fn = self.call.definition.fn
+        args, kwargs = join(self.call.arguments, self.arguments)
+        before = _native.places(self.arguments)
+        outer = scope.in_segment, scope.observer
+        scope.in_segment, scope.observer = self, self.observer
+        try:
+            with ObservedFunctions(self.observer):
+                returned = (
+                    self.reads.follow(fn, args, kwargs) if self.reads else fn(*args, **kwargs)
+                )
+        finally:
+            scope.in_segment, scope.observer = outer
+            if _native.places(self.arguments) != before:
+                raise reshaped("the step", "argument", definition_line(fn))
+        scope.last_line = definition_line(fn)
+        values: list[Value] = []
+        return split(returned, values), values
+
+    def note_results(self, result: Structure, values: list[Value]) -> None:
+        self._note("results", result, values).line = self.line
+
+    def run_break(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        if self.reads:
+            # A container of tensors is taken apart and frozen, so the break does not get that one.
+            self.reads.on_break(
+                [each for each in (*args, *kwargs.values()) if not has_tensors(each)]
+            )
+        with self.outside_segments():
+            values: list[Value] = []
+            arguments = split((args, kwargs), values, copy=False)
+            self._note("arguments", arguments, values)
+            self.ledger.time += 1
+            try:
+                structure, results = self.reach_break(fn, user_line(), arguments, values)
+            finally:
+                self.ledger.time += 1
+            origin = len(self.observer.script.entries) - 1
+            blocks = [Block(Kind.MADE, origin) for _ in results]
+            for block, original in zip(blocks, self.originals, strict=False):
+                block.twins.append(original)
+                original.twins.append(block)
+            return join(structure, list(map(self._receive, results, blocks)))
+
+    def outside_segments(self) -> Any:
+        assert self.tracer
+        return self.tracer.suspended()
+
+    def reach_break(
+        self, fn: Callable[..., Any], line: str, arguments: Structure, values: list[Value]
+    ) -> tuple[Structure, list[Value]]:
+        """Gives the break's result."""
+        raise NotImplementedError
+
+    def is_ours(self, tensor: torch.Tensor) -> bool:
+        """Whether its memory is an argument's or an intermediate's."""
+        return (
+            tensor.device == self.call.backend.device and self.ledger[tensor].kind is not Kind.STATE
+        )
+
+    def _note(self, name: str, structure: Structure, values: list[Value]) -> Any:
+        tensors = [value.tensor for value in values]
+        self.observer.check_twins(tensors, [])
+        return self.observer.script.add(None, {name: tensors, "constants": atoms_of(structure)})
+
+    def _receive(self, value: Value, block: Block) -> torch.Tensor:
+        """Gives the function an object of its own for a buffer, to follow in this pass."""
+        tensor = alias(value.tensor, value.whole)
+        self.ledger[tensor] = block
+        if self.observer.rows and has_rows(value):
+            self.observer.rows.labels.label(tensor, 0)
+        if self.tracer:
+            self.tracer.adopt(tensor)
+        return tensor

@@ -1,0 +1,52 @@
+"""A pass that serves no call: it runs no break, and writes to no state."""
+
+from dataclasses import dataclass
+
+from moegraph._native import CaptureError
+from moegraph.capture.breaks import Returns
+from moegraph.capture.errors import Fault, refusal
+from moegraph.capture.pytree import Structure, Value
+from moegraph.capture.tracing.passes.base import ObservedPass
+from moegraph.capture.tracing.passes.call import Call
+from moegraph.capture.tracing.recorded_break import Retention
+from moegraph.capture.tracing.streams import StreamRules
+
+
+@dataclass
+class WarmBreak:
+    """What the warm-up learnt of a break."""
+
+    line: str
+    returns: Returns
+    results: list[Value]  # on the meta device
+    retention: Retention
+
+
+class DryPass(ObservedPass):
+    def __init__(self, call: Call, count: int, breaks: list[WarmBreak]) -> None:
+        super().__init__(call, count)
+        self._breaks_to_come = iter(breaks)
+
+    def run_traced(self, streams: StreamRules) -> tuple[Structure, list[Value]]:
+        assert self.tracer
+        self._streams = streams
+        with streams.applied(), self.tracer.tracing():
+            result, values = self.run_function()
+        if missed := next(self._breaks_to_come, None):
+            cause = "the step reaches this break on its first run, but not on its second"
+            raise _other_path(cause, missed.line)
+        self.note_results(result, values)
+        return result, values
+
+    def next_break(self, line: str) -> WarmBreak:
+        self._streams.end_segment()
+        first = next(self._breaks_to_come, None)
+        if first is None:
+            raise _other_path("the step reaches this break on its second run, but not on its first")
+        if first.line != line:
+            raise _other_path(f"the step's first run reached the break at {first.line} instead")
+        return first
+
+
+def _other_path(cause: str, line: str | None = None) -> CaptureError:
+    return refusal(cause, fault=Fault.FROZEN_STATE, line=line)

@@ -1,0 +1,191 @@
+"""The pass that follows a warm-up and fills its graph. It executes no operator."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from moegraph import _native
+from moegraph.capture.backends.base import Backend
+from moegraph.capture.breaks import Break
+from moegraph.capture.errors import Fault, refusal
+from moegraph.capture.operators import Args, Kwargs, Operator, fixed
+from moegraph.capture.pytree import Structure, Value, alias
+from moegraph.capture.tracing.companion import Companion
+from moegraph.capture.tracing.guard import Guard
+from moegraph.capture.tracing.ledger import Kind
+from moegraph.capture.tracing.passes.base import static_arguments
+from moegraph.capture.tracing.passes.dry import DryPass
+from moegraph.capture.tracing.passes.warm_up import WarmUp
+from moegraph.capture.tracing.reading.reads import Reads
+from moegraph.capture.tracing.recorded_break import RecordedBreak, Retention
+from moegraph.capture.tracing.script import are_identical, first_difference
+from moegraph.capture.tracing.streams import StreamRules
+from moegraph.capture.tracing.tracer import Tracer
+
+
+class Recording(DryPass):
+    def __init__(self, warm_up: WarmUp, frame: _native.Frame) -> None:
+        super().__init__(warm_up.call, frame.rows, warm_up.breaks)
+        self._warm_up = warm_up
+        self._frame = frame
+        self._guard = Guard()
+        self._breaks: list[RecordedBreak] = []
+        self._callers_autocast = self._autocast()
+        self._written = set(warm_up.written)
+        self.observer.journal.give_up()
+        backend = self.call.backend
+        self._streams = StreamRules(backend.device)
+        launch = functools.partial(_record, backend, self._streams)
+        self.tracer = Tracer(backend.device, launch, self.observer, self._guard)
+        self.reads = (
+            None
+            if self.call.definition.is_bare
+            else Reads(self.tracer.read, warm_up.break_reads.found)
+        )
+        self.receive(static_arguments(self.call, frame), frame.live_rows, watch=True)
+        if self.observer.rows:
+            self.observer.rows.is_padded = False  # nothing runs, so nothing can leak
+
+    def run(self) -> tuple[list[Value], Companion]:
+        try:
+            result, values = self.run_traced(self._streams)
+        except BaseException:
+            if self.reads:
+                self.reads.effects.undo(self.reads.objects)
+            raise
+        for at, tensor in enumerate(self.arguments):
+            if self.ledger[tensor].last_write >= 0:
+                self._frame.mark_written(at)
+                self._written.add(at)
+        held = [value._replace(tensor=self._hold(value)) for value in values]
+        self.call.backend.check_after_segment(self._finish)
+        rows = self._warm_up.observer.rows
+        return held, Companion(
+            result,
+            rows.verdict if rows else _native.PaddedRows.HARMLESS,
+            self._warm_up.ledger.footprint + self.ledger.footprint,
+            self._written,
+            guard=self._guard,
+            after_replay=self._chain_retention_checks(),
+        )
+
+    def reach_break(
+        self, fn: Callable[..., Any], line: str, arguments: Structure, values: list[Value]
+    ) -> tuple[Structure, list[Value]]:
+        first = self.next_break(line)
+        claims = first.retention in (Retention.CALL, Retention.UNKNOWN)
+        held = [value._replace(tensor=self._hold(value, claims)) for value in values]
+        blocks = [self.ledger[value.tensor] for value in values]
+        lent = {at: held[at] for at, value in enumerate(values) if self.is_ours(value.tensor)}
+        work = Break(fn, line, arguments, [value.tensor for value in held], first.returns)
+        recorded = RecordedBreak(
+            work, lent, first.retention, self._guard, self.call.definition.keepers
+        )
+        aliases = [
+            (at, value.tensor)
+            for value, block in zip(held, blocks, strict=True)
+            for at, argument in enumerate(self.arguments)
+            if block is self.ledger[argument]
+        ]
+        recorded.watch_arguments(aliases, self._written)
+        if (autocast := self._autocast()) != self._callers_autocast:
+            recorded.run_under(functools.partial(torch.autocast, *autocast))
+        self._breaks.append(recorded)
+        buffers = self._frame.eager(recorded.run)
+        return first.returns.structure, list(map(Value, buffers, first.returns.whole))
+
+    def _autocast(self) -> tuple[str, torch.dtype, bool]:
+        kind = self.call.backend.device_type
+        return kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
+    def _hold(self, value: Value, claim: bool = False) -> torch.Tensor:
+        """What a graph keeps of a result or a break's argument: the memory, not the object.
+
+        Without a `claim`, later operators and other graphs of the pool may reuse that memory.
+        """
+        assert self.tracer
+        tensor = value.tensor
+        self.tracer.read(tensor)
+        if not claim and self.tracer.has_made(tensor):
+            return self.call.backend.pin(tensor, value.whole)
+        storage = fixed(tensor.untyped_storage()) if self.is_ours(tensor) else None
+        return alias(tensor, value.whole, storage)
+
+    def _chain_retention_checks(self) -> Callable[[], None] | None:
+        """Checks each break as soon as it should have let go. Gives the check for the end."""
+        for earlier, later in zip(self._breaks, self._breaks[1:], strict=False):
+            later.earlier = earlier if earlier.retention is Retention.NONE else None
+        last = [each for each in self._breaks[-1:] if each.retention is Retention.NONE]
+        last += [each for each in self._breaks if each.retention is Retention.CALL]
+        return functools.partial(_check_retention, last) if last else None
+
+    def _finish(self) -> None:
+        """Once the recording has stopped, and nothing of ours refers to its tensors."""
+        reads, guard = self.reads, self._guard
+        cause = self._find_unrepeatable_python(reads) if reads else None
+        try:
+            self._check_nothing_kept(Kind.MADE, *([Kind.ARGUMENT] if cause else []))
+        except _native.CaptureError:
+            if reads:
+                reads.effects.undo(reads.objects)
+            raise
+        if reads and cause and not reads.effects.undo(reads.objects):
+            raise refusal(
+                f"{cause} changes from one run of the step to the next, and cannot be put back",
+                "pass it as an argument, or use it in a break",
+                Fault.FROZEN_STATE,
+                self.line,
+            )
+        guard.seal(reads)
+        if cause := cause or self._warm_up.cannot_replay:
+            guard.spoil(cause)
+        for segment, each in enumerate(self._breaks, 1):
+            each.watch_afterwards(guard.take_state_of(segment))
+
+    def _find_unrepeatable_python(self, reads: Reads) -> str | None:
+        """What would be different in the next run, though a replay repeats this one."""
+        reads.objects.let_go(everywhere=True)
+        if cause := reads.effects.first_dependence(reads.objects):
+            return cause
+        first, second = self._warm_up.observer, self.observer
+        may_set_up = not reads.effects.has_iterated
+        if entry := first_difference(
+            first.script, second.script, are_identical, lambda _: may_set_up
+        ):
+            return f"a value at {entry.line}"
+        if (
+            first.rows
+            and second.rows
+            and second.rows.mixes_at
+            and first.rows.verdict == _native.PaddedRows.HARMLESS
+        ):
+            return f"the work at {second.rows.mixes_at}"
+        return "the trace function, which a debugger sets," if reads.was_displaced else None
+
+    def _check_nothing_kept(self, *kinds: Kind) -> None:
+        assert self.tracer
+        self.arguments.clear()
+        if self.reads and self.tracer.kept_line(*kinds):
+            self.reads.objects.forget_doubtful()  # they may be garbage in a cycle
+        if line := self.tracer.kept_line(*kinds):
+            raise refusal(
+                "the step keeps the tensor made here, and a replay would not renew that reference",
+                "copy_() it into a tensor made outside the step, return it, or pass it to the "
+                "break as an argument",
+                Fault.STALE_ADDRESS,
+                line,
+            )
+
+
+def _record(
+    backend: Backend, streams: StreamRules, op: Operator, args: Args, kwargs: Kwargs
+) -> Any:
+    streams.note_operator()
+    return backend.record(op, args, kwargs)
+
+
+def _check_retention(breaks: list[RecordedBreak]) -> None:
+    for each in breaks:
+        each.check_retention()

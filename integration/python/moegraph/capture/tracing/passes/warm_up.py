@@ -1,0 +1,113 @@
+"""A graph's first call, which runs for real and finds out what the recording must know."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from moegraph import _native
+from moegraph.capture.breaks import Break
+from moegraph.capture.operators import fixed, on_meta, storage_id
+from moegraph.capture.parameters import names_mentioned
+from moegraph.capture.pytree import Structure, Value, alias
+from moegraph.capture.tracing.ledger import Block, Kind
+from moegraph.capture.tracing.passes.base import static_arguments
+from moegraph.capture.tracing.passes.call import Call
+from moegraph.capture.tracing.passes.dry import WarmBreak
+from moegraph.capture.tracing.passes.probe import first_dependence_on_count
+from moegraph.capture.tracing.passes.real import RealPass
+from moegraph.capture.tracing.reading.reads import Reads
+from moegraph.capture.tracing.recorded_break import Retention
+from moegraph.capture.tracing.retained_tensors import RetainedTensors
+from moegraph.capture.tracing.tracer import Tracer
+
+_BYPASSES = {"data", "numpy"}  # of the version counter, which shows a replay what a break wrote
+
+
+@dataclasses.dataclass
+class _Retained:
+    to: WarmBreak
+    retained: RetainedTensors
+    blocks: list[Block]
+    time: int
+    holders: object  # our own references, which have been counted
+
+
+class WarmUp(RealPass):
+    def __init__(self, call: Call, frame: _native.Frame) -> None:
+        super().__init__(call, frame)
+        self.breaks: list[WarmBreak] = []
+        self.cannot_replay: str | None = None  # what only an eager run gets right
+        self._retained: list[_Retained] = []
+        self._buffers = static_arguments(call, frame)
+        self.tracer = Tracer(call.backend.device, call.backend.warm_up, self.observer)
+        # Copies, since a break may keep one. And the probes want the arguments as they came.
+        self.receive([each.clone() for each in self._buffers], frame.live_rows, watch=True)
+        rows, storages = self.observer.rows, {storage_id(value.tensor) for value in call.values}
+        if (rows and rows.is_padded and not rows.is_trusted) or len(storages) < len(call.values):
+            self.reads = Reads()  # it may have to start over
+
+    def run_observed(self) -> tuple[Structure, list[Value]]:
+        assert self.tracer
+        with self.tracer.tracing():
+            result, values = self.run_function()
+        self.note_results(result, values)
+        values = self.checked(values, self.line, of_break=False)
+        self._settle_retention()
+        rows = self.observer.rows
+        if rows and rows.needs_probing:
+            live = self.frame.live_rows
+            if line := first_dependence_on_count(self, self._buffers, live, self.breaks):
+                rows.mix(line)
+        for buffer, copy in zip(self._buffers, self.arguments, strict=True):
+            buffer.copy_(copy)
+        return result, values
+
+    def reach_break(
+        self, fn: Callable[..., Any], line: str, arguments: Structure, values: list[Value]
+    ) -> tuple[Structure, list[Value]]:
+        tensors = [self._lend(value) for value in self.before_break(fn, arguments, values)]
+        lent = list(filter(self.is_ours, tensors))
+        blocks = [self.ledger[tensor] for tensor in lent]
+        versions = [tensor._version for tensor in lent]
+        collectives = self.observer.collectives
+        work, retained = Break(fn, line, arguments, tensors), RetainedTensors(lent)
+        retained.begin()
+        results = self.run_first_time(fn, work)
+        assert work.returns
+
+        may_bypass = not _BYPASSES.isdisjoint(names_mentioned(fn))
+        for at, block in enumerate(blocks):
+            block.is_exposed |= may_bypass and block.kind is Kind.ARGUMENT
+            if lent[at]._version != versions[at]:
+                block.last_write = self.ledger.time
+        layouts = [value._replace(tensor=on_meta(value.tensor)) for value in results]
+        first = WarmBreak(line, work.returns, layouts, Retention.NONE)
+        self.breaks.append(first)
+        if self.observer.collectives > collectives:
+            first.retention = Retention.UNKNOWN
+        elif line in self.call.definition.keepers or retained.is_outstanding():
+            first.retention = Retention.CALL
+            holders = work, tensors, lent
+            self._retained.append(_Retained(first, retained, blocks, self.ledger.time, holders))
+        return work.returns.structure, results
+
+    def _lend(self, value: Value) -> torch.Tensor:
+        """With a storage object of its own, whose users are then all the break's."""
+        if not self.is_ours(value.tensor):
+            return alias(value.tensor, value.whole)
+        tensor = alias(value.tensor, value.whole, fixed(value.tensor.untyped_storage()))
+        self.ledger[tensor] = self.ledger[value.tensor]
+        return tensor
+
+    def _settle_retention(self) -> None:
+        definition = self.call.definition
+        for each in self._retained:
+            if definition.is_bare:
+                each.to.retention = Retention.UNKNOWN
+            elif each.to.line in definition.keepers or each.retained.is_outstanding():
+                each.to.retention = Retention.BEYOND
+                if any(block.last_write >= each.time for block in each.blocks):
+                    self.cannot_replay = f"a tensor that the break at {each.to.line} keeps"
+        self._retained.clear()

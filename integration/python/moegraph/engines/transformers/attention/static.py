@@ -1,0 +1,148 @@
+"""Keys and values at fixed addresses, so that a decoding step is one graph without a break."""
+
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+# A graph attends to a whole span of tokens, masked. Spans double from this one.
+SHORTEST_SPAN = 256
+# A larger cache stays where it is: reading it then takes longer than the breaks do.
+BYTES_LIMIT = 2 << 30
+
+
+class Slot(NamedTuple):
+    """One layer's cache in a step, and where that step's token goes."""
+
+    keys: Tensor  # [rows, heads, size, key size]; token i lies at i % size
+    values: Tensor
+    mask: Tensor  # [rows, 1, 1, size], to be added to the scores
+    place: Tensor  # [1]
+
+
+class StaticKVCache:
+    """All layers' keys and values, for a bucket of requests with up to `span` tokens."""
+
+    def __init__(self, span: int, memory: Tensor, shapes: list[tuple[int, ...]]) -> None:
+        self.span = span
+        self._memory = memory[: sum(map(math.prod, shapes))]
+        parts = torch.split(self._memory, [math.prod(shape) for shape in shapes])
+        views = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        self._layers = list(zip(views[::2], views[1::2], strict=True))
+        self._masks = {size: memory.new_empty(rows, 1, 1, size) for rows, _, size, _ in shapes}
+        self._length = memory.new_zeros(1, dtype=torch.int64)
+
+    def advance(self, rows: int) -> list[Slot]:
+        """Within a step: makes room for one more token in every layer.
+
+        `rows` are the bucket's, or the batch's in a step that runs eagerly and so is not padded.
+        """
+        places = {size: self._length % size for size in self._masks}
+        for size, mask in self._masks.items():
+            mask.index_fill_(3, places[size], 0)
+        self._length.add_(1)
+        masks = {size: mask[:rows] for size, mask in self._masks.items()}
+        return [
+            Slot(k[:rows], v[:rows], masks[k.shape[2]], places[k.shape[2]]) for k, v in self._layers
+        ]
+
+    def load(self, cache: Any, padding: Tensor) -> None:
+        """Moves the contents of `cache` here. `padding` is its attention mask."""
+        batch, length = padding.shape
+        self._memory.zero_()  # A mask does not hide another call's NaN.
+        self._length.fill_(length)
+        for size, mask in self._masks.items():
+            places = self._places(length, min(length, size), size)
+            mask.fill_(torch.finfo(mask.dtype).min)
+            seen = mask[:batch, 0, 0]
+            hidden = padding[:, length - len(places) :] == 0
+            seen.index_copy_(1, places, hidden.to(mask.dtype) * torch.finfo(mask.dtype).min)
+        for layer, (keys, values) in zip(cache.layers, self._layers, strict=True):
+            places = self._places(length, layer.keys.shape[2], keys.shape[2])
+            keys[:batch].index_copy_(2, places, layer.keys)
+            values[:batch].index_copy_(2, places, layer.values)
+            layer.keys, layer.values = keys[:batch, :, :0].clone(), values[:batch, :, :0].clone()
+
+    def store(self, cache: Any, batch: int, length: int) -> None:
+        """Gives `cache` all `length` tokens, as if it had been updated with each."""
+        for layer, (keys, values) in zip(cache.layers, self._layers, strict=True):
+            kept = length
+            if layer.is_sliding:
+                kept, layer.cumulative_length = min(length, layer.sliding_window - 1), length
+            places = self._places(length, kept, keys.shape[2])
+            layer.keys = keys[:batch].index_select(2, places)
+            layer.values = values[:batch].index_select(2, places)
+        if self._memory.is_cuda:  # The next call to overwrite it may be on another stream.
+            torch.cuda.current_stream(self._memory.device).synchronize()
+
+    def _places(self, length: int, count: int, size: int) -> Tensor:
+        """Where the last `count` of `length` tokens lie."""
+        return torch.arange(length - count, length, device=self._memory.device) % size
+
+
+class StaticKVCaches:
+    """A runner's slabs. They overlap in memory, so one call at a time holds the `lease`."""
+
+    def __init__(self, buckets: Sequence[int]) -> None:
+        self.lease = threading.Lock()
+        self._buckets = buckets
+        self._slabs: dict[tuple[int, int], StaticKVCache] = {}
+        self._memory: Tensor | None = None
+
+    def find(
+        self, cache: Any, windows: list[int | None], batch: int, length: int
+    ) -> StaticKVCache | None:
+        """One with room for a further token, if `cache` is plain and keeps what the masks show."""
+        rows = min((bucket for bucket in self._buckets if bucket >= batch), default=None)
+        if rows is None or not _is_plain(cache, windows, length):
+            return None
+        span = max(SHORTEST_SPAN, 1 << length.bit_length())
+        if (rows, span) not in self._slabs:
+            shapes: list[tuple[int, ...]] = [
+                (rows, states.shape[1], min(span, window or span), states.shape[3])
+                for layer, window in zip(cache.layers, windows, strict=True)
+                for states in (layer.keys, layer.values)
+            ]
+            count, like = sum(map(math.prod, shapes)), cache.layers[0].keys
+            if count * like.element_size() > BYTES_LIMIT:
+                return None
+            try:
+                with torch.inference_mode(False):  # Later calls may be outside it.
+                    self._slabs[rows, span] = StaticKVCache(
+                        span, self._reserve(count, like), shapes
+                    )
+            except torch.OutOfMemoryError:  # The tokens so far may well fit where they are.
+                return None
+        return self._slabs[rows, span]
+
+    def _reserve(self, count: int, like: Tensor) -> Tensor:
+        """Earlier slabs keep the memory that their graphs point to. Doubling bounds its sum."""
+        if self._memory is None or len(self._memory) < count:
+            self._memory = like.new_empty(1 << (count - 1).bit_length())
+        return self._memory
+
+    def free(self) -> None:
+        self._slabs.clear()
+        self._memory = None
+
+
+def _fits(kind: type, window: int | None) -> bool:
+    return kind is (DynamicLayer if window is None else DynamicSlidingWindowLayer)
+
+
+def _is_plain(cache: Any, windows: list[int | None], length: int) -> bool:
+    layers: list[Any] = cache.layers
+    if type(cache) is not DynamicCache or len(layers) != len(windows):
+        return False
+    return all(
+        _fits(type(layer), window)
+        and getattr(layer, "sliding_window", None) == window
+        and layer.get_seq_length() == length
+        and layer.keys.shape[2] == min(length, (window or length + 1) - 1)
+        and layer.keys.dtype == layer.values.dtype == layers[0].keys.dtype
+        for layer, window in zip(layers, windows, strict=True)
+    )

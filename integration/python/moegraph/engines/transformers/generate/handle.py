@@ -1,0 +1,272 @@
+"""Switches a model's `generate` to the graphs and back."""
+
+import inspect
+import logging
+import sys
+import threading
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+from torch import Tensor
+
+import moegraph
+from moegraph.capture.tracing.state import State
+from moegraph.engines.monitor import Monitor
+from moegraph.engines.status import Part, table
+from moegraph.engines.transformers.generate.decoding import Call, decode, generate_with
+from moegraph.engines.transformers.models.registry import ModelParts, family_of
+from moegraph.engines.transformers.moe.forcing import forcible_routers
+from moegraph.engines.transformers.moe.recording import Recording
+from moegraph.engines.transformers.provenance import restates_method
+from moegraph.engines.transformers.runner import GRAPH_COUNTERS, Runner
+from moegraph.engines.transformers.sampling import checked_seeds
+from moegraph.engines.transformers.unsupported import call_obstacles, global_obstacles
+from moegraph.engines.transformers.watch import Watch
+
+DEFAULT_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+
+_COUNTERS = (*GRAPH_COUNTERS, "steps", "stock_calls")
+_logger = logging.getLogger("moegraph")
+
+
+class Handle:
+    """A model's link to its graphs, as `moegraph.enable` returns it."""
+
+    def __init__(self, model: Any, buckets: Sequence[int]) -> None:
+        self.buckets = tuple(buckets)
+        moegraph.graphed(len, self.buckets)  # has them checked now
+        self._model = model
+        self._family = family_of(model)
+        self._runner: Runner | None = None
+        self._copied: State | None = None  # what the runner took from the model
+        self._watch: Watch | None = None
+        self._is_enabled = True
+        self._counts: Counter[str] = Counter()
+        self._warned: set[str] = set()
+        # Calls from several threads share the graphs, and take turns step by step.
+        self._lock = threading.RLock()
+
+    def stats(self) -> dict[str, Any]:
+        """Totals since `enable`. A prompt makes two graphed calls, and each further step one."""
+        with self._lock:
+            counts = self._counts + (self._runner.counters() if self._runner else Counter())
+            monitor = self._runner.monitor if self._runner else Monitor(0, "cpu", _logger)
+            return {name: counts[name] for name in _COUNTERS} | monitor.read()
+
+    def record(self, *args: Any, **kwargs: Any) -> tuple[Any, moegraph.Routing]:
+        """Returns `model.generate(*args, **kwargs)`, and the experts that each token was given.
+
+        `moegraph.force_routing` makes a later forward pass take them.
+        """
+        if not self._is_enabled:
+            raise ValueError("record: this handle has been disabled")
+        if _handle_of(self._model) is not self:
+            raise ValueError("record: model.generate was replaced, and recording would skip that")
+        forcible_routers("record", ModelParts.of(self._model).decoder)
+        recording = Recording()
+        output = self._generate(args, kwargs, recording)
+        return output, recording.finish(getattr(output, "sequences", output))
+
+    def parts(self) -> dict[str, Part]:
+        """Whether "gate", "alignment", "sampler" and "graphs" are active, and how or why not."""
+        if obstacles := ", ".join([*self._model_obstacles(), *global_obstacles()]):
+            stock = Part(False, f"generate takes transformers' own path because of {obstacles}")
+            return dict.fromkeys(("gate", "alignment", "sampler", "graphs"), stock)
+        runner, _ = self._follow_model()
+        network = runner.network
+        return {
+            "gate": network.patch.gate_part(),
+            "alignment": network.patch.alignment_part(),
+            "sampler": runner.sampler_part,
+            "graphs": Part(True, network.describe(self.buckets)),
+        }
+
+    def disable(self) -> None:
+        """Gives the model its own `generate` back, and frees the graphs."""
+        with self._lock:
+            self._is_enabled = False
+            for name, value in list(vars(self._model).items()):
+                if isinstance(value, _Override) and value.handle is self:
+                    del vars(self._model)[name]
+            if self._runner:
+                self._runner.free_graphs()
+
+    def _forget_load(self) -> None:
+        if self._runner:
+            self._runner.monitor.reset()
+
+    def _announce(self) -> None:
+        """Logs the table, and warns of each part that stays the model's own."""
+        name, parts = type(self._model).__name__, self.parts()
+        _logger.info("%s", table(f"transformers, for {name}", **parts))
+        if self._family is None:
+            self._warn_once(f"moegraph: {name} keeps its router; {parts['gate'].detail}")
+        elif self._runner:
+            self._warn_of_kept_parts(self._runner)
+
+    def _warn_of_kept_parts(self, runner: Runner) -> None:
+        swap, start = runner.network.patch, f"moegraph: {type(self._model).__name__} keeps its"
+        for part, kept in (("router", swap.kept), ("experts", swap.kept_experts)):
+            if reasons := "; ".join(f"{name}, because {why}" for name, why in kept.items()):
+                self._warn_once(f"{start} {part} {reasons}")
+        if not runner.sampler_part.active:
+            self._warn_once(f"{start} sampler, because {runner.sampler_part.detail}")
+
+    def _model_obstacles(self) -> list[str]:
+        if self._family is None:
+            return [f"the architecture of {type(self._model).__name__}"]
+        with self._lock:
+            if self._watch is None or not self._watch.everything.holds():
+                self._watch = Watch(self._model)
+            return self._watch.obstacles
+
+    def _generate(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], recording: Recording | None = None
+    ) -> Any:
+        model = self._model
+        if not self._is_enabled:  # A user's wrapper still holds our `generate`.
+            return type(model).generate(model, *args, **kwargs)
+        kwargs = dict(kwargs)
+        seeds = checked_seeds(kwargs.pop("seeds", None))
+        if not (obstacles := self._model_obstacles()):
+            arguments = _by_name(model, args, kwargs)
+            obstacles = list(dict.fromkeys(call_obstacles(model, arguments)))
+        if reason := ", ".join(obstacles):
+            if seeds is not None and recording is None:
+                raise ValueError(f"generate: seeds need moegraph, which cannot serve {reason}")
+            self._leave_graphs(recording, reason)
+            return type(model).generate(model, *args, **kwargs)
+        runner, watch = self._follow_model()
+        self._warn_of_kept_parts(runner)
+        call = Call(
+            model,
+            runner,
+            turn=self._lock,
+            step=partial(self._step, runner),
+            change=watch.change,
+            leave_graphs=partial(self._leave_graphs, recording),
+            seeds=seeds,
+            recording=recording,
+        )
+        output = generate_with(partial(decode, call), model, arguments)
+        with self._lock:
+            runner.monitor.poll(wait=True)
+        return output
+
+    def _leave_graphs(self, recording: Recording | None, reason: str) -> None:
+        if recording is not None:
+            raise ValueError(f"record: it needs the graphs, which cannot serve {reason}")
+        with self._lock:
+            self._counts["stock_calls"] += 1
+        self._warn_once(f"moegraph cannot serve {reason}; generate takes transformers' own path")
+
+    def _follow_model(self) -> tuple[Runner, Watch]:
+        """Starts afresh if the model was moved, cast or edited since it was copied."""
+        with self._lock:
+            assert self._family is not None and self._watch is not None
+            old = self._runner
+            if old and self._copied and self._copied.holds() and old.network.patch.still_fits():
+                return old, self._watch
+            runner = Runner(self._model, self._family, self.buckets)
+            if old:
+                old.free_graphs()
+                self._counts += old.counters()
+                runner.monitor.continue_from(old.monitor)
+            self._runner, self._copied = runner, self._watch.copied
+            return runner, self._watch
+
+    def _step(self, runner: Runner, *args: Any) -> Tensor:
+        with self._lock:
+            self._counts["steps"] += 1
+            return runner.step(*args)
+
+    def _warn_once(self, message: str) -> None:
+        with self._lock:
+            is_new = message not in self._warned
+            self._warned.add(message)
+        if is_new:
+            warnings.warn(message, stacklevel=_callers_level())
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the nearest code outside the libraries, for the caller of this."""
+    frames = enumerate(traceback.walk_stack(sys._getframe(1)), 1)
+    homes = ((level, frame.f_globals.get("__name__", "")) for level, (frame, _) in frames)
+    inner = ("moegraph.", "transformers.", "torch.")
+    return next((level for level, home in homes if not home.startswith(inner)), 1)
+
+
+def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    arguments = _signature(type(model).generate).bind(model, *args, **kwargs).arguments
+    del arguments["self"]
+    arguments.update(arguments.pop("kwargs", {}))
+    return arguments
+
+
+_signature = lru_cache(maxsize=4)(inspect.signature)
+
+
+class _Override:
+    """An attribute of an enabled model, which hides the method `name` of its class."""
+
+    name: str
+
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
+        model = handle._model
+        self.__signature__ = inspect.signature(getattr(type(model), self.name).__get__(model))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Graphs cannot be copied, so a copy of whatever holds this gets the class's method."""
+        model = self.handle._model
+        return partial, (getattr(type(model), self.name), model)
+
+
+class _Generate(_Override):
+    name = "generate"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.handle._generate(args, kwargs)
+
+
+class _GetState(_Override):
+    """Keeps `_Generate` out of a copy of the model, where it would still run the original."""
+
+    name = "__getstate__"
+
+    def __call__(self) -> dict[str, Any]:
+        model = self.handle._model
+        state = getattr(type(model), self.name)(model)
+        return {name: value for name, value in state.items() if not isinstance(value, _Override)}
+
+
+def _handle_of(model: Any) -> Handle | None:
+    generate = vars(model).get("generate")
+    is_ours = isinstance(generate, _Generate) and generate.handle._model is model
+    return generate.handle if is_ours and generate.handle._is_enabled else None
+
+
+def attach(model: Any, buckets: Sequence[int] | None) -> Handle:
+    family_of(model)
+    if handle := _handle_of(model):
+        if buckets is not None and tuple(buckets) != handle.buckets:
+            raise ValueError(
+                f"enable: buckets is {tuple(buckets)}, but the model is already enabled with "
+                f"{handle.buckets}; disable it first"
+            )
+        return handle
+    own = vars(model).get("generate")
+    is_copy = isinstance(own, partial) and own.func is type(model).generate and not own.keywords
+    if not (
+        own is None or is_copy or isinstance(own, _Generate) or restates_method(model, "generate")
+    ):
+        raise ValueError("enable: model.generate was replaced; accepted is transformers' own")
+
+    handle = Handle(model, DEFAULT_BUCKETS if buckets is None else buckets)
+    handle._announce()
+    vars(model).update(generate=_Generate(handle), __getstate__=_GetState(handle))
+    return handle

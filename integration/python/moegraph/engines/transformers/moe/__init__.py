@@ -1,0 +1,1 @@
+"""A model's routers and experts on moegraph's operations."""

@@ -1,0 +1,213 @@
+"""Names whatever keeps a `generate` call off the graphs."""
+
+import re
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_leaves
+from transformers import DynamicCache, StaticCache
+
+from moegraph.engines.transformers.attention.context import CACHE
+from moegraph.engines.transformers.attention.dynamic import is_plain
+from moegraph.engines.transformers.attention.mixers import token_mixing
+from moegraph.engines.transformers.edits import edit_of
+from moegraph.engines.transformers.hub_kernels import FUNCTIONS
+from moegraph.engines.transformers.models.registry import ModelParts, package_of
+from moegraph.engines.transformers.moe.patch import DTYPES, can_run_in_break
+from moegraph.engines.transformers.provenance import ModelCode, is_own, is_unpatched
+
+_STOCK_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus")
+_STOCK_SETTINGS = (
+    "output_attentions",
+    "output_hidden_states",
+    "prefill_chunk_size",
+    "compile_config",
+    "is_assistant",
+)
+# The settings by which transformers picks a loop other than greedy search or sampling.
+_MODE_SETTINGS = (
+    "penalty_alpha",
+    "dola_layers",
+    "prompt_lookup_num_tokens",
+    "assistant_early_exit",
+    "constraints",
+    "force_words_ids",
+)
+# What `generate` consumes itself, and the model inputs that the decoding loop passes on.
+_SERVED_ARGUMENTS = {
+    "inputs",
+    "logits_processor",
+    "stopping_criteria",
+    "prefix_allowed_tokens_fn",
+    "streamer",
+    "negative_prompt_ids",
+    "negative_prompt_attention_mask",
+    "tokenizer",
+    "input_ids",
+    "attention_mask",
+    "position_ids",
+    "past_key_values",
+    CACHE,
+}
+# Those of torch's modules that treat each token on its own.
+_ROW_WISE = ("activation", "container", "dropout", "linear", "module", "normalization", "sparse")
+_ACROSS_TOKENS = {nn.GroupNorm, nn.LocalResponseNorm, nn.MultiheadAttention, nn.PReLU, nn.RReLU}
+_ACROSS_TOKENS |= {nn.Softmax, nn.Softmin, nn.LogSoftmax, nn.Softmax2d}
+_RANDOM = re.compile(r"dropout$|pdrop$|jitter")
+_MEDIA = re.compile(r"pixel_|image_|video_|audio_|input_features|feature_|mm_token_type|_patches")
+
+
+def is_media(name: str) -> bool:
+    """Whether a model input describes the prompt's images, video or audio."""
+    return _MEDIA.search(name) is not None
+
+
+def call_obstacles(model: Any, arguments: dict[str, Any]) -> Iterator[str]:
+    """The options of a call, or of the model's generation config, that graphs do not serve."""
+    yield from (name for name in _STOCK_ARGUMENTS if arguments.get(name) not in (None, False))
+    skipped = {"generation_config", *_STOCK_ARGUMENTS, *_SERVED_ARGUMENTS}
+    options = {name: value for name, value in arguments.items() if name not in skipped}
+    config, unknown = model._prepare_generation_config(
+        arguments.get("generation_config"), **options
+    )
+    yield from (name for name, value in unknown.items() if value is not None and not is_media(name))
+    yield from (name for name in _STOCK_SETTINGS if getattr(config, name))
+
+    if config.num_beams > 1:
+        yield f"num_beams={config.num_beams}"
+    elif (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
+        causes = [name for name in _MODE_SETTINGS if getattr(config, name, None)]
+        yield from causes or [mode]
+    if not config.use_cache:
+        yield "use_cache=False"
+    if config.cache_implementation not in (None, "dynamic", "static"):
+        yield f"cache_implementation={config.cache_implementation!r}"
+
+    # Another cache might keep the tensors that it is given, and those belong to the graphs.
+    cache = arguments.get("past_key_values", arguments.get(CACHE))
+    is_known = type(cache) in (DynamicCache, StaticCache) or _is_the_model_s(type(cache))
+    if cache is not None and (not is_known or cache.offloading):
+        yield f"past_key_values that is offloaded or a {type(cache).__name__}"
+    for name, value in arguments.items():
+        if isinstance(value, Tensor) and value.device != model.device:
+            yield f"{name} on {value.device} for a model on {model.device}"
+    if torch.is_autocast_enabled("cuda" if model.device.type == "cuda" else "cpu"):
+        yield "autocast"
+    yield from global_obstacles()
+
+
+def global_obstacles() -> Iterator[str]:
+    hooks = nn.modules.module
+    for hook in (*hooks._global_forward_pre_hooks.values(), *hooks._global_forward_hooks.values()):
+        # A capture on another thread has one of its own for the moment.
+        if not getattr(hook, "__module__", "").startswith("moegraph."):
+            yield "a global forward hook"
+    # Such a mode expects to see each operator, and a replay shows it none.
+    function_modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    for mode in (*function_modes, *_get_current_dispatch_mode_stack()):
+        if not is_own(type(mode)):
+            yield f"the torch mode {type(mode).__name__}"
+
+
+def cache_obstacle(cache: Any) -> str | None:
+    """Of the cache that `generate` has prepared. A break gives it only part of its arguments."""
+    layers = {(type(layer), *vars(layer)): layer for layer in cache.layers}  # one of each kind
+    for each in (cache, *layers.values()):
+        if not is_unpatched(each):
+            return f"a cache with replaced code in {type(each).__name__}"
+    return None
+
+
+def _is_the_model_s(kind: type) -> bool:
+    return kind.__module__.startswith("transformers.models.")
+
+
+def model_obstacles(model: Any, code: ModelCode, has_mixers: bool) -> Iterator[str]:
+    """The traits of a model that a replay would get wrong. Only the first module is named."""
+    tensors = list(chain(model.parameters(), model.buffers()))
+    devices = sorted({str(tensor.device) for tensor in tensors})
+    if len(devices) > 1 or model.device.type not in ("cpu", "cuda"):
+        yield f"weights on {' and '.join(devices)}"
+    for dtype in {each.dtype for each in model.parameters()}.difference(DTYPES):
+        if dtype.is_floating_point:
+            yield f"weights of {dtype}"
+    for kind in {type(tensor) for tensor in tensors} - {nn.Parameter, Tensor}:
+        yield f"weights of type {kind.__name__}"
+
+    yield from _config_obstacles(model.config.get_text_config(decoder=True))
+    parts = ModelParts.of(model)
+    in_graphs, mixers = _in_graphs(model, has_mixers)
+    packages = {package_of(module) for module in (model, *parts)}
+    for name, module in model.named_modules():
+        obstacle = edit_of(module) or _in_training(module)
+        if not obstacle and module in mixers and not is_own(type(module).forward):
+            obstacle = "a replaced forward"
+        if not obstacle and module in in_graphs:
+            obstacle = _graph_obstacle(module, code, packages)
+        if obstacle:
+            yield f"{obstacle} at {name or 'the top of the model'}"
+            break
+
+
+def _in_graphs(model: Any, has_mixers: bool) -> tuple[set[nn.Module], set[nn.Module]]:
+    """The modules whose code graphs replay or skip; and the mixers, whose code runs as it is."""
+    parts = ModelParts.of(model)
+    mixing = (module for layer in parts.layers for _, module in token_mixing(layer))
+    mixers = {module for module in mixing if has_mixers and not is_plain(module)}
+    modules = {model, *parts, *parts.decoder.modules()}
+    modules.update(parts.head._modules.get("lm_head", parts.decoder).modules())
+    return modules.difference(*(mixer.modules() for mixer in mixers)), mixers
+
+
+def _graph_obstacle(module: nn.Module, code: ModelCode, packages: set[str]) -> str | None:
+    if not can_run_in_break(module):
+        names = [name for name in code.replaced(module) if name != "generate"]  # That is ours.
+        if names:
+            return f"a replaced {names[0]}"
+    if not _is_row_wise(module, packages):
+        return f"a module of type {type(module).__name__}"
+    for name in code[module].names & vars(module).keys() - {"_modules", FUNCTIONS}:
+        if any(isinstance(leaf, nn.Module) for leaf in tree_leaves(vars(module)[name])):
+            return f"an unregistered module in {name}"  # It would get no shadow.
+    types = vars(module).get("rope_type", "")  # Some have one for each type of layer.
+    for rope_type in types.values() if isinstance(types, dict) else [types]:
+        # These recompute their frequencies or scale on the host as the sequence grows.
+        is_scaled = type(module).__name__ == "PhimoeRotaryEmbedding" and rope_type != "default"
+        if "dynamic" in rope_type or rope_type == "longrope" or is_scaled:
+            return f"rope_type={rope_type!r}"
+    return None
+
+
+def _is_row_wise(module: nn.Module, packages: set[str]) -> bool:
+    """Whether it is known to treat each token on its own. `packages` are the model's own."""
+    home = type(module).__module__
+    if home.startswith("transformers.models."):
+        return package_of(module) in packages
+    if home.startswith("torch.nn.modules."):
+        return home.rpartition(".")[2] in _ROW_WISE and type(module) not in _ACROSS_TOKENS
+    return True  # one of transformers' activations
+
+
+def _in_training(module: nn.Module) -> str | None:
+    """Randomness that the shadows, which are in evaluation mode, would leave out."""
+    if module.training:
+        for name, value in vars(module).items():
+            is_rate = name == "p" or _RANDOM.search(name)
+            if is_rate and isinstance(value, int | float) and value:
+                return f"{'dropout' if name == 'p' else name} in training mode"
+        if type(module).__name__ == "PhimoeTopKRouter":
+            return "sparsemixer in training mode"
+    return None
+
+
+def _config_obstacles(config: Any) -> Iterator[str]:
+    settings = vars(config)
+    if not settings.get("is_causal", True):
+        yield "is_causal=False"
+    if settings.get("use_bidirectional_attention") in (True, "all"):
+        yield "use_bidirectional_attention"

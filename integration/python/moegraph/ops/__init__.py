@@ -1,0 +1,1 @@
+"""The operations, and their registration as `torch.ops.moegraph`."""

@@ -1,0 +1,1 @@
+"""The `moegraph` command. The library imports nothing from here."""

@@ -1,0 +1,126 @@
+"""Runs the cases that the options select, and writes the results."""
+
+import argparse
+import importlib
+import json
+import sys
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import torch
+
+from moegraph import _native
+from moegraph.tools.bench import harness, machine, plot, report, sweep
+from moegraph.tools.bench.cases import Case, Setup, Tier
+from moegraph.tools.bench.outcomes import Outcome
+from moegraph.tools.bench.timing import Stopwatch, record_cuda_graph
+
+# Modules of this package. Each has `cases(setup)`, and imports an engine only to build a case.
+SUITES = ("routing", "sampling", "replay", "generation", "serving")
+
+
+class UsageError(Exception):
+    """The options ask for what cannot be."""
+
+
+def run(options: argparse.Namespace) -> int:
+    """Returns 1 if moegraph itself failed or was wrong in a case, or as `--strict` says."""
+    setup = _setup(options)
+    if options.sweep and (options.only or options.list or not setup.on_gpu):
+        raise UsageError("--sweep needs a GPU, and takes neither --only nor --list")
+    cases = _select(setup, options)
+    if options.list:
+        print(*(case.name for case in cases), sep="\n")
+        return 0
+    try:
+        options.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"--out: {error}") from None
+    if options.threads:
+        torch.set_num_threads(options.threads)
+
+    stopwatch = Stopwatch(options.rounds)
+    if setup.on_gpu:
+        stopwatch = Stopwatch(
+            options.rounds, synchronize=torch.cuda.synchronize, record=record_cuda_graph
+        )
+    facts = machine.describe(setup)
+    if options.sweep:
+        _sweep(setup, stopwatch, facts, options.out)
+        return 0
+    floor = machine.measure_floor(setup.device, stopwatch)
+    bandwidth = report.number(floor.bytes_per_second / 1e9)
+    facts["floor"] = f"{bandwidth} GB/s, or {report.duration(floor.launch_seconds)} a launch"
+
+    def wanted(peer: str) -> bool:
+        starts = options.peers
+        return starts is None or peer.lower().startswith(tuple(s.lower() for s in starts))
+
+    outcomes: list[Outcome] = []
+    try:
+        for at, case in enumerate(cases, 1):
+            print(f"[{at}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
+            outcomes.append(harness.measure(case, stopwatch, floor, wanted))
+    finally:  # an interrupted run keeps what it has
+        _write(facts, outcomes, options.out)
+    if options.strict:
+        return int(any(side.status != "ok" for outcome in outcomes for side in outcome.sides))
+    return int(any(outcome.ours.status in ("failed", "wrong") for outcome in outcomes))
+
+
+def _setup(options: argparse.Namespace) -> Setup:
+    has_gpu = torch.cuda.is_available() and _native.WITH_CUDA
+    if options.device == "cuda" and not has_gpu:
+        reason = "torch finds no GPU" if _native.WITH_CUDA else "moegraph was built without CUDA"
+        raise UsageError(f"--device is cuda, but {reason}")
+    device = options.device or ("cuda" if has_gpu else "cpu")
+    dtype = getattr(torch, options.dtype or ("bfloat16" if device == "cuda" else "float32"))
+    return Setup(torch.device(device), dtype, options.model, options.llama_library)
+
+
+def _matches(name: str, words: str) -> bool:
+    own = name.lower().split()
+    return all(any(fnmatchcase(one, word) for one in own) for word in words.lower().split())
+
+
+def _select(setup: Setup, options: argparse.Namespace) -> list[Case]:
+    tier = Tier.FULL if options.full or options.only else Tier.DEFAULT
+    cases = [
+        case
+        for suite in SUITES
+        for case in importlib.import_module(f"moegraph.tools.bench.{suite}").cases(setup)
+        if case.tier <= (Tier.QUICK if options.quick else tier)
+    ]
+    filters = options.only or [""]
+    for words in filters:
+        if not any(_matches(case.name, words) for case in cases):
+            raise UsageError(f"--only {words!r} selects no case; --list --full names them all")
+    return [case for case in cases if any(_matches(case.name, words) for words in filters)]
+
+
+def _sweep(setup: Setup, stopwatch: Stopwatch, facts: dict[str, str], folder: Path) -> None:
+    fits = []
+    try:
+        for fit in sweep.refit(setup, stopwatch):
+            print(f"{fit.name} = {fit.value}", file=sys.stderr, flush=True)
+            fits.append(fit)
+    finally:
+        if fits:
+            text = f"{report.bullets(facts)}\n\n{sweep.markdown(fits)}"
+            print(text, end="", flush=True)
+            (folder / "sweep.md").write_text(text, encoding="utf-8")
+
+
+def _write(facts: dict[str, str], outcomes: Sequence[Outcome], folder: Path) -> None:
+    text = report.markdown(facts, outcomes)
+    print(text, end="", flush=True)
+    (folder / "bench.md").write_text(text, encoding="utf-8")
+    (folder / "bench.json").write_text(json.dumps(report.as_json(facts, outcomes), indent=1))
+    picture = folder / "bench.png"
+    picture.unlink(missing_ok=True)  # an earlier run's must not pass for this one's
+    if any(side.timing for outcome in outcomes for side in outcome.sides):
+        try:
+            plot.draw(facts, outcomes, picture)
+        except ImportError as error:
+            print(f"No plot: {error}. pip install matplotlib", file=sys.stderr)

@@ -1,0 +1,77 @@
+"""Measures a case: prepares and checks each side, then times those that were right."""
+
+from collections.abc import Callable
+
+import torch
+
+from moegraph.tools.bench.cases import OURS, Case, Missing, Run, Side, Trial, Wrong
+from moegraph.tools.bench.machine import Floor, workspace_bytes
+from moegraph.tools.bench.outcomes import Measurement, Outcome
+from moegraph.tools.bench.timing import Stopwatch, Work
+
+
+def measure(
+    case: Case, stopwatch: Stopwatch, floor: Floor, wanted: Callable[[str], bool] = lambda _: True
+) -> Outcome:
+    """`wanted` chooses peers by name. What goes wrong is in the outcome, and is not raised."""
+    outcome = Outcome(case.name, tuple(case.targets))
+    torch.manual_seed(0)
+    with torch.no_grad():
+        try:
+            trial = case.build()
+        except Exception as error:
+            outcome.sides.append(Measurement(OURS))
+            _disqualify(outcome.ours, error)
+            return outcome
+        with trial.cleanup:
+            sides = [side for side in trial.sides if side.name == OURS or wanted(side.name)]
+            _run(trial, sides, stopwatch, outcome)
+    outcome.tokens = trial.tokens
+    if trial.bytes_moved is not None:
+        outcome.floor = floor.seconds(trial.bytes_moved)
+    return outcome
+
+
+def _run(trial: Trial, sides: list[Side], stopwatch: Stopwatch, outcome: Outcome) -> None:
+    entrants: list[tuple[Side, Measurement, Work]] = []
+    for side in sides:
+        measurement = Measurement(side.name, side.aside)
+        outcome.sides.append(measurement)
+        try:
+            run, work, measurement.ready = _qualify(side, trial, stopwatch)
+            if side.name == OURS and trial.bytes_moved is not None:
+                outcome.workspace_bytes = workspace_bytes(run, trial.inputs[0])
+                outcome.workspace_limit = max(1 << 20, trial.inputs[0].nbytes // 10)
+            entrants.append((side, measurement, work))
+        except Exception as error:
+            _disqualify(measurement, error)
+
+    timings = stopwatch.interleave([work for _, _, work in entrants])
+    for (side, measurement, _), timing in zip(entrants, timings, strict=True):
+        if isinstance(timing, Exception):
+            _disqualify(measurement, timing)
+        else:
+            measurement.timing, measurement.figures = timing, side.figures()
+
+
+def _qualify(side: Side, trial: Trial, stopwatch: Stopwatch) -> tuple[Run, Work, float]:
+    start = stopwatch.now()
+    run = side.prepare()
+    first = run(trial.inputs[0])
+    ready = stopwatch.now() - start
+    trial.check(trial.inputs[0], first)
+    # What is timed is checked too: a replay, or a later call on another input.
+    work = stopwatch.work(run, trial.inputs, replayed=trial.bytes_moved is not None)
+    trial.check(trial.inputs[-1], work.do(len(trial.inputs) - 1))
+    return run, work._replace(host_only=trial.host_only), ready
+
+
+def _disqualify(measurement: Measurement, error: Exception) -> None:
+    message = next(iter(str(error).strip().splitlines()), "")[:200]
+    measurement.ready = None
+    if isinstance(error, Missing | ImportError):
+        measurement.status, measurement.reason = "missing", message
+    elif isinstance(error, Wrong):
+        measurement.status, measurement.reason = "wrong", message
+    else:
+        measurement.status, measurement.reason = "failed", f"{type(error).__name__}: {message}"

@@ -1,0 +1,89 @@
+"""The sampler, from raw logits to a token a row."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+import moegraph
+from moegraph.tools.bench import logits
+from moegraph.tools.bench.cases import OURS, Case, Run, Setup, Side, Target, Tier, Trial, rotation
+from moegraph.tools.bench.filters import Filters, check_distribution, check_tokens
+from moegraph.tools.bench.peers import flashinfer, llama_cpp, pytorch, transformers, vllm
+
+FILTERS = {"top-k+top-p": Filters(50, 0.9), "top-p": Filters(0, 0.9)}
+VOCABULARIES = (32000, 151936, 262144)
+BATCHES = (1, 8, 32, 128, 256)
+
+Sampler = Callable[[Filters, Setup], Run]
+
+
+def _ours(filters: Filters, setup: Setup) -> Run:
+    top_k, top_p = filters
+    seeds = cache(lambda rows: torch.arange(rows, device=setup.device))
+    positions = itertools.count()
+
+    def run(logits: Tensor) -> moegraph.Samples:
+        return moegraph.sample(
+            logits,
+            seeds=seeds(logits.shape[0]),
+            positions=next(positions),
+            top_k=top_k,
+            top_p=top_p,
+        )
+
+    return run
+
+
+def _samplers(setup: Setup) -> dict[str, Sampler]:
+    common = {OURS: _ours, "PyTorch": pytorch.sample, "transformers": transformers.sample}
+    if setup.on_gpu:
+        return common | {
+            "FlashInfer": flashinfer.sample,
+            "Cake": flashinfer.cake_sample,
+            "vLLM": vllm.sample,
+        }
+    return common | {"llama.cpp": llama_cpp.sample}
+
+
+@cache
+def _probed(sampler: Sampler, filters: Filters, setup: Setup) -> Run:
+    run = sampler(filters, setup)
+    check_distribution(filters, run, setup)
+    return run
+
+
+def trial(setup: Setup, filters: Filters, kind: str, vocabulary: int, batch: int) -> Trial:
+    size = batch * vocabulary * setup.dtype.itemsize
+    inputs = [logits.make(setup, kind, batch, vocabulary) for _ in range(rotation(setup, size))]
+    sides = [
+        Side(name, partial(_probed, sampler, filters, setup))
+        for name, sampler in _samplers(setup).items()
+    ]
+    return Trial(sides, inputs, partial(check_tokens, filters), size + 8 * batch)
+
+
+def _targets(setup: Setup, filters: Filters, vocabulary: int, batch: int) -> list[Target]:
+    if vocabulary != 151936 or batch not in (1, 128 if setup.on_gpu else 32):
+        return []
+    if setup.on_gpu:
+        return [Target(2.5 if filters.top_k else 3)]
+    if filters.top_k:
+        return [Target(100, "transformers"), Target(5, "llama.cpp")]
+    return [Target(50, "transformers")]
+
+
+def cases(setup: Setup) -> Iterator[Case]:
+    grid = itertools.product(FILTERS.items(), logits.KINDS, VOCABULARIES, BATCHES)
+    for (label, filters), kind, vocabulary, batch in grid:
+        targets = _targets(setup, filters, vocabulary, batch)
+        # On a CPU, the peers that sort take seconds for a large batch.
+        tier = Tier.DEFAULT if targets or setup.on_gpu or batch == 1 else Tier.FULL
+        yield Case(
+            f"sample {label} {kind} V={vocabulary} B={batch}",
+            partial(trial, setup, filters, kind, vocabulary, batch),
+            Tier.QUICK if targets and kind == "peaked" else tier,
+            targets,
+        )

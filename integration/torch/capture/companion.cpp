@@ -1,0 +1,94 @@
+#include "capture/companion.h"
+
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "moegraph/detail/extent.h"
+
+namespace moegraph::python {
+namespace {
+
+class PythonCompanion final : public Companion {
+ public:
+  explicit PythonCompanion(Reference object)
+      : object_(std::move(object)),
+        padded_rows_(nb::cast<PaddedRows>(this->object().attr("padded_rows"))) {
+    for (const nb::handle each : this->object().attr("footprint")) {
+      const detail::Extent extent{nb::cast<std::intptr_t>(each[0]),
+                                  nb::cast<std::intptr_t>(each[1])};
+      (nb::cast<bool>(each[2]) ? written_ : read_).push_back({extent, nb::object(each[3])});
+    }
+  }
+
+  nb::handle object() const { return object_.get(); }
+
+  bool is_stale() const override {
+    static const nb::handle name = intern("is_stale");
+    const nb::object guard = this->guard();
+    return !guard.is_none() && static_cast<bool>(nb::bool_(guard.attr(name)()));
+  }
+  std::string staleness() const override {
+    return nb::cast<std::string>(guard().attr("staleness")());
+  }
+  bool has_changed_again() override { return nb::cast<bool>(guard().attr("has_changed_again")()); }
+  PaddedRows padded_rows() const override { return padded_rows_; }
+
+  void after_replay() override {
+    static const nb::handle name = intern("after_replay");
+    if (const nb::object check = object().attr(name); !check.is_none()) check();
+  }
+
+  bool undo() override {
+    const nb::object undo = object().attr("undo");
+    return !undo.is_none() && nb::cast<bool>(undo());
+  }
+
+  bool conflicts_with(const TensorView& argument, bool is_written) const override {
+    if (written_.empty() && !is_written) return false;
+    const auto meets = [extent = detail::extent_of(argument)](const State& state) {
+      return state.extent.meets(extent) && !state.storage().is_none();
+    };
+    return std::ranges::any_of(written_, meets) ||
+           (is_written && std::ranges::any_of(read_, meets));
+  }
+
+ private:
+  nb::object guard() const {
+    static const nb::handle name = intern("guard");
+    return object().attr(name);
+  }
+
+  struct State {
+    detail::Extent extent;
+    nb::object storage;  // a weak reference: once that is freed, the addresses are another's
+  };
+
+  Reference object_;
+  PaddedRows padded_rows_;
+  std::vector<State> read_;
+  std::vector<State> written_;
+};
+
+}  // namespace
+
+std::shared_ptr<Companion> to_companion(Reference object) {
+  return std::make_shared<PythonCompanion>(std::move(object));
+}
+
+nb::object to_python(const Companion* companion) {
+  if (companion == nullptr) return nb::none();
+  return nb::borrow(static_cast<const PythonCompanion*>(companion)->object());
+}
+
+void bind_companion(nb::module_& module) {
+  nb::enum_<PaddedRows>(module, "PaddedRows")
+      .value("HARMLESS", PaddedRows::kHarmless)
+      .value("HANDLED", PaddedRows::kHandled)
+      .value("KEPT_OUT", PaddedRows::kKeptOut)
+      .value("LEAKED", PaddedRows::kLeaked);
+}
+
+}  // namespace moegraph::python

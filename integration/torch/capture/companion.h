@@ -1,0 +1,18 @@
+#pragma once
+
+#include <memory>
+
+#include "moegraph/frame.h"
+#include "references.h"
+
+namespace moegraph::python {
+
+// Forwards the manager's questions to a Python object, which `_native.pyi` describes.
+std::shared_ptr<Companion> to_companion(Reference object);
+
+// That object, or None.
+nb::object to_python(const Companion* companion);
+
+void bind_companion(nb::module_& module);
+
+}  // namespace moegraph::python

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "moegraph/frame.h"
+#include "references.h"
+
+namespace moegraph::python {
+
+// Adds Pass and Frame.
+void bind_frame(nb::module_& module);
+
+// Calls a Python step, which returns (values, companion).
+Outputs run_step(nb::handle step, Frame& frame, References& references);
+
+}  // namespace moegraph::python

@@ -1,0 +1,37 @@
+#pragma once
+
+// Where tensors lie, read fast enough to check a whole model before every replay.
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "moegraph/device.h"
+#include "references.h"
+
+namespace moegraph::python {
+
+// Valid until Python runs again.
+struct Place {
+  void* data = nullptr;
+  Device device;
+  std::int64_t dtype = 0;  // a code that is good only for comparing
+  std::span<const std::int64_t> shape;
+  std::span<const std::int64_t> strides;
+};
+
+// Through DLPack's C interface, which makes no Python object. Nothing if this torch lacks it or it
+// cannot describe the tensor: then read the attributes. `tensor` must be a torch.Tensor.
+std::optional<Place> find_place(nb::handle tensor);
+
+// Numbers that differ if its address, dtype, shape or strides do.
+void append_place(nb::handle tensor, std::vector<std::int64_t>& words);
+
+// Whether `append_place` would give these words.
+bool is_at(nb::handle tensor, std::span<const std::int64_t> words);
+
+// Adds `places`.
+void bind_places(nb::module_& module);
+
+}  // namespace moegraph::python

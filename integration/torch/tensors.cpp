@@ -1,0 +1,160 @@
+#include "tensors.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+#include "moegraph/detail/format.h"
+#include "places.h"
+
+namespace moegraph::python {
+namespace {
+
+// Borrowed from the torch module, and its names interned once: this runs for every argument.
+struct Torch {
+  nb::handle tensor_type;
+  std::array<nb::handle, static_cast<std::size_t>(DType::kComplex128) + 1> dtypes;
+  nb::handle data_ptr, shape, stride, dtype, device, type, index, is_conj, is_neg, detach,
+      as_strided;
+} torch;
+
+std::string message(std::string_view subject, nb::handle received, std::string_view expected) {
+  return detail::formatted("moegraph.graphed: {} is {}; expected {}", subject,
+                           nb::repr(received).c_str(), expected);
+}
+
+DType to_dtype(nb::handle dtype) {
+  const auto* found =
+      std::ranges::find_if(torch.dtypes, [&](nb::handle known) { return known.is(dtype); });
+  if (found == torch.dtypes.end()) {
+    throw nb::type_error(
+        message(
+            "a tensor's dtype", dtype,
+            "bool, an integer, float8_e4m3fn, float8_e5m2, a wider float, complex64 or complex128")
+            .c_str());
+  }
+  return static_cast<DType>(found - torch.dtypes.begin());
+}
+
+Dims to_dims(nb::handle sizes) {
+  Dims dims;
+  for (const nb::handle size : nb::borrow<nb::tuple>(sizes)) {
+    dims.push_back(nb::cast<std::int64_t>(size));
+  }
+  return dims;
+}
+
+PadValue to_pad(nb::handle value) {
+  std::int64_t integer = 0;
+  double real = 0;
+  if (PyBool_Check(value.ptr())) return std::int64_t{value.is(Py_True) ? 1 : 0};
+  if (PyIndex_Check(value.ptr()) == 0) {
+    if (nb::try_cast(value, real)) return real;
+    throw nb::type_error(message("a pad value", value, "an int or a float").c_str());
+  }
+  if (nb::try_cast(value, integer)) return integer;
+  throw nb::value_error(message("a pad value", value, "an int within int64, or a float").c_str());
+}
+
+}  // namespace
+
+void import_torch_types() {
+  const nb::module_ module = nb::module_::import_("torch");
+  torch.tensor_type = module.attr("Tensor");
+  for (std::size_t i = 0; i < torch.dtypes.size(); ++i) {
+    torch.dtypes[i] = module.attr(std::string(name_of(static_cast<DType>(i))).c_str());
+  }
+  torch.data_ptr = intern("data_ptr");
+  torch.shape = intern("shape");
+  torch.stride = intern("stride");
+  torch.dtype = intern("dtype");
+  torch.device = intern("device");
+  torch.type = intern("type");
+  torch.index = intern("index");
+  torch.is_conj = intern("is_conj");
+  torch.is_neg = intern("is_neg");
+  torch.detach = intern("detach");
+  torch.as_strided = intern("as_strided");
+}
+
+Device to_device(nb::handle device) {
+  const nb::object type = device.attr(torch.type);
+  const auto kind = nb::cast<std::string_view>(type);
+  if (kind == "cpu") return Device::cpu();
+  int index = 0;
+  if (kind == "cuda" && nb::try_cast(device.attr(torch.index), index)) return Device::cuda(index);
+  throw nb::value_error(message("a device", device, "cpu, or cuda with an index").c_str());
+}
+
+Tensor to_tensor(nb::handle tensor, References& references) {
+  if (!nb::isinstance(tensor, torch.tensor_type)) {
+    throw nb::type_error(message("a value's type", tensor.type(), "torch.Tensor").c_str());
+  }
+  // Staging copies bytes, which do not hold such a view's values.
+  if (tensor.attr(torch.is_conj)().is(Py_True) || tensor.attr(torch.is_neg)().is(Py_True)) {
+    throw nb::value_error(
+        "moegraph.graphed: a tensor is a lazily conjugated or negated view; expected the result "
+        "of resolve_conj() and resolve_neg()");
+  }
+  Tensor result;
+  result.dtype = to_dtype(tensor.attr(torch.dtype));
+  if (const std::optional<Place> place = find_place(tensor)) {
+    result.device = place->device;
+    result.shape = Dims(place->shape);
+    result.strides = Dims(place->strides);
+    result.data = place->data;
+  } else {
+    result.device = to_device(tensor.attr(torch.device));
+    result.shape = to_dims(tensor.attr(torch.shape));
+    result.strides = to_dims(tensor.attr(torch.stride)());
+    result.data = PyLong_AsVoidPtr(tensor.attr(torch.data_ptr)().ptr());
+  }
+  result.owner = references.hold(tensor);
+  return result;
+}
+
+std::vector<Value> to_values(nb::handle items, References& references) {
+  std::vector<Value> values;
+  values.reserve(nb::len(items));
+  for (const nb::handle item : items) {
+    if (nb::isinstance<nb::tuple>(item) && nb::len(item) == 3) {
+      const auto fields = nb::borrow<nb::tuple>(item);
+      values.push_back(
+          {to_tensor(fields[0], references), nb::cast<bool>(fields[1]), to_pad(fields[2])});
+    } else {
+      values.push_back({to_tensor(item, references)});
+    }
+  }
+  return values;
+}
+
+nb::handle to_python(DType dtype) { return torch.dtypes[static_cast<std::size_t>(dtype)]; }
+
+nb::tuple to_python(std::span<const std::int64_t> sizes) {
+  nb::list list;
+  for (const std::int64_t size : sizes) list.append(size);
+  return nb::tuple(list);
+}
+
+nb::object to_python(const Tensor& tensor) {
+  return nb::borrow(static_cast<PyObject*>(tensor.owner.get()));
+}
+
+nb::object view_in_python(const Tensor& tensor) {
+  const nb::object object = to_python(tensor);
+  const std::optional<Place> place = find_place(object);
+  if (place && std::ranges::equal(place->shape, tensor.shape)) return object.attr(torch.detach)();
+  // It parses faster than narrow().
+  return object.attr(torch.as_strided)(to_python({tensor.shape.begin(), tensor.shape.end()}),
+                                       to_python({tensor.strides.begin(), tensor.strides.end()}));
+}
+
+nb::list to_python(std::span<const Tensor> tensors) {
+  nb::list list;
+  for (const Tensor& tensor : tensors) list.append(to_python(tensor));
+  return list;
+}
+
+}  // namespace moegraph::python

@@ -1,0 +1,33 @@
+#pragma once
+
+// Between torch's Python tensors and ours. The stable ABI cannot unwrap a Python object, so this
+// reads its attributes, and makes the object itself the tensor's owner.
+
+#include <span>
+#include <vector>
+
+#include "moegraph/frame.h"
+#include "references.h"
+
+namespace moegraph::python {
+
+// Before any of the others.
+void import_torch_types();
+
+Device to_device(nb::handle device);
+Tensor to_tensor(nb::handle tensor, References& references);
+
+// Each item is a tensor, or (tensor, whole, pad value).
+std::vector<Value> to_values(nb::handle items, References& references);
+
+nb::handle to_python(DType dtype);
+nb::tuple to_python(std::span<const std::int64_t> sizes);
+
+// The objects that the tensors came from, with all their rows.
+nb::object to_python(const Tensor& tensor);
+nb::list to_python(std::span<const Tensor> tensors);
+
+// A new object for just the rows that `tensor` has.
+nb::object view_in_python(const Tensor& tensor);
+
+}  // namespace moegraph::python

@@ -1,0 +1,191 @@
+"""The benchmark's suites at tiny sizes, their checks against wrong answers, and the command."""
+
+import json
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+import moegraph
+from moegraph.tools.bench import generation, logits, machine, replay, routing, sampling
+from moegraph.tools.bench.cases import OURS, Case, Setup, Wrong
+from moegraph.tools.bench.filters import Filters, check_distribution, check_tokens
+from moegraph.tools.bench.harness import measure
+from moegraph.tools.bench.peers import pytorch
+from moegraph.tools.bench.routers import check_gate, check_route
+from moegraph.tools.bench.timing import Stopwatch
+from moegraph.tools.cli import main
+from tiny_models import build, word_tokenizer
+
+FLOOR = machine.Floor(1e9, 1e-6)
+TOP_K_P, TOP_P = sampling.FILTERS.values()
+
+
+@pytest.fixture
+def setup(device):
+    return Setup(device, torch.float32)
+
+
+def assert_all_right(make_trial, *names):
+    stopwatch = Stopwatch(rounds=3, round_seconds=0)
+    outcome = measure(Case("tiny", make_trial), stopwatch, FLOOR, lambda name: name in names)
+    found = {side.name: side.reason or side.status for side in outcome.sides}
+    assert found == dict.fromkeys([OURS, *names], "ok")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_router_passes_on_both_sides(device, dtype):
+    for model in routing.ROUTERS:
+        assert_all_right(
+            partial(routing.trial, Setup(device, dtype), "route", model, 33), "PyTorch"
+        )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"k": 7}, "wrong shape"),
+        ({"top_groups": 8}, "misses one of its best"),
+        ({"groups": 4, "top_groups": 2}, "misses one of its best"),
+        ({"scale": 2.4}, "weights are off"),
+    ],
+)
+def test_a_gate_with_another_formula_is_wrong(setup, change, message):
+    router, inputs = routing.problem(setup, "deepseek-v3 256/8", 33)
+    with pytest.raises(Wrong, match=message):
+        check_gate(router, inputs[0], pytorch.gate(replace(router, **change))(inputs[0]))
+
+
+def test_a_broken_alignment_is_wrong(setup):
+    router, (x, *_) = routing.problem(setup, "mixtral 8/2", 8)
+    gating, right = routing.our_route(router)(x)
+    for alignment, message in [
+        (right._replace(total=right.total - router.block_size), "lost or repeated"),
+        (right._replace(block_experts=right.block_experts + 1), "another expert's block"),
+        (torch.arange(16, device=x.device), "not sorted"),
+    ]:
+        with pytest.raises(Wrong, match=message):
+            check_route(router, x, (gating, alignment))
+
+
+@pytest.mark.parametrize("filters", [TOP_K_P, TOP_P])
+def test_the_samplers_pass(setup, filters):
+    for kind in ("peaked", "flat"):
+        trial = partial(sampling.trial, setup, filters, kind, 500, 3)
+        assert_all_right(trial, "PyTorch", "transformers")
+
+
+def test_a_sampler_with_another_distribution_is_wrong(setup):
+    greedy, no_top_p = partial(torch.argmax, dim=1), pytorch.sample(Filters(50, 1.0), setup)
+    for run in (
+        greedy,
+        no_top_p,
+        lambda x: moegraph.sample(x, temperature=0.8, top_k=50, top_p=0.9),
+    ):
+        with pytest.raises(Wrong, match="off the exact distribution"):
+            check_distribution(TOP_K_P, run, setup)
+
+
+@pytest.mark.parametrize(
+    ("filters", "last_kept", "message"),
+    [(Filters(2, 1.0), 2, "top k"), (Filters(0, 0.5), 2, "top p"), (Filters(3, 0.45), 0, "top p")],
+)
+def test_a_token_past_the_filters_is_wrong_but_a_tie_is_not(filters, last_kept, message):
+    row = torch.tensor([[0.4, 0.2, 0.2, 0.15, 0.05]]).log()
+    check_tokens(filters, row, torch.tensor([last_kept]))
+    with pytest.raises(Wrong, match=message):
+        check_tokens(filters, row, torch.tensor([last_kept + 1]))
+
+
+def test_real_logits_keep_their_leaders_at_any_size(tmp_path):
+    build("mixtral", "cpu").save_pretrained(tmp_path)
+    word_tokenizer().save_pretrained(tmp_path)
+    real = logits.model_logits(str(tmp_path))
+    width = real.shape[1]
+    longer = logits.resized(real, 3 * width)
+    assert torch.equal(longer[:, :width], real)
+    assert (longer[:, width:] <= real.median(1, keepdim=True).values).all()
+    assert torch.equal(logits.resized(real, 10), real[:, :10])
+
+
+def test_the_replay_passes(setup):
+    variant = f"{OURS}, checking 30 addresses"
+    assert_all_right(partial(replay.trial, setup, segments=3), variant, "no graph")
+
+
+def test_generate_passes_and_other_tokens_do_not(device):
+    model = build("mixtral", device)
+    assert_all_right(partial(generation.trial, model, batch=2, new_tokens=3), generation.EAGER)
+    prompt = torch.tensor([[5, 6, 7]], device=device)
+    output = model.generate(prompt, max_new_tokens=3)
+    output[0, -1] = (output[0, -1] + 1) % model.config.vocab_size
+    with pytest.raises(Wrong, match="not the model's best"):
+        generation.check_greedy(model, 3, prompt, output)
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "measure_floor", partial(machine.measure_floor, size=1024))
+    return lambda *options: main(["bench", "--rounds", "3", "--out", str(tmp_path), *options])
+
+
+def test_the_command_writes_tables_json_and_a_plot(device, bench, tmp_path, capsys):
+    cases = ["--only", "route mixtral T=1", "--only", "sample top-p real V=32000 B=1"]
+    options = ["--device", device.type, "--model", str(tmp_path), "--peers", "pytorch"]
+    assert bench(*cases, *options) == 0
+    text = capsys.readouterr().out
+    assert text == (tmp_path / "bench.md").read_text(encoding="utf-8")
+    assert f"torch {torch.__version__.split('+')[0]}" in text
+    assert (tmp_path / "bench.png").read_bytes().startswith(b"\x89PNG")
+
+    route, sample = json.loads((tmp_path / "bench.json").read_text())["cases"]
+    ours, peer = (route["sides"][name]["median_seconds"] for name in (OURS, "PyTorch"))
+    assert route["fastest_peer_over_ours"] == peer / ours
+    assert route["ours_over_floor"] == ours / route["floor_seconds"]
+    assert 0 <= route["workspace_bytes"] <= route["workspace_limit_bytes"] == 1 << 20
+    assert sample["sides"][OURS]["status"] == "missing"
+    assert f"no logits from {tmp_path}" in text
+
+
+def test_the_exit_status_tells_of_our_faults_and_if_strict_of_the_peers(bench, monkeypatch, capsys):
+    monkeypatch.setattr("moegraph.tools.bench.plot.draw", lambda *_: None)
+    options = ["--device", "cpu", "--only", "sample top-p flat V=32000 B=1", "--peers", "llama"]
+    options += ["--llama-library", "/no/libllama.so"]
+    assert (bench(*options), bench(*options, "--strict")) == (0, 1)
+    assert "/no/libllama.so" in capsys.readouterr().out
+    monkeypatch.setattr(moegraph, "sample", lambda x, **_: x.argmin(1))
+    assert bench(*options) == 1
+
+
+def test_a_server_that_does_not_fit_transformers_is_missing(bench, monkeypatch, tmp_path):
+    hooks = "moegraph.engines.transformers.serve.hooks"
+    monkeypatch.setattr(f"{hooks}._HOOKS", {"transformers:no_such_hook": None})
+    assert bench("--device", "cpu", "--only", "serve greedy clients=1") == 0
+    (case,) = json.loads((tmp_path / "bench.json").read_text())["cases"]
+    assert case["sides"][OURS]["status"] == "missing"
+    assert "moegraph[serving]" in case["sides"][OURS]["reason"]
+
+
+def test_quick_default_and_full_grow(bench, capsys):
+    def listed(*options):
+        assert bench("--device", "cpu", "--list", *options) == 0
+        return set(capsys.readouterr().out.splitlines())
+
+    assert listed("--quick") < listed() < listed("--full")
+    assert listed("--only", "gate kimi* T=1?") == {"gate kimi-k2 384/8 T=16"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--only", "sort"], "'sort' selects no case"),
+        (["--rounds", "2"], "3 or more"),
+        (["--sweep", "--device", "cpu"], "--sweep needs a GPU"),
+        (["--out", "/dev/null/x"], "--out: "),
+    ],
+)
+def test_bad_options_exit_with_a_message(bench, capsys, options, message):
+    with pytest.raises(SystemExit, match="2"):
+        bench(*options)
+    assert message in capsys.readouterr().err

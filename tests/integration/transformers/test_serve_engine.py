@@ -1,0 +1,281 @@
+"""The engine behind `moegraph serve`, driven without HTTP, and the ways it refuses to start."""
+
+import contextlib
+import logging
+
+import pytest
+import torch
+import transformers
+import uvicorn
+from fastapi.testclient import TestClient
+from transformers.generation.continuous_batching.model_runner import ModelRunner
+
+from moegraph.engines.monitor import Monitor
+from moegraph.engines.transformers.moe import experts
+from moegraph.engines.transformers.serve import forward
+from moegraph.engines.transformers.serve.engine import Engine
+from moegraph.engines.transformers.serve.hooks import Unservable
+from moegraph.tools import cli
+from moegraph.tools.bench.servers import as_tokens, as_words, save_with_words
+from serving_reference import POISON, answer, needs_the_server, poisoned, prompt
+from tiny_models import build, stock_choices, word_tokenizer
+
+pytestmark = needs_the_server
+
+SAMPLED = {"temperature": 1.2, "repetition_penalty": 1.5, "presence_penalty": 1.0}
+
+
+@pytest.fixture(autouse=True)
+def _keep_log_levels(caplog):
+    """The command sets them for its process; caplog puts them back."""
+    for name in ("moegraph", "transformers"):
+        caplog.set_level(logging.WARNING, name)
+
+
+@contextlib.contextmanager
+def serving(model, num_blocks=256):
+    sizes = {"block_size": 4, "num_blocks": num_blocks, "max_batch_tokens": 4}
+    engine = Engine(model, word_tokenizer(), transformers.ContinuousBatchingConfig(**sizes))
+    try:
+        yield engine
+    finally:
+        engine.stop()
+
+
+def serve(engine, requests, count):
+    """Returns the tokens of each (prompt, settings), or its error."""
+    for at, (tokens, settings) in enumerate(requests):
+        config = transformers.GenerationConfig(max_new_tokens=count)
+        vars(config).update(settings, do_sample=bool(settings))
+        keywords = engine.admit(tokens, config)
+        engine.manager.add_request(tokens, str(at), config.max_new_tokens, **keywords)
+    results = [engine.manager.get_result(timeout=120) for _ in requests]
+    results.sort(key=lambda result: int(result.request_id))
+    return [result.error or result.generated_tokens for result in results]
+
+
+def states(engine):
+    return {line.split()[0]: line.split(None, 1)[1] for line in engine.table().splitlines()[1:]}
+
+
+def check_answers_beside_nan(model):
+    sound = [(prompt(13, 0), {}), (prompt(2, 1), SAMPLED | {"seed": 5}), (prompt(7, 2), {})]
+    expected = [answer(model, tokens, 8, **settings) for tokens, settings in sound]
+    with serving(model) as engine:
+        *answers, error = serve(engine, [*sound, ([4, POISON, 5], {})], 8)
+        assert answers == expected
+        assert "NaN" in error
+        return states(engine), engine.stats()
+
+
+@pytest.mark.parametrize(
+    ("family", "attention", "overrides"),
+    [("granite", "eager", {}), ("mixtral", "sdpa", {"sliding_window": 4})],
+)
+def test_steps_replay_with_any_attention(device, family, attention, overrides):
+    model = poisoned(family, device, **overrides)
+    model.set_attn_implementation(attention)
+    table, stats = check_answers_beside_nan(model)
+    assert all(state.startswith("active") for state in table.values())
+    assert table["graphs"].endswith(attention)
+    assert stats["replays"] > stats["steps"]
+    assert (stats["captures"], stats["eager_runs"]) == (2 * 3, 0), "all were captured ahead"
+
+
+def test_layers_with_masks_of_their_own_and_attention_sinks(device):
+    config = transformers.GptOssConfig(
+        vocab_size=96,
+        hidden_size=32,
+        intermediate_size=16,
+        head_dim=8,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_hidden_layers=2,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        sliding_window=4,
+        initializer_range=0.3,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
+    requests = [(prompt(11, 0), {}), (prompt(3, 1), {})]
+    expected = [answer(model, tokens, 8) for tokens, _ in requests]
+    with serving(model) as engine:
+        assert serve(engine, requests, 8) == expected
+        assert all(state.startswith("active") for state in states(engine).values())
+
+
+def test_the_table_says_where_the_experts_break(device, monkeypatch):
+    model = poisoned("mixtral", device, intermediate_size=18, experts_implementation="eager")
+    monkeypatch.setattr(experts, "BATCHED_BYTES_LIMIT", 4 * 3 * 18 * 32 * 4)  # four picks
+    table, _ = check_answers_beside_nan(model)
+    assert table["graphs"].endswith("; the experts break past 2 rows")
+
+
+def keep_busy(device):
+    """Queues work on the current stream, so that what follows it there is late."""
+    scratch = torch.ones(1 << 20, device=device)
+    for _ in range(20):
+        scratch.neg_()
+
+
+def test_a_step_waits_for_its_batch_and_the_loop_for_its_tokens(device, monkeypatch):
+    model, tokens = poisoned("qwen3", device), prompt(5, 0)
+    expected = answer(model, tokens, 6)
+    with serving(model) as engine:
+        exchange = engine.manager.batch_processor.inputs_and_outputs
+        batch_of = exchange.get_model_kwargs
+
+        def late_batch(**options):
+            batch = batch_of(**options)
+            ids = batch["input_ids"].clone()
+            batch["input_ids"].fill_(POISON).tolist()
+            keep_busy(device)
+            batch["input_ids"].copy_(ids)
+            return batch
+
+        monkeypatch.setattr(exchange, "get_model_kwargs", late_batch)
+        monkeypatch.setattr(exchange, "retrieve_device_outputs", lambda: None)  # the loop's wait
+        assert serve(engine, [(tokens, {})], 6) == [expected]
+
+
+def test_a_model_that_cannot_be_captured_is_served_without_graphs_and_told_so(device):
+    model = poisoned("qwen3", device)
+    model.model.norm.register_forward_hook(lambda module, args, output: 2 * output)
+    table, stats = check_answers_beside_nan(model)
+    assert table["graphs"].split(None, 1) == ["inactive", "a forward hook at model.norm"]
+    assert table["sampler"].startswith("active")
+    assert stats["replays"] == 0
+
+
+def test_patched_experts_are_served_and_so_is_a_later_edit(device, monkeypatch, caplog):
+    model, tokens = build("qwen3", device), prompt(5, 0)
+    kind = type(model.model.layers[0].mlp.experts)
+    own = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda self, x, ids, w: own(self, x, ids, w * (ids % 2)))
+    expected = answer(model, tokens, 4)
+    with model.model.norm.register_forward_hook(lambda module, args, output: -output):
+        negated = answer(model, tokens, 4)
+    with serving(model) as engine:
+        assert serve(engine, [(tokens, {})], 4) == [expected]
+        assert states(engine)["graphs"].endswith("the routers or experts break in every step")
+        model.model.norm.register_forward_hook(lambda module, args, output: -output)
+        assert serve(engine, [(tokens, {})], 4) == [negated] != [expected]
+    assert "own forward from now on: a change of the model" in caplog.text
+
+
+def test_graphs_that_give_other_logits_are_not_used(monkeypatch):
+    logits = forward.GraphedForward.logits
+    monkeypatch.setattr(forward.GraphedForward, "logits", lambda *args: logits(*args).roll(1, 1))
+    table, _ = check_answers_beside_nan(poisoned("qwen3"))
+    assert table["graphs"].endswith("their logits differ from the model's own")
+
+
+def test_eviction_changes_no_answer_and_no_request_outgrows_the_cache(device, monkeypatch):
+    # The penalties' history has to grow as well.
+    monkeypatch.setattr("moegraph.engines.transformers.serve.sampler._FIRST_HISTORY_ROWS", 1)
+    model = poisoned("qwen3", device)
+    requests = [(prompt(3, seed), SAMPLED | {"seed": seed}) for seed in range(4)]
+    expected = [answer(model, tokens, 20, **settings) for tokens, settings in requests]
+    with serving(model, num_blocks=12) as engine:
+        scheduler = engine.manager.batch_processor.scheduler
+        queued, enqueue = [], scheduler.add_waiting_request
+        monkeypatch.setattr(
+            scheduler, "add_waiting_request", lambda state: (queued.append(state), enqueue(state))
+        )
+        assert serve(engine, requests, 20) == expected
+        assert len(queued) > len(requests), "none was evicted"
+        assert len(serve(engine, requests[:1], 1000)[0]) == 40 - 3
+
+
+def test_a_request_with_no_token_left_or_a_failing_processor_fails_alone(device, monkeypatch):
+    def fails_later(self, tokens, scores):
+        if tokens.shape[1] > 4:
+            raise RuntimeError('a "quoted" fault')
+        return scores
+
+    monkeypatch.setattr(transformers.NoRepeatNGramLogitsProcessor, "__call__", fails_later)
+    model = poisoned("qwen3", device)
+    expected = answer(model, prompt(3, 0), 6)
+    settings = [{"suppress_tokens": list(range(96))}, {"no_repeat_ngram_size": 2}, {}]
+    with serving(model) as engine:
+        empty, failed, tokens = serve(engine, [(prompt(3, 0), one) for one in settings], 6)
+        assert "no token to choose" in empty
+        assert failed == "RuntimeError: a 'quoted' fault"
+        assert tokens == expected
+        assert (engine.stats()["empty_rows"], engine.stats()["failed_requests"]) == (1, 2)
+
+
+@pytest.mark.parametrize(("family", "option"), [("deepseek", "--"), ("mixtral", "--no-")])
+def test_without_batching_requests_take_turns_on_generate(
+    family, option, tmp_path, monkeypatch, caplog
+):
+    """transformers' paged cache cannot hold DeepSeek's latents."""
+    model, tokens, fields = build(family, "cpu"), prompt(4, 0), SAMPLED | {"seed": 3, "top_k": 9}
+    save_with_words(model, tmp_path)
+    apps = []
+    monkeypatch.setattr(uvicorn.Server, "run", lambda server: apps.append(server.config.app))
+    options = [f"{option}continuous-batching", "--device=cpu", "--cb-max-batch-tokens=4"]
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["serve", str(tmp_path), *options])
+    assert ("one request at a time, because" in caplog.text) == (option == "--")
+    with TestClient(apps[0]) as client:
+        request = {"prompt": as_words(tokens), "max_tokens": 6, **fields}
+        reply = client.post("/v1/completions", json=request).json()
+        assert as_tokens(reply["choices"][0]["text"]) == answer(model, tokens, 6, **fields)
+        assert client.get("/moegraph/stats").json()["replays"] > 0
+        assert client.post("/v1/completions", json=request | {"min_p": 2}).status_code == 400
+
+
+def test_a_loop_that_passes_our_step_by_stops_the_start(monkeypatch):
+    own = ModelRunner._forward_process_and_sample
+    monkeypatch.setattr(ModelRunner, "_get_forward_fn", lambda s, **_: (own.__get__(s), False))
+    with pytest.raises(Unservable, match="does not call"), serving(build("qwen3", "cpu")):
+        pass
+
+
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        cli.main(["serve", *arguments])
+    assert stop.value.code == 2
+    return capsys.readouterr().err
+
+
+def test_a_transformers_whose_hooks_differ_stops_the_start(capsys, monkeypatch):
+    monkeypatch.setattr(ModelRunner, "_forward_process_and_sample", lambda self, batch: None)
+    message = refusal(capsys, "any")
+    assert f"does not fit transformers {transformers.__version__}; supported is" in message
+    assert "_forward_process_and_sample takes (self, batch)" in message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name the model"),
+        (["any", "--cb-use-cuda-graph"], "moegraph has its own"),
+        (["any", "--dtype", "wide"], "Unsupported dtype: 'wide'"),
+        (["any", "--no-such-option"], "No such option"),
+    ],
+)
+def test_options_that_cannot_be_served_stop_the_start(capsys, arguments, message):
+    assert message in refusal(capsys, *arguments)
+
+
+@pytest.mark.parametrize("graphed", [True, False])
+def test_the_load_is_that_of_the_requests_alone(device, graphed, caplog, monkeypatch):
+    model, tokens = build("mixtral", device), prompt(7, 0)
+    if not graphed:
+        model.model.norm.register_forward_hook(lambda *_: None)
+    fed = torch.tensor([tokens + answer(model, tokens, 2)], device=device)
+    choices = stock_choices(model, fed, torch.ones_like(fed))[0].unbind(1)
+    with serving(model) as engine:
+        assert engine.stats()["tokens"] == 0
+        caplog.set_level(logging.INFO, "moegraph")
+        monkeypatch.setattr(Monitor, "seconds_between_lines", 0)
+        serve(engine, [(tokens, {})], 3)
+        stats = engine.stats()
+    assert stats["tokens_per_expert"] == [
+        c.flatten().bincount(minlength=8).tolist() for c in choices
+    ]
+    assert stats["bucket_hits"] == ({1: 2, 4: 2} if graphed else {})
+    assert stats["padding_waste"] == (0.1 if graphed else 0)
+    assert "moegraph: 7 tokens so far" in caplog.text
