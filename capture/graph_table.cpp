@@ -94,15 +94,17 @@ Warning GraphTable::explain_overflow(std::uint64_t key, std::span<const Value> a
   if (most != layouts.end() && most->size() > keys.size()) {
     warning = {Warning::Cause::kChangingArgument, static_cast<std::size_t>(most - layouts.begin())};
     const Tensor& tensor = arguments[warning.argument].tensor;
-    advice = formatted("the dtype or trailing shape of argument {} keeps changing (now {} {})",
-                       warning.argument, name_of(tensor.dtype), to_string(tensor.shape));
+    warning.layout = formatted("{} {}", name_of(tensor.dtype), to_string(tensor.shape));
+    advice = formatted("the dtype or trailing shape of argument {} keeps changing (now {})",
+                       warning.argument, warning.layout);
   } else if (keys.size() > 1) {
     warning.cause = Warning::Cause::kChangingKey;
     advice = formatted("the key keeps changing (now {})", key);
   }
-  warning.message =
-      formatted("moegraph.{}: max_graphs is {}, so calls that need another graph run eagerly; {}",
-                kCaptureOperation, max_graphs, advice);
+  warning.limit =
+      formatted("moegraph.{}: max_graphs is {}, so calls that need another graph run eagerly",
+                kCaptureOperation, max_graphs);
+  warning.message = formatted("{}; {}", warning.limit, advice);
   return warning;
 }
 

@@ -21,25 +21,22 @@ moegraph_find_python_package(nanobind nanobind_directory)
 find_package(nanobind CONFIG REQUIRED HINTS ${nanobind_directory}/cmake)
 
 nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moegraph NOMINSIZE
-  capture/blas_workspaces.cpp
   capture/backend.cpp
-  capture/manager.cpp
+  capture/blas_workspaces.cpp
   capture/companion.cpp
   capture/follow.cpp
   capture/frame.cpp
-  places.cpp
-  capture/stats.cpp
-  tensors.cpp
+  capture/manager.cpp
   capture/watch.cpp
+  current_stream.cpp
   module.cpp
   ops/arguments.cpp
-  ops/direct.cpp
-  ops/direct_call.cpp
-  ops/library.cpp
   ops/operands.cpp
+  ops/operations.cpp
+  places.cpp
+  tensors.cpp
   tools/doctor.cpp
-  tools/sweep.cpp
-  current_stream.cpp)
+  tools/sweep.cpp)
 
 # The stable ABI needs libtorch_cpu alone, and `import torch` has loaded that before this module.
 # So there is no rpath, and one binary serves every torch from 2.10 on, with or without CUDA.

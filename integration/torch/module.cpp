@@ -1,24 +1,16 @@
-// Loading this module also registers torch.ops.moegraph.*.
-
-#include <nanobind/nanobind.h>
-
-#include "capture/manager.h"
+#include "bindings.h"
 #include "moegraph/detail/portable.h"
-#include "moegraph/rows.h"
-#include "ops/direct.h"
-#include "tools/doctor.h"
-#include "tools/sweep.h"
+#include "tensors.h"
 
 NB_MODULE(_native, module) {
+  using namespace moegraph::python;  // NOLINT(google-build-using-namespace)
   // A step in a script's globals outlives this module, and is no leak.
-  nanobind::set_leak_warnings(false);
+  nb::set_leak_warnings(false);
   module.doc() = "The compiled part of moegraph.";
   module.attr("WITH_CUDA") = moegraph::detail::kWithCuda;
-  module.attr("MAX_EXPERTS") = moegraph::kMaxExperts;
-  module.attr("MAX_PICKS") = moegraph::kMaxPicks;
-  module.attr("MAX_BLOCK_SIZE") = moegraph::kMaxBlockSize;
-  moegraph::python::bind_capture(module);
-  moegraph::python::bind_direct_calls(module);
-  moegraph::python::bind_support(module);
-  moegraph::python::bind_sweep(module);
+  import_torch_types();
+  for (const auto bind : {bind_operations, bind_companion, bind_follow, bind_frame, bind_manager,
+                          bind_places, bind_watch, bind_doctor, bind_sweep}) {
+    bind(module);
+  }
 }

@@ -8,6 +8,8 @@
 #include <cstddef>
 #include <vector>
 
+#include "bindings.h"
+
 namespace moegraph::python {
 namespace {
 

@@ -31,7 +31,4 @@ void append_place(nb::handle tensor, std::vector<std::int64_t>& words);
 // Whether `append_place` would give these words.
 bool is_at(nb::handle tensor, std::span<const std::int64_t> words);
 
-// Adds `places`.
-void bind_places(nb::module_& module);
-
 }  // namespace moegraph::python

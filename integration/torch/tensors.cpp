@@ -25,19 +25,6 @@ std::string message(std::string_view subject, nb::handle received, std::string_v
                            nb::repr(received).c_str(), expected);
 }
 
-DType to_dtype(nb::handle dtype) {
-  const auto* found =
-      std::ranges::find_if(torch.dtypes, [&](nb::handle known) { return known.is(dtype); });
-  if (found == torch.dtypes.end()) {
-    throw nb::type_error(
-        message(
-            "a tensor's dtype", dtype,
-            "bool, an integer, float8_e4m3fn, float8_e5m2, a wider float, complex64 or complex128")
-            .c_str());
-  }
-  return static_cast<DType>(found - torch.dtypes.begin());
-}
-
 Dims to_dims(nb::handle sizes) {
   Dims dims;
   for (const nb::handle size : nb::borrow<nb::tuple>(sizes)) {
@@ -88,31 +75,43 @@ Device to_device(nb::handle device) {
   throw nb::value_error(message("a device", device, "cpu, or cuda with an index").c_str());
 }
 
+std::optional<DType> find_dtype(nb::handle dtype) {
+  const auto* found =
+      std::ranges::find_if(torch.dtypes, [&](nb::handle known) { return known.is(dtype); });
+  if (found == torch.dtypes.end()) return std::nullopt;
+  return static_cast<DType>(found - torch.dtypes.begin());
+}
+
+bool is_lazy_view(nb::handle tensor, DType dtype) {
+  return tensor.attr(torch.is_neg)().is(Py_True) ||
+         (dtype >= DType::kComplex64 && tensor.attr(torch.is_conj)().is(Py_True));
+}
+
+TensorView view_of(nb::handle tensor, DType dtype) {
+  if (const std::optional<Place> place = find_place(tensor)) {
+    return {place->data, dtype, place->device, Dims(place->shape), Dims(place->strides)};
+  }
+  return {PyLong_AsVoidPtr(tensor.attr(torch.data_ptr)().ptr()), dtype,
+          to_device(tensor.attr(torch.device)), to_dims(tensor.attr(torch.shape)),
+          to_dims(tensor.attr(torch.stride)())};
+}
+
 Tensor to_tensor(nb::handle tensor, References& references) {
   if (!nb::isinstance(tensor, torch.tensor_type)) {
     throw nb::type_error(message("a value's type", tensor.type(), "torch.Tensor").c_str());
   }
-  // Staging copies bytes, which do not hold such a view's values.
-  if (tensor.attr(torch.is_conj)().is(Py_True) || tensor.attr(torch.is_neg)().is(Py_True)) {
+  const std::optional<DType> dtype = find_dtype(tensor.attr(torch.dtype));
+  if (!dtype) {
+    constexpr auto kAccepted =
+        "bool, an integer, float8_e4m3fn, float8_e5m2, a wider float, complex64 or complex128";
+    throw nb::type_error(message("a tensor's dtype", tensor.attr(torch.dtype), kAccepted).c_str());
+  }
+  if (is_lazy_view(tensor, *dtype)) {
     throw nb::value_error(
         "moegraph.graphed: a tensor is a lazily conjugated or negated view; expected the result "
         "of resolve_conj() and resolve_neg()");
   }
-  Tensor result;
-  result.dtype = to_dtype(tensor.attr(torch.dtype));
-  if (const std::optional<Place> place = find_place(tensor)) {
-    result.device = place->device;
-    result.shape = Dims(place->shape);
-    result.strides = Dims(place->strides);
-    result.data = place->data;
-  } else {
-    result.device = to_device(tensor.attr(torch.device));
-    result.shape = to_dims(tensor.attr(torch.shape));
-    result.strides = to_dims(tensor.attr(torch.stride)());
-    result.data = PyLong_AsVoidPtr(tensor.attr(torch.data_ptr)().ptr());
-  }
-  result.owner = references.hold(tensor);
-  return result;
+  return {view_of(tensor, *dtype), references.hold(tensor)};
 }
 
 std::vector<Value> to_values(nb::handle items, References& references) {
@@ -133,9 +132,11 @@ std::vector<Value> to_values(nb::handle items, References& references) {
 nb::handle to_python(DType dtype) { return torch.dtypes[static_cast<std::size_t>(dtype)]; }
 
 nb::tuple to_python(std::span<const std::int64_t> sizes) {
-  nb::list list;
-  for (const std::int64_t size : sizes) list.append(size);
-  return nb::tuple(list);
+  auto tuple = nb::steal<nb::tuple>(PyTuple_New(std::ssize(sizes)));
+  for (Py_ssize_t at = 0; at < std::ssize(sizes); ++at) {
+    PyTuple_SET_ITEM(tuple.ptr(), at, nb::int_(sizes[at]).release().ptr());
+  }
+  return tuple;
 }
 
 nb::object to_python(const Tensor& tensor) {
@@ -147,8 +148,7 @@ nb::object view_in_python(const Tensor& tensor) {
   const std::optional<Place> place = find_place(object);
   if (place && std::ranges::equal(place->shape, tensor.shape)) return object.attr(torch.detach)();
   // It parses faster than narrow().
-  return object.attr(torch.as_strided)(to_python({tensor.shape.begin(), tensor.shape.end()}),
-                                       to_python({tensor.strides.begin(), tensor.strides.end()}));
+  return object.attr(torch.as_strided)(to_python(tensor.shape), to_python(tensor.strides));
 }
 
 nb::list to_python(std::span<const Tensor> tensors) {

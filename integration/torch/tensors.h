@@ -3,6 +3,7 @@
 // Between torch's Python tensors and ours. The stable ABI cannot unwrap a Python object, so this
 // reads its attributes, and makes the object itself the tensor's owner.
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -15,6 +16,11 @@ namespace moegraph::python {
 void import_torch_types();
 
 Device to_device(nb::handle device);
+std::optional<DType> find_dtype(nb::handle dtype);
+
+// Whether torch negates or conjugates its elements as they are read: its bytes are not its values.
+bool is_lazy_view(nb::handle tensor, DType dtype);
+TensorView view_of(nb::handle tensor, DType dtype);
 Tensor to_tensor(nb::handle tensor, References& references);
 
 // Each item is a tensor, or (tensor, whole, pad value).

@@ -52,12 +52,15 @@ struct Warning {
     kChangingKey,       //
     kChangingArgument,  // in its dtype, or in a dimension other than rows
     kChangingState,
-    kMixesRows,  // so `capture` has nothing to capture     // given once
+    kMixesRows,  // so `capture` has nothing to capture; given once
   };
 
   Cause cause = Cause::kMemoryBudget;
   std::size_t argument = 0;  // the one that changes
   std::string message;
+  // Parts of the message, for a caller that has better names for its arguments and keys.
+  std::string limit;   // that was reached, if it is max_graphs
+  std::string layout;  // of the argument that changes
 };
 
 }  // namespace moegraph

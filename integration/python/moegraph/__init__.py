@@ -4,9 +4,17 @@ from moegraph import _requirements  # noqa: F401  (first: all else needs the nat
 from moegraph.capture import CaptureError, Pool, Step, eager, graphed, live_count, live_rows, whole
 from moegraph.checking import Finding, Report, check
 from moegraph.engines import enable, force_routing
-from moegraph.ops.counting import tally
-from moegraph.ops.routing import align, combine, dispatch, gate, route
-from moegraph.ops.sampling import filter_logits, remember, sample
+from moegraph.ops import (
+    align,
+    combine,
+    dispatch,
+    filter_logits,
+    gate,
+    remember,
+    route,
+    sample,
+    tally,
+)
 from moegraph.results import (
     Alignment,
     Gating,

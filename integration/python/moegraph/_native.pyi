@@ -1,4 +1,4 @@
-"""The C++ capture manager. Importing this module also registers ``torch.ops.moegraph``.
+"""The operations' bindings and the C++ capture manager.
 
 The manager reads tensors through ``data_ptr``, ``shape``, ``stride``, ``dtype`` and ``device``,
 which a ``TorchFunctionMode`` sees, and copies their bytes itself, which no mode and no version
@@ -13,9 +13,6 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import torch
 
-from moegraph.capture.tracing.companion import Companion
-from moegraph.results import Alignment, Gating, Samples, ScoredSamples
-
 # (tensor, whole, pad value). A bare tensor stands for (tensor, False, 0); a 0-d one is whole.
 _Value: TypeAlias = torch.Tensor | tuple[torch.Tensor, bool, int | float]
 
@@ -23,6 +20,7 @@ WITH_CUDA: bool
 MAX_EXPERTS: int
 MAX_PICKS: int
 MAX_BLOCK_SIZE: int
+MAX_VOCABULARY: int
 DEFAULT_BUCKETS: tuple[int, ...]
 DEFAULT_MAX_GRAPHS: int
 
@@ -56,15 +54,21 @@ def describe_plan(
     ``columns`` is the number of experts or tokens. Without a CUDA ``device``, it plans for an H100.
     """
 
-# The operations without torch's dispatcher. None leaves the call, untouched, to the operator.
-def gate(*arguments: object) -> Gating | None: ...
-def align(*arguments: object) -> Alignment | None: ...
-def route(*arguments: object) -> tuple[Gating, Alignment] | None: ...
-def dispatch(*arguments: object) -> torch.Tensor | None: ...
-def combine(*arguments: object) -> torch.Tensor | None: ...
-def sample(*arguments: object) -> Samples | ScoredSamples | None: ...
-def filter_logits(*arguments: object) -> torch.Tensor | None: ...
-def remember(*arguments: object) -> bool | None: ...
+class Mode(enum.Enum):
+    """What a call of an operation's binding is for; see ``integration/torch/ops/arguments.h``."""
+
+    EAGER = 0
+    CHECK = 1
+    OPERATOR = 2
+
+def by_name(
+    defaults: dict[str, Any], positional: int, args: tuple[Any, ...], kwargs: dict[str, Any], /
+) -> dict[str, Any] | None:
+    """A call's arguments, or None if it does not fit. A default of ``...`` means none."""
+
+# Each takes its function's arguments by name. It gives NotImplemented if it has only checked them.
+gate: Callable[[dict[str, Any], Mode], Any]
+align = route = dispatch = combine = sample = filter_logits = remember = tally = gate
 
 class CaptureError(RuntimeError):
     """A step did something that a replay could not repeat."""
@@ -75,13 +79,12 @@ class Pass(enum.Enum):
     RECORD = 2  # right after the warm-up; work is recorded and breaks are skipped
     REPLAY = 3  # only breaks run
 
-class WarningCause(enum.Enum):
-    MEMORY_BUDGET = 0
-    TOO_MANY_BUCKETS = 1  # this and the next two: max_graphs was reached
-    CHANGING_KEY = 2
-    CHANGING_ARGUMENT = 3
-    CHANGING_STATE = 4
-    MIXES_ROWS = 5
+class LimitWarning:
+    message: str
+    limit: str  # its first part, if max_graphs was reached
+    layout: str  # of ``argument``, if that keeps changing
+    argument: int
+    is_of_key: bool  # the key keeps changing
 
 class PaddedRows(enum.Enum):
     HARMLESS = 0  # as far as is known
@@ -109,7 +112,7 @@ def unfollowed(function: Callable[..., _R], /, *arguments: Any) -> _R:
     """Calls ``function`` with no trace function."""
 
 class Watch:
-    """Remembers Python state, as ``capture/state.py`` lists it."""
+    """Remembers Python state, as ``capture/tracing/state.py`` lists it."""
 
     def __init__(
         self,
@@ -126,49 +129,13 @@ class Watch:
 def places(tensors: list[torch.Tensor], /) -> bytes:
     """Their addresses, dtypes, shapes and strides."""
 
-class _Recorder(Protocol):
-    """What a ``Backend`` forwards to.
-
-    A capture is ``begin_capture``, the warm-up, ``begin_segment`` and ``end_segment`` around each
-    stretch of the recording pass, then ``end_capture``, which comes even after a failure. Arguments
-    are staged before it and results copied after it, always on torch's current stream.
-    """
-
-    def allocate(self, dtype: torch.dtype, shape: tuple[int, ...], /) -> torch.Tensor:
-        """Contiguous and uninitialised: a result. Never within a segment."""
-
-    def allocate_static(self, dtype: torch.dtype, shape: tuple[int, ...], /) -> torch.Tensor:
-        """The same for a static buffer, whose memory must never move."""
-
-    def allocate_intermediate(self, dtype: torch.dtype, shape: tuple[int, ...], /) -> torch.Tensor:
-        """The same for a break's result. Within a segment, it comes from the pool."""
-
-    def pin(self, tensor: torch.Tensor, /) -> torch.Tensor:
-        """An alias of a tensor in the pool, which does not stop the pool from reusing it."""
-
-    def pool_bytes(self) -> int: ...
-    def undo_pool_growth(self) -> None:
-        """The last capture's graph is gone: gives back what it added, if that can be done."""
-
-    def begin_call(self) -> None:
-        """Comes first in a call, under the lock. On a GPU, only if the stream has changed."""
-
-    def begin_capture(self) -> None: ...
-    def end_capture(self) -> None: ...
-    def begin_segment(self) -> None: ...
-    def end_segment(self) -> Callable[[], object] | None:
-        """What replays the segment, or None if it is empty. Must stop recording if it raises."""
-
-    def abort_segment(self) -> None:
-        """Comes in place of ``end_segment`` when the step raises."""
-
-_C = TypeVar("_C", bound=Companion | None)
+_C = TypeVar("_C")  # a ``Companion`` of capture/tracing
 
 class Backend:
     """Managers that share one take turns, and none may be called from within another's step."""
 
-    def __init__(self, device: torch.device, recorder: _Recorder) -> None:
-        """A CUDA ``device`` needs its index."""
+    def __init__(self, device: torch.device, recorder: object) -> None:
+        """Forwards to ``recorder``, one of capture/backends. A CUDA ``device`` needs its index."""
 
 class Frame:
     """Valid until the step or break that received it returns; after that it raises."""
@@ -212,21 +179,21 @@ class Manager:
     def __init__(
         self,
         backend: Backend,
-        buckets: Sequence[int] = ...,
-        max_graphs: int = ...,
-        memory_budget: int | None = None,
-        debug: bool = False,
-        warn: Callable[[WarningCause, str, int, Any, list[Any]], None] | None = None,
+        buckets: Sequence[int],
+        max_graphs: int,
+        memory_budget: int | None,
+        debug: bool,
+        warn: Callable[[LimitWarning, Any, list[Any]], None],
     ) -> None:
-        """``warn`` gets the cause, a message, the argument to blame, this key and the others."""
+        """``warn`` also gets the call's key, and those of the graphs."""
 
     def run(
         self,
         step: Callable[[Frame], tuple[Sequence[_Value], _C]],
         arguments: Sequence[_Value],
-        key: Hashable = None,
-        bucket: int | None = None,
-        borrow: bool = False,
+        key: Hashable,
+        bucket: int | None,
+        borrow: bool,
     ) -> tuple[list[torch.Tensor], _C]:
         """Returns the results' live rows, and the companion from the pass that produced them.
 
@@ -237,7 +204,7 @@ class Manager:
 
     def capture(
         self,
-        step: Callable[[Frame], tuple[Sequence[_Value], Companion | None]],
+        step: Callable[[Frame], tuple[Sequence[_Value], object]],
         examples: Sequence[_Value],
         key: Hashable,
         progress: Callable[[int, int], None],

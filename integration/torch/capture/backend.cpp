@@ -52,8 +52,7 @@ void PythonBackend::begin_call() {
 }
 
 Tensor PythonBackend::allocate_by(nb::handle method, DType dtype, const Dims& shape) {
-  const nb::object allocated =
-      recorder_.attr(method)(to_python(dtype), to_python({shape.begin(), shape.end()}));
+  const nb::object allocated = recorder_.attr(method)(to_python(dtype), to_python(shape));
   Tensor tensor = to_tensor(allocated, *references_);
   // Staging trusts this memory, and torch's modes and defaults can change what a factory returns.
   if (tensor.dtype != dtype || tensor.shape != shape || tensor.device != device_ ||

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "bindings.h"
 #include "moegraph/detail/extent.h"
 
 namespace moegraph::python {

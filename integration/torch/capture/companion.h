@@ -7,12 +7,10 @@
 
 namespace moegraph::python {
 
-// Forwards the manager's questions to a Python object, which `_native.pyi` describes.
+// Forwards the manager's questions to a Python object, a `Companion` of capture/tracing.
 std::shared_ptr<Companion> to_companion(Reference object);
 
 // That object, or None.
 nb::object to_python(const Companion* companion);
-
-void bind_companion(nb::module_& module);
 
 }  // namespace moegraph::python

@@ -1,8 +1,14 @@
-#include "capture/follow.h"
+// `follow` reports the calls, lines and returns of a function.
+//
+// sys.settrace would do, but for two things. It calls Python for each of the many frames that are
+// of no interest. And after each event it writes a frame's variables back, which undoes what
+// another thread has meanwhile stored in a closure.
 
 #include <cstdint>
 #include <unordered_map>
 #include <vector>
+
+#include "bindings.h"
 
 namespace moegraph::python {
 namespace {

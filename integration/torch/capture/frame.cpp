@@ -3,6 +3,7 @@
 #include <memory>
 #include <utility>
 
+#include "bindings.h"
 #include "capture/companion.h"
 #include "moegraph/backend.h"
 #include "tensors.h"

@@ -5,9 +5,6 @@
 
 namespace moegraph::python {
 
-// Adds Pass and Frame.
-void bind_frame(nb::module_& module);
-
 // Calls a Python step, which returns (values, companion).
 Outputs run_step(nb::handle step, Frame& frame, References& references);
 

@@ -1,30 +1,48 @@
-#include "capture/manager.h"
-
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <memory>
 #include <utility>
 
+#include "bindings.h"
 #include "capture/backend.h"
 #include "capture/blas_workspaces.h"
 #include "capture/companion.h"
-#include "capture/follow.h"
 #include "capture/frame.h"
-#include "capture/stats.h"
-#include "capture/watch.h"
 #include "moegraph/detail/checker.h"
 #include "moegraph/detail/cuda_streams.h"
 #include "moegraph/detail/portable.h"
 #include "moegraph/manager.h"
-#include "places.h"
 #include "tensors.h"
 
 namespace moegraph::python {
 namespace {
 
 using nb::literals::operator""_a;
+
+nb::dict to_dict(const Stats& stats) {
+  const nb::handle dict(reinterpret_cast<PyObject*>(&PyDict_Type));
+  nb::dict buckets;
+  for (const auto& [rows, each] : stats.buckets) {
+    buckets[nb::int_(rows)] =
+        dict("hits"_a = each.hits, "captures"_a = each.captures,
+             "capture_seconds"_a = each.capture_seconds, "graphs"_a = each.graphs,
+             "segments"_a = each.segments, "bytes"_a = each.bytes);
+  }
+  const EagerReasons& why = stats.eager_reasons;
+  const nb::object reasons =
+      dict("too_many_rows"_a = why.too_many_rows, "max_graphs"_a = why.max_graphs,
+           "memory_budget"_a = why.memory_budget, "debug"_a = why.debug,
+           "changing_state"_a = why.changing_state, "aliases"_a = why.aliases,
+           "padding"_a = why.padding);
+  return nb::borrow<nb::dict>(dict(
+      "captures"_a = stats.captures, "replays"_a = stats.replays, "eager_runs"_a = stats.eager_runs,
+      "padded_rows"_a = stats.padded_rows, "invalidations"_a = stats.invalidations,
+      "graphs"_a = stats.graphs, "segments"_a = stats.segments, "bytes"_a = stats.bytes,
+      "eager_reasons"_a = reasons, "buckets"_a = buckets));
+}
 
 // In C++, where no KeyboardInterrupt can come between a change and its undoing.
 class NoGrad {
@@ -44,12 +62,9 @@ class PythonManager {
                 std::optional<std::int64_t> memory_budget, bool debug, nb::handle warn)
       : backend_(backend) {
     ManagerOptions options{Buckets(std::move(buckets)), max_graphs, memory_budget, debug};
-    if (!warn.is_none()) {
-      options.warn = [this, held = references_.hold(warn)](const Warning& warning) {
-        nb::handle(held.get())(warning.cause, warning.message.c_str(), warning.argument,
-                               backend_.key(), keys_.keys());
-      };
-    }
+    options.warn = [this, held = references_.hold(warn)](const Warning& warning) {
+      nb::handle(held.get())(warning, backend_.key(), keys_.keys());
+    };
     manager_ = std::make_unique<Manager>(
         std::shared_ptr<Backend>(references_.hold(nb::find(backend)), &backend),
         std::move(options));
@@ -86,7 +101,7 @@ class PythonManager {
   nb::dict stats() {
     const Manager& manager = this->manager();
     const PythonBackend::Use use(backend_, references_);
-    return to_python(manager.stats());
+    return to_dict(manager.stats());
   }
 
   void reset() {
@@ -146,27 +161,20 @@ class PythonManager {
 
 }  // namespace
 
-void bind_capture(nb::module_& module) {
-  import_torch_types();
+void bind_manager(nb::module_& module) {
   const nb::exception<CaptureError> error(module, "CaptureError", PyExc_RuntimeError);
   error.attr("__doc__") = "A step did something that a replay could not repeat.";
-  bind_companion(module);
-  bind_follow(module);
-  bind_frame(module);
-  bind_places(module);
-  bind_watch(module);
 
-  nb::enum_<Warning::Cause>(module, "WarningCause")
-      .value("MEMORY_BUDGET", Warning::Cause::kMemoryBudget)
-      .value("TOO_MANY_BUCKETS", Warning::Cause::kTooManyBuckets)
-      .value("CHANGING_KEY", Warning::Cause::kChangingKey)
-      .value("CHANGING_ARGUMENT", Warning::Cause::kChangingArgument)
-      .value("CHANGING_STATE", Warning::Cause::kChangingState)
-      .value("MIXES_ROWS", Warning::Cause::kMixesRows);
+  nb::class_<Warning>(module, "LimitWarning")
+      .def_ro("message", &Warning::message)
+      .def_ro("limit", &Warning::limit)
+      .def_ro("layout", &Warning::layout)
+      .def_ro("argument", &Warning::argument)
+      .def_prop_ro("is_of_key",
+                   [](const Warning& self) { return self.cause == Warning::Cause::kChangingKey; });
 
   const ManagerOptions defaults;
-  const nb::tuple default_buckets = to_python(defaults.buckets.sizes());
-  module.attr("DEFAULT_BUCKETS") = default_buckets;
+  module.attr("DEFAULT_BUCKETS") = to_python(defaults.buckets.sizes());
   module.attr("DEFAULT_MAX_GRAPHS") = defaults.max_graphs;
 
   module.def("create_stream", [](int device) {
@@ -185,11 +193,10 @@ void bind_capture(nb::module_& module) {
   nb::class_<PythonManager>(module, "Manager", collectable<PythonManager>())
       .def(nb::init<PythonBackend&, std::vector<std::int64_t>, std::int64_t,
                     std::optional<std::int64_t>, bool, nb::handle>(),
-           "backend"_a, "buckets"_a = default_buckets, "max_graphs"_a = defaults.max_graphs,
-           "memory_budget"_a = nb::none(), "debug"_a = false, "warn"_a = nb::none())
-      .def("run", &PythonManager::run, "step"_a, "arguments"_a, "key"_a = nb::none(),
-           "bucket"_a = nb::none(), "borrow"_a = false)
-      .def("capture", &PythonManager::capture, "step"_a, "examples"_a, "key"_a.none(), "progress"_a)
+           "backend"_a, "buckets"_a, "max_graphs"_a, "memory_budget"_a.none(), "debug"_a, "warn"_a)
+      .def("run", &PythonManager::run, "step"_a, "arguments"_a, "key"_a, "bucket"_a.none(),
+           "borrow"_a)
+      .def("capture", &PythonManager::capture, "step"_a, "examples"_a, "key"_a, "progress"_a)
       .def("stats", &PythonManager::stats)
       .def("reset", &PythonManager::reset);
 }

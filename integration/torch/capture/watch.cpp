@@ -1,4 +1,5 @@
-#include "capture/watch.h"
+// `Watch` remembers Python state and tells whether it is still the same. It runs before every
+// replay, so it compares flat lists of identities.
 
 #include <algorithm>
 #include <bit>
@@ -6,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "bindings.h"
 #include "places.h"
 
 namespace moegraph::python {

@@ -1,160 +1,230 @@
 #include "ops/arguments.h"
 
 #include <fmt/ranges.h>
-#include <torch/csrc/stable/ops.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <sys/mman.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <algorithm>
 #include <array>
-#include <memory>
-#include <utility>
 
-#include "current_stream.h"
 #include "moegraph/detail/checker.h"
-#include "moegraph/detail/format.h"
+#include "places.h"
+#include "tensors.h"
 
 namespace moegraph::python {
 namespace {
 
-using TorchTensor = torch::stable::Tensor;
-using Use = Operands::Use;
-using torch::headeronly::ScalarType;
+using detail::formatted;
 
-std::optional<DType> dtype_with_code(std::int32_t code) {
-  static const auto known = std::to_array<std::pair<std::int32_t, DType>>({
-      {aoti_torch_dtype_float32(), DType::kFloat32},
-      {aoti_torch_dtype_int32(), DType::kInt32},
-      {aoti_torch_dtype_bfloat16(), DType::kBFloat16},
-      {aoti_torch_dtype_float16(), DType::kFloat16},
-      {aoti_torch_dtype_int64(), DType::kInt64},
-      {aoti_torch_dtype_uint8(), DType::kUInt8},
-      {aoti_torch_dtype_bool(), DType::kBool},
-      {aoti_torch_dtype_uint32(), DType::kUInt32},
-      {aoti_torch_dtype_uint64(), DType::kUInt64},
-      {aoti_torch_dtype_int8(), DType::kInt8},
-      {aoti_torch_dtype_int16(), DType::kInt16},
-      {aoti_torch_dtype_uint16(), DType::kUInt16},
-      {aoti_torch_dtype_float8_e4m3fn(), DType::kFloat8E4M3},
-      {aoti_torch_dtype_float8_e5m2(), DType::kFloat8E5M2},
-      {aoti_torch_dtype_float64(), DType::kFloat64},
-      {aoti_torch_dtype_complex64(), DType::kComplex64},
-      {aoti_torch_dtype_complex128(), DType::kComplex128},
-  });
-  for (const auto& [known_code, dtype] : known) {
-    if (known_code == code) return dtype;
-  }
-  return std::nullopt;
+// Kept for the life of the process.
+struct Imports {
+  nb::handle tensor, parameter, symbolic_int, integral, real, increment_version, empty_on_cpu;
+} imports;
+
+// The interned form of a string literal, by its address. Literals that collide take turns.
+nb::handle key(const char* literal) {
+  constexpr std::size_t kSlots = 4096;
+  static std::array<std::pair<const char*, nb::handle>, kSlots> interned;
+  auto& [text, name] = interned[reinterpret_cast<std::uintptr_t>(literal) % kSlots];
+  if (text != literal) std::tie(text, name) = std::pair(literal, intern(literal));
+  return name;
 }
 
-// The operators are registered for these two kinds of device alone.
-Device device_of(const TorchTensor& tensor) {
-  return tensor.is_cuda() ? Device::cuda(tensor.get_device_index()) : Device::cpu();
+bool is_tensor(nb::handle value) {
+  return PyType_IsSubtype(Py_TYPE(value.ptr()),
+                          reinterpret_cast<PyTypeObject*>(imports.tensor.ptr())) != 0;
 }
 
-Dims to_dims(torch::headeronly::IntHeaderOnlyArrayRef values) {
-  return Dims(std::span(values.data(), values.size()));
+// A subclass may change what any operator does.
+bool is_subclass(nb::handle tensor) {
+  return !tensor.type().is(imports.tensor) && !tensor.type().is(imports.parameter);
+}
+
+bool has_memory(nb::handle tensor) {
+  return nb::getattr(tensor, key("is_cpu")).is(Py_True) ||
+         nb::getattr(tensor, key("is_cuda")).is(Py_True);
+}
+
+bool is_number(nb::handle value, nb::handle kind) {
+  return !PyBool_Check(value.ptr()) && nb::isinstance(value, kind);
+}
+
+std::string shown(nb::handle value) {
+  if (is_tensor(value)) return "a tensor";
+  return nb::cast<std::string>(nb::module_::import_("reprlib").attr("repr")(value));
+}
+
+// malloc maps a block of this size anew each time, and faulting it in 4 KiB at a time takes longer
+// than any operation takes to fill it.
+void ask_for_huge_pages(void* data, std::int64_t bytes) {
+  constexpr std::int64_t kHugePage = 2 << 20;
+  if (bytes < 16 * kHugePage) return;
+  const std::int64_t skipped = -reinterpret_cast<std::intptr_t>(data) & (kHugePage - 1);
+  madvise(static_cast<char*>(data) + skipped, (bytes - skipped) & -kHugePage, MADV_HUGEPAGE);
 }
 
 }  // namespace
 
-OpArguments::OpArguments(std::string_view operation, std::span<const StableIValue> stack)
-    : operation_(operation), stack_(stack) {
-  tensors_.reserve(stack.size());
-}
-
-TensorView OpArguments::input(std::string_view name) {
-  return view(name, next<TorchTensor>(), Use::kRead);
-}
-
-TensorView OpArguments::output(std::string_view name) {
-  return view(name, next<TorchTensor>(), Use::kWritten);
-}
-
-std::optional<TensorView> OpArguments::optional_input(std::string_view name) {
-  const auto tensor = next<std::optional<TorchTensor>>();
-  if (!tensor) return std::nullopt;
-  return view(name, *tensor, Use::kRead);
-}
-
-std::optional<TensorView> OpArguments::optional_output(std::string_view name) {
-  const auto tensor = next<std::optional<TorchTensor>>();
-  if (!tensor) return std::nullopt;
-  return view(name, *tensor, Use::kWritten);
-}
-
-ScalarOrTensor<float> OpArguments::real_or_tensor(std::string_view name) {
-  const auto scalar = static_cast<float>(next<double>());
-  if (const auto tensor = optional_input(name)) return *tensor;
-  return scalar;
-}
-
-ScalarOrTensor<std::int64_t> OpArguments::integer_or_tensor(std::string_view name) {
-  const auto scalar = next<std::int64_t>();
-  if (const auto tensor = optional_input(name)) return *tensor;
-  return scalar;
-}
-
-std::optional<History> OpArguments::history() {
-  const auto seen = optional_input("history.seen");
-  const auto counts = optional_input("history.counts");
-  if (!seen && !counts) return std::nullopt;
-  // Half a history is for the operation to refuse.
-  return History{seen.value_or(TensorView{}), counts.value_or(TensorView{})};
-}
-
-Stream OpArguments::finish() const {
-  const Device device = device_of(tensors_.front());
-  if (!refusal_.empty()) detail::Checker(operation_, device).fail("{}", refusal_);
-  operands_.check_apart(operation_);
-  return current_stream(device);
-}
-
-TensorView OpArguments::workspace(std::int64_t size) {
-  const TorchTensor tensor = torch::stable::new_empty(tensors_.front(), {size}, ScalarType::Int);
-  return view("workspace", tensor, Use::kWritten);
-}
-
-TensorView OpArguments::view(std::string_view name, TorchTensor tensor, Use use) {
-  const TorchTensor& held = tensors_.emplace_back(std::move(tensor));
-  std::int32_t code = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(held.get(), &code));
-  const std::optional<DType> dtype = dtype_with_code(code);
-  if (!dtype) {
-    refuse(detail::formatted("{} has dtype {}; expected a standard integer or floating dtype", name,
-                             torch::headeronly::toString(static_cast<ScalarType>(code))));
-    return {};
+void import_argument_types() {
+  const auto keep = [](nb::object object) { return object.release(); };
+  const nb::module_ torch = nb::module_::import_("torch");
+  const nb::module_ numbers = nb::module_::import_("numbers");
+  // What torch.compile's own code allocates with, at a third of the cost of torch.empty.
+  nb::object empty = torch.attr("_C");
+  for (const char* name : {"_dynamo", "guards", "_empty_strided_cpu"}) {
+    empty = nb::getattr(empty, name, nb::none());
   }
-  if (held.dim() > Dims::kMaxRank) {
-    refuse(
-        detail::formatted("{} has shape {}; expected 2 dimensions or fewer", name, held.sizes()));
-    return {};
-  }
-  void* data =
-      use == Use::kWritten ? held.mutable_data_ptr() : const_cast<void*>(held.const_data_ptr());
-  const TensorView result{data, *dtype, device_of(held), to_dims(held.sizes()),
-                          to_dims(held.strides())};
-  operands_.add(name, result, use);
-  return result;
+  imports = {.tensor = keep(torch.attr("Tensor")),
+             .parameter = keep(torch.attr("nn").attr("Parameter")),
+             .symbolic_int = keep(torch.attr("SymInt")),
+             .integral = keep(numbers.attr("Integral")),
+             .real = keep(numbers.attr("Real")),
+             .increment_version = keep(torch.attr("_C").attr("_increment_version")),
+             .empty_on_cpu = keep(empty)};
 }
 
-int OpArguments::index_of_word(std::string_view name,
-                               std::initializer_list<std::string_view> words) {
-  // torch 2.11's own conversion to std::string leaks.
-  const std::unique_ptr<StringOpaque, decltype(&torch_delete_string)> handle(next<StringHandle>(),
-                                                                             torch_delete_string);
-  const char* text = nullptr;
-  std::size_t length = 0;
-  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle.get(), &text));
-  TORCH_ERROR_CODE_CHECK(torch_string_length(handle.get(), &length));
-  const std::string_view word(text, length);
+nb::handle Arguments::operator[](const char* name) const {
+  PyObject* value = PyDict_GetItemWithError(named_.ptr(), key(name).ptr());
+  return value != nullptr ? value : Py_None;
+}
+
+bool Arguments::flag(const char* name) const {
+  const nb::handle value = (*this)[name];
+  if (!PyBool_Check(value.ptr())) refuse_type(name, value, "True or False");
+  return value.is(Py_True);
+}
+
+std::int64_t Arguments::integer(const char* name, const char* expected) const {
+  const nb::handle value = (*this)[name];
+  if (!PyLong_CheckExact(value.ptr()) && !is_number(value, imports.integral)) {
+    if (will_run() || !nb::isinstance(value, imports.symbolic_int))
+      refuse_type(name, value, expected);
+    return 0;
+  }
+  std::int64_t number = 0;
+  if (nb::try_cast(value, number)) return number;
+  refuse(name, formatted("is {}; expected an int that fits 64 bits", shown(value)));
+}
+
+std::optional<std::int64_t> Arguments::optional_integer(const char* name) const {
+  if ((*this)[name].is_none()) return std::nullopt;
+  return integer(name, "an int or None");
+}
+
+float Arguments::real(const char* name, const char* expected) const {
+  const nb::handle value = (*this)[name];
+  const bool is_usual = PyFloat_CheckExact(value.ptr()) || PyLong_CheckExact(value.ptr());
+  if (!is_usual && !is_number(value, imports.real)) refuse_type(name, value, expected);
+  double number = 0;
+  if (nb::try_cast(value, number)) return static_cast<float>(number);
+  refuse(name, formatted("is {}; expected a number that fits a float", shown(value)));
+}
+
+int Arguments::index_of_word(const char* name,
+                             std::initializer_list<std::string_view> words) const {
+  std::string_view word;
+  if (!nb::try_cast((*this)[name], word)) refuse_type(name, (*this)[name], "a str");
   const auto* found = std::ranges::find(words, word);
   if (found != words.end()) return static_cast<int>(found - words.begin());
-  refuse(
-      detail::formatted("{} is '{}'; expected one of '{}'", name, word, fmt::join(words, "', '")));
-  return 0;
+  refuse(name, formatted("is '{}'; expected one of '{}'", word, fmt::join(words, "', '")));
 }
 
-void OpArguments::refuse(std::string reason) {
-  if (refusal_.empty()) refusal_ = std::move(reason);
+TensorView Arguments::tensor(const char* name, nb::handle value, Use use) {
+  if (!is_tensor(value)) refuse_type(name, value, "a tensor");
+  check_no_gradient(name, value);
+  if (mode_ == Mode::kEager && is_subclass(value)) mode_ = Mode::kCheck;
+  if (!will_run()) return {};
+  const std::optional<Place> place = find_place(value);
+  if (mode_ == Mode::kEager && !place && !has_memory(value)) {
+    mode_ = Mode::kCheck;
+    return {};
+  }
+
+  const nb::object torch_dtype = value.attr(key("dtype"));
+  const std::optional<DType> dtype = find_dtype(torch_dtype);
+  if (!dtype) {
+    refuse(name, formatted("has dtype {}; expected a standard integer or floating dtype",
+                           shown(torch_dtype)));
+  }
+  if ((place ? std::ssize(place->shape) : nb::cast<int>(value.attr(key("ndim")))) >
+      Dims::kMaxRank) {
+    const nb::str shape(nb::list(value.attr("shape")));
+    refuse(name, formatted("has shape {}; expected 2 dimensions or fewer", shape.c_str()));
+  }
+  if (is_lazy_view(value, *dtype)) {
+    if (use == Use::kWritten)
+      refuse(name, "is a lazily negated or conjugated view; expected a plain tensor");
+    const nb::object copy = value.attr("resolve_conj")().attr("resolve_neg")();
+    copies_.append(copy);
+    value = copy;
+  }
+  const TensorView view = view_of(value, *dtype);
+  if (!first_) std::tie(first_, device_) = std::pair(value, view.device);
+  operands_.add(name, view, use);
+  if (use == Use::kWritten) written_.append(value);
+  return view;
+}
+
+void Arguments::check_no_gradient(const char* name, nb::handle tensor) const {
+  if (!aoti_torch_grad_mode_is_enabled() || nb::getattr(tensor, key("requires_grad")).is(Py_False))
+    return;
+  if (nb::module_::import_("moegraph.ops.gradients").attr("comes_from_steps")(tensor).is(Py_True))
+    return;
+  refuse(name,
+         "requires grad, but there is no backward; expected a detached tensor, or a call under "
+         "torch.no_grad() or torch.inference_mode()");
+}
+
+std::optional<TensorView> Arguments::optional_input(const char* name) {
+  if ((*this)[name].is_none()) return std::nullopt;
+  return input(name);
+}
+
+ScalarOrTensor<std::int64_t> Arguments::integer_or_tensor(const char* name) {
+  if (is_tensor((*this)[name])) return input(name);
+  return integer(name, "an int or a tensor");
+}
+
+ScalarOrTensor<float> Arguments::real_or_tensor(const char* name) {
+  if (is_tensor((*this)[name])) return input(name);
+  return real(name, "a float or a tensor");
+}
+
+nb::handle Arguments::tuple(const char* name, nb::handle value, nb::handle kind) const {
+  if (nb::isinstance(value, kind)) return value;
+  refuse_type(name, value, "a moegraph." + nb::cast<std::string>(kind.attr("__name__")));
+}
+
+std::pair<nb::object, TensorView> Arguments::output(const char* name, nb::handle given, DType dtype,
+                                                    const Dims& shape) {
+  if (!given.is_none()) return {nb::borrow(given), tensor(name, given, Use::kWritten)};
+  if (!will_run()) return {nb::none(), {}};
+  TensorView view = TensorView::contiguous(nullptr, dtype, shape, device_);
+  nb::object made =
+      device_.is_cuda() || imports.empty_on_cpu.is_none() || view.numel() == 0
+          ? first_.attr(key("new_empty"))(to_python(shape), nb::arg("dtype") = to_python(dtype))
+          : imports.empty_on_cpu(to_python(shape), to_python(view.strides), to_python(dtype));
+  view.data = view_of(made, dtype).data;
+  if (!device_.is_cuda()) ask_for_huge_pages(view.data, view.numel() * size_of(dtype));
+  return {std::move(made), view};
+}
+
+// Autograd and breaks both need to know.
+void Arguments::note_writes() const {
+  if (written_.size() > 0) imports.increment_version(written_);
+}
+
+void Arguments::refuse_type(const char* name, nb::handle value, std::string_view expected) const {
+  const auto kind = nb::cast<std::string>(value.type().attr("__name__"));
+  throw nb::type_error(formatted("moegraph.{}: {} is {} ({}); expected {}", operation_, name,
+                                 shown(value), kind, expected)
+                           .c_str());
+}
+
+void Arguments::refuse(const char* name, std::string_view problem) const {
+  detail::Checker(operation_, Device::cpu()).fail("{} {}", name, problem);
 }
 
 }  // namespace moegraph::python

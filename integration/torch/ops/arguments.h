@@ -1,68 +1,95 @@
 #pragma once
 
-#include <torch/csrc/stable/tensor.h>
-
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
-#include <span>
-#include <string>
 #include <string_view>
-#include <vector>
+#include <utility>
 
-#include "moegraph/history.h"
+#include "current_stream.h"
+#include "moegraph/rows.h"
 #include "ops/operands.h"
+#include "references.h"
 
 namespace moegraph::python {
 
-// Reads the arguments of one operator call off torch's stack, in the order of the schema. The
-// views that it gives are valid for as long as it lives.
-//
-// The stack owns whatever has not been read, so throwing halfway would leak tensors. The first
-// refusal is therefore kept until `finish`.
-class OpArguments {
+// What a call of a binding is for. ops/operation.py chooses.
+enum class Mode : std::uint8_t {
+  kEager,     // runs it, unless a tensor needs torch's dispatcher: then it is as kCheck
+  kCheck,     // checks the Python types and gradients, and touches no memory
+  kOperator,  // runs it: the call has come through the dispatcher
+};
+
+// Before any Arguments.
+void import_argument_types();
+
+// The one reader of an operation's Python arguments, which it takes by name from a dict. It checks
+// their types, and the operation their values. A name must be a string literal.
+class Arguments {
  public:
-  OpArguments(std::string_view operation, std::span<const StableIValue> stack);
+  using Use = Operands::Use;
 
-  template <class T>
-  T next() {
-    return torch::stable::detail::to<T>(stack_[position_++]);
-  }
+  Arguments(const char* operation, nb::handle named, Mode mode)
+      : operation_(operation), named_(named), mode_(mode) {}
 
-  TensorView input(std::string_view name);
-  TensorView output(std::string_view name);
-  std::optional<TensorView> optional_input(std::string_view name);
-  std::optional<TensorView> optional_output(std::string_view name);
+  nb::handle operator[](const char* name) const;
 
-  // Each reads a scalar, then the optional tensor that overrides it.
-  ScalarOrTensor<float> real_or_tensor(std::string_view name);
-  ScalarOrTensor<std::int64_t> integer_or_tensor(std::string_view name);
-  ScalarOrTensor<std::int64_t> num_valid() { return integer_or_tensor("num_valid"); }
-  std::optional<History> history();
+  bool flag(const char* name) const;
+  std::int64_t integer(const char* name, const char* expected = "an int") const;
+  std::optional<std::int64_t> optional_integer(const char* name) const;
+  float real(const char* name, const char* expected = "a float") const;
 
-  // Reads a string. `words` spells the enumerators, in their order.
+  // `words` spells the enumerators, in their order.
   template <class Enum>
-  Enum choice(std::string_view name, std::initializer_list<std::string_view> words) {
+  Enum choice(const char* name, std::initializer_list<std::string_view> words) const {
     return static_cast<Enum>(index_of_word(name, words));
   }
 
-  // Throws what was refused, or gives torch's stream on the device of the first tensor.
-  Stream finish() const;
+  // Views are valid while this lives. In a call that will not run, they are empty.
+  TensorView tensor(const char* name, nb::handle value, Use use);
+  TensorView input(const char* name) { return tensor(name, (*this)[name], Use::kRead); }
+  std::optional<TensorView> optional_input(const char* name);
+  ScalarOrTensor<std::int64_t> integer_or_tensor(const char* name);
+  ScalarOrTensor<float> real_or_tensor(const char* name);
 
-  // Uninitialised int32 from torch's allocator, on that device: a graph being captured gets it
-  // from its own pool.
-  TensorView workspace(std::int64_t size);
+  // `value`, which must be of `kind`, a result tuple's class.
+  nb::handle tuple(const char* name, nb::handle value, nb::handle kind) const;
+
+  // `given`, or for None a new tensor on the device of the first one that was read.
+  std::pair<nb::object, TensorView> output(const char* name, nb::handle given, DType dtype,
+                                           const Dims& shape);
+
+  bool will_run() const { return mode_ != Mode::kCheck; }
+
+  template <class Operation>
+  void run(const Operation& operation) const {
+    if (!will_run()) return;
+    operands_.check_apart(operation_);
+    {
+      const nb::gil_scoped_release released;
+      operation(current_stream(device_));
+    }
+    note_writes();
+  }
+
+  // TypeError and ValueError: "moegraph.gate: k is 2.0 (float); expected an int".
+  [[noreturn]] void refuse_type(const char* name, nb::handle value,
+                                std::string_view expected) const;
+  [[noreturn]] void refuse(const char* name, std::string_view problem) const;
 
  private:
-  TensorView view(std::string_view name, torch::stable::Tensor tensor, Operands::Use use);
-  int index_of_word(std::string_view name, std::initializer_list<std::string_view> words);
-  void refuse(std::string reason);
+  int index_of_word(const char* name, std::initializer_list<std::string_view> words) const;
+  void check_no_gradient(const char* name, nb::handle tensor) const;
+  void note_writes() const;
 
-  std::string_view operation_;
-  std::span<const StableIValue> stack_;
-  std::size_t position_ = 0;
-  std::vector<torch::stable::Tensor> tensors_;
+  const char* operation_;
+  nb::handle named_;
+  Mode mode_;
+  nb::handle first_;
+  Device device_;
   Operands operands_;
-  std::string refusal_;
+  nb::list written_;
+  nb::list copies_;
 };
 
 }  // namespace moegraph::python

@@ -1,8 +1,9 @@
-#include "tools/doctor.h"
+// What `moegraph doctor` asks of the build and the machine.
 
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings.h"
 #include "moegraph/detail/checker.h"
 #include "moegraph/detail/gpu_support.h"
 #include "moegraph/detail/portable.h"
@@ -10,9 +11,9 @@
 
 namespace moegraph::python {
 
-void bind_support(nanobind::module_& module) {
+void bind_doctor(nb::module_& module) {
   using detail::GpuSupport;
-  nanobind::class_<GpuSupport>(module, "GpuSupport")
+  nb::class_<GpuSupport>(module, "GpuSupport")
       .def_ro("driver_version", &GpuSupport::driver_version)
       .def_ro("toolkit_version", &GpuSupport::toolkit_version)
       .def_ro("architectures", &GpuSupport::architectures);

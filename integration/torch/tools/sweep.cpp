@@ -1,10 +1,11 @@
-#include "tools/sweep.h"
+// What `moegraph bench --sweep` asks of the launch plans.
 
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings.h"
 #include "moegraph/detail/checker.h"
 #include "moegraph/detail/portable.h"
 #include "moegraph/detail/sweep.h"
@@ -24,10 +25,10 @@ detail::GpuTraits traits_of(std::optional<int> device) {
 
 }  // namespace
 
-void bind_sweep(nanobind::module_& module) {
-  using nanobind::literals::operator""_a;
+void bind_sweep(nb::module_& module) {
+  using nb::literals::operator""_a;
   using detail::Threshold;
-  nanobind::class_<Threshold>(module, "Threshold")
+  nb::class_<Threshold>(module, "Threshold")
       .def_ro("name", &Threshold::name)
       .def_ro("operations", &Threshold::operations)
       .def_ro("value", &Threshold::value)
@@ -43,7 +44,7 @@ void bind_sweep(nanobind::module_& module) {
                                      traits_of(device));
       },
       "operation"_a, "rows"_a, "columns"_a, "k"_a = 8, "block_size"_a = 16, "groups"_a = 1,
-      "device"_a = nanobind::none());
+      "device"_a = nb::none());
 }
 
 }  // namespace moegraph::python

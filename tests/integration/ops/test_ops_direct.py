@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -11,11 +13,11 @@ from torch.utils._pytree import tree_leaves
 
 import moegraph
 from moegraph import Gating, Samples
-from moegraph.ops import operators as _operators
-from moegraph.ops import routing, sampling
+from moegraph.ops import operation
 from test_ops import assert_same, every_operation, inputs
 
-NAMES = {"gate", "align", "route", "dispatch", "combine", "sample", "filter_logits", "remember"}
+NAMES = operation.OPERATIONS.keys()
+SCHEMAS = Path(__file__).with_name("released_schemas.txt").read_text().splitlines()
 
 
 @contextlib.contextmanager
@@ -23,10 +25,10 @@ def only(path):
     """Shuts the other path."""
     with pytest.MonkeyPatch.context() as patch:
         if path == "operators":
-            patch.setattr(_operators, "unobserved", lambda: False)
+            patch.setattr(operation, "is_observed", lambda: True)
         else:
-            for name in NAMES:
-                patch.setattr(routing if hasattr(routing, name) else sampling, f"_{name}", None)
+            for each in operation.OPERATIONS.values():
+                patch.setattr(each, "_operator", None)
         yield
 
 
@@ -70,6 +72,43 @@ def test_both_paths_give_the_same(rows, device):
     assert direct == by_operators
 
 
+@pytest.mark.parametrize("path", ["direct", "operators"])
+def test_numpy_scalars_are_numbers(path, device):
+    logits = torch.randn(3, 8, device=device)
+    expected = moegraph.gate(logits, 2, scale=0.5), moegraph.sample(logits, seeds=-1, positions=4)
+    with only(path):
+        gating = moegraph.gate(logits, np.int64(2), scale=np.float32(0.5))
+        samples = moegraph.sample(logits, seeds=np.uint64(2**64 - 1), positions=np.int32(4))
+    assert_same((gating, samples), expected)
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "message"),
+    [
+        ((), {}, "missing 1 required"),
+        ((), {"picks": 2}, "unexpected keyword argument 'picks'"),
+        ((2,), {"k": 3}, "multiple values"),
+        ((2, "sigmoid"), {}, "takes 2 positional"),
+    ],
+)
+def test_a_call_must_fit_the_signature(args, kwargs, message):
+    with pytest.raises(TypeError, match=message):
+        moegraph.gate(torch.zeros(3, 8), *args, **kwargs)
+
+
+@pytest.mark.parametrize("released", SCHEMAS, ids=lambda schema: schema.partition("(")[0])
+def test_an_operator_only_gains_arguments_at_its_end(released):
+    name = released.removeprefix("moegraph::").partition("(")[0]
+    schema = str(getattr(torch.ops.moegraph, name).default._schema)
+    assert schema.startswith(released.removesuffix(") -> ()"))
+
+
+def test_compiled_code_drops_no_gradient_in_silence():
+    compiled = torch.compile(lambda x: moegraph.gate(x, 2).weights, backend="aot_eager")
+    with pytest.raises((ValueError, RuntimeError), match="logits requires grad"):
+        compiled(torch.zeros(3, 8, requires_grad=True))
+
+
 def test_modes_and_the_profiler_see_every_operator(device):
     seen = []
 
@@ -104,7 +143,7 @@ def test_unusual_tensors_are_left_to_torch(device):
 def test_a_negated_view_is_no_output(device):
     logits = torch.randn(3, 8, device=device)
     weights = torch.zeros(3, 2, dtype=torch.complex64, device=device).conj().imag
-    with pytest.raises(ValueError, match="gate: the output weights is a lazily negated"):
+    with pytest.raises(ValueError, match=r"gate: out\.weights is a lazily negated"):
         moegraph.gate(logits, 2, out=Gating(None, weights, None))
     assert not weights.any()
 

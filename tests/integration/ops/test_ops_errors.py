@@ -5,10 +5,14 @@ import weakref
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import moegraph
 from moegraph import Gating, Samples
+
+
+@pytest.fixture(params=["direct", "operators"], autouse=True)
+def _path(request, monkeypatch):
+    monkeypatch.setattr("moegraph.ops.operation.is_observed", lambda: request.param == "operators")
 
 
 def call(op, device, **changes):
@@ -158,18 +162,3 @@ def test_host_and_device_tensors_do_not_mix(device):
         moegraph.gate(torch.zeros(3, 8, device=device), 2, bias=torch.zeros(8))
     with pytest.raises(ValueError, match=f"bias is on {device}; expected cpu"):
         moegraph.gate(torch.zeros(3, 8), 2, bias=torch.zeros(8, device=device))
-
-
-@pytest.mark.parametrize(
-    ("message", "kind"),
-    [("moegraph.gate: k is 9", ValueError), ("moegraph: moegraph.gate failed", RuntimeError)],
-)
-def test_a_refusal_stays_a_value_error_where_torch_changes_its_type(message, kind):
-    class AsInTorch216(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            if operator.namespace == "moegraph":
-                raise RuntimeError(message)
-            return operator(*args, **(kwargs or {}))
-
-    with AsInTorch216(), pytest.raises(kind, match=message):
-        moegraph.gate(torch.zeros(1, 8), 2)

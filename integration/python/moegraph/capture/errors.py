@@ -61,6 +61,13 @@ def user_line(error: BaseException | None = None) -> str:
     return "an unknown line"
 
 
+def users_level(*libraries: str) -> int:
+    """The caller's `stacklevel` for a warning: past torch, moegraph and these further folders."""
+    frames = enumerate(traceback.walk_stack(sys._getframe(1)), 1)
+    paths = ((level, frame.f_code.co_filename) for level, (frame, _) in frames)
+    return next((level for level, path in paths if not path.startswith(_LIBRARIES + libraries)), 1)
+
+
 def interrupt_behind(error: BaseException | None) -> BaseException | None:
     """A Ctrl-C halfway into a `with` can make its exit fail, and that error hides it."""
     while isinstance(error, Exception):

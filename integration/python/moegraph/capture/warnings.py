@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from moegraph._native import WarningCause
-from moegraph.capture.errors import is_library
+from moegraph._native import LimitWarning
+from moegraph.capture.errors import users_level
 from moegraph.capture.parameters import name_of, positional_names
 from moegraph.capture.pytree import Structure, parts_of, positional_tensors
 
@@ -19,20 +19,19 @@ _BAR_WIDTH = 20
 Key: TypeAlias = tuple[Structure | int, object]
 
 
-def warn(
-    fn: Callable[..., Any], cause: WarningCause, message: str, at: int, key: Key, others: list[Key]
-) -> None:
-    """Puts the names of `fn` into a warning of the manager, which knows only numbers."""
-    if cause == WarningCause.CHANGING_ARGUMENT:
+def warn(fn: Callable[..., Any], warning: LimitWarning, key: Key, others: list[Key]) -> None:
+    """Words a warning of the manager, which knows only numbers, with the names of `fn`."""
+    message = warning.message
+    if warning.layout:
         tensors = [name for name, part in _named_parts(fn, key).items() if part is None]
-        message = message.replace(f"argument {at}", f"`{tensors[at]}`")
-        message += "; pad it to a few fixed sizes, or make that dimension the rows"
-    elif cause == WarningCause.CHANGING_KEY:
-        message = f"{message.partition('; ')[0]}; {_blame(fn, key, others)}"
-    level, frame = 1, sys._getframe()
-    while is_library(frame) and frame.f_back:
-        level, frame = level + 1, frame.f_back
-    warnings.warn(f"{message} (in {name_of(fn)})", RuntimeWarning, stacklevel=level)
+        message = (
+            f"{warning.limit}; the dtype or trailing shape of `{tensors[warning.argument]}` keeps "
+            f"changing (now {warning.layout}); pad it to a few fixed sizes, or make that dimension "
+            "the rows"
+        )
+    elif warning.is_of_key:
+        message = f"{warning.limit}; {_blame(fn, key, others)}"
+    warnings.warn(f"{message} (in {name_of(fn)})", RuntimeWarning, stacklevel=users_level())
 
 
 def _blame(fn: Callable[..., Any], key: Key, others: list[Key]) -> str:

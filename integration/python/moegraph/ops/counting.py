@@ -2,13 +2,14 @@
 
 from torch import Tensor
 
-from moegraph.ops import arguments as _arguments
-from moegraph.ops import operators as _operators
+from moegraph.ops.operation import Operation
 from moegraph.results import Tally
 
-_tally = _operators.find("tally")
 
-
+@Operation(
+    "Tensor(a!) rows, Tensor(b!) picks, Tensor(c!) invalid, Tensor status, Tensor? ids",
+    totals=Tally,
+)
 def tally(totals: Tally, status: Tensor, ids: Tensor | None = None) -> None:
     """Adds T rows to `totals`, in place and without a synchronisation.
 
@@ -16,13 +17,3 @@ def tally(totals: Tally, status: Tensor, ids: Tensor | None = None) -> None:
         status: uint8 [T], of a gate or a sampler.
         ids: [T, k], a gate's. Those of padded rows are passed over, and so is -1.
     """
-    op = "tally"
-    if not isinstance(totals, Tally):
-        _arguments.refuse_type(op, "totals", totals, "a moegraph.Tally")
-    _tally(
-        _arguments.tensor(op, "totals.rows", totals.rows),
-        _arguments.tensor(op, "totals.picks", totals.picks),
-        _arguments.tensor(op, "totals.invalid", totals.invalid),
-        _arguments.tensor(op, "status", status),
-        _arguments.optional_tensor(op, "ids", ids),
-    )

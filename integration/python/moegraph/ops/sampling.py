@@ -4,25 +4,20 @@ docs/operations.md defines each result exactly. None of them synchronises, so al
 """
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any, Literal, ParamSpec, Protocol, cast, overload
 
 import torch
 from torch import Tensor
 
-from moegraph import _native
-from moegraph.ops import arguments as _arguments
-from moegraph.ops import operators as _operators
-from moegraph.ops import outputs as _outputs
+from moegraph.ops import outputs
+from moegraph.ops.operation import Named, Operation
 from moegraph.results import History, Samples, ScoredSamples
 
 TopPOver = Literal["top_k", "top_k_min_p", "all"]
 LogprobsOf = Literal["raw", "processed"]
 
-_sample = _operators.find("sample")
-_filter_logits = _operators.find("filter_logits")
-_remember = _operators.find("remember")
-
-
+_INTEGERS = int, Integral
 _P = ParamSpec("_P")
 
 
@@ -41,7 +36,36 @@ def _typed_by_logprobs(function: Callable[_P, Samples | ScoredSamples]) -> _Samp
     return cast(_Sampler[_P], function)
 
 
+def _with_seeds(named: Named) -> Named:
+    logits, seeds = named["logits"], named["seeds"]
+    if seeds is None and isinstance(logits, Tensor):
+        named["seeds"] = torch.randint(2**63 - 1, (outputs.size(logits, 0),), device=logits.device)
+        named["positions"] = 0 if named["positions"] is None else named["positions"]
+    elif type(seeds) is not Tensor and isinstance(seeds, _INTEGERS) and 2**63 <= int(seeds) < 2**64:
+        named["seeds"] = int(seeds) - 2**64  # a seed is 64 bits, signed or not
+    return named
+
+
+class _Sample(Operation):
+    """The operator's `logprobs` is the output, and the function's is its `logprobs_of`."""
+
+    def to_operator(self, named: Named) -> list[Any]:
+        return super().to_operator(named | {"logprobs_of": named["logprobs"] or "raw"})
+
+    def from_operator(self, flat: Named) -> Named:
+        named = super().from_operator(flat)
+        if flat["logprobs"] is None:
+            return named | {"out": Samples(flat["tokens"], flat["status"])}
+        return named | {"logprobs": flat["logprobs_of"]}
+
+
 @_typed_by_logprobs
+@_Sample(
+    "Tensor logits, Tensor(a!) tokens, Tensor(b!) status, Tensor(c!)? logprobs",
+    prepare=_with_seeds,
+    history=History,
+    out=ScoredSamples,
+)
 def sample(
     logits: Tensor,
     *,
@@ -59,9 +83,9 @@ def sample(
     repetition_penalty: float | Tensor = 1.0,
     frequency_penalty: float | Tensor = 0.0,
     presence_penalty: float | Tensor = 0.0,
-    logprobs: LogprobsOf | None = None,
     num_valid: int | Tensor | None = None,
     is_padding: Tensor | None = None,
+    logprobs: LogprobsOf | None = None,
     out: Samples | ScoredSamples | None = None,
 ) -> Samples | ScoredSamples:
     """Draws a token from each row of `logits` [T, V]. A setting may be a tensor [T].
@@ -85,40 +109,14 @@ def sample(
             "processed" in the distribution that was drawn from.
         out: Is written into. Its fields that are None are allocated.
     """
-    op = "sample"
-    if seeds is None:
-        rows = _outputs.size(_arguments.tensor(op, "logits", logits), 0)
-        seeds = torch.randint(2**63 - 1, (rows,), device=logits.device)
-        positions = 0 if positions is None else positions
-    if _operators.unobserved():
-        result = _native.sample(
-            logits, seeds, positions, temperature, top_k, top_p, min_p, top_p_over, vocab_size,
-            allowed, history, requests, repetition_penalty, frequency_penalty, presence_penalty,
-            logprobs, num_valid, is_padding, out,
-        )  # fmt: skip
-        if result is not None:
-            return result
-    logits = _arguments.tensor(op, "logits", logits)
-    if positions is None:
-        raise ValueError(
-            "moegraph.sample: positions is None; with seeds, expected the step's number as an int "
-            "or a tensor, or every step would draw the same noise"
-        )
-    options = (
-        *_arguments.integer_or_tensor(op, "positions", positions),
-        *_arguments.filters(op, temperature, top_k, top_p, min_p, top_p_over, vocab_size),
-        *_arguments.adjustments(
-            op, allowed, history, requests, repetition_penalty, frequency_penalty, presence_penalty
-        ),
-        *_arguments.padding(op, num_valid, is_padding),
-        "raw" if logprobs is None else _arguments.word(op, "logprobs", logprobs),
-    )
-    samples = _outputs.samples(op, out, logits, scored=logprobs is not None)
-    scores = samples.logprobs if isinstance(samples, ScoredSamples) else None
-    _sample(logits, samples.tokens, samples.status, scores, *_arguments.seeds(op, seeds), *options)
-    return samples
+    rows = (outputs.size(logits, 0),)
+    fields = (rows, torch.int64), (rows, torch.uint8)
+    if logprobs is None:
+        return outputs.completed(Samples, out, logits, *fields)
+    return outputs.completed(ScoredSamples, out, logits, *fields, (rows, torch.float32))
 
 
+@Operation("Tensor logits, Tensor(a!) out", history=History)
 def filter_logits(
     logits: Tensor,
     *,
@@ -136,24 +134,10 @@ def filter_logits(
     presence_penalty: float | Tensor = 0.0,
 ) -> Tensor:
     """A copy of `logits`, penalised but unscaled, with -Inf for all that `sample` cuts off."""
-    if _operators.unobserved():
-        result = _native.filter_logits(
-            logits, temperature, top_k, top_p, min_p, top_p_over, vocab_size,
-            allowed, history, requests, repetition_penalty, frequency_penalty, presence_penalty,
-        )  # fmt: skip
-        if result is not None:
-            return result
-    op = "filter_logits"
-    logits = _arguments.tensor(op, "logits", logits)
-    filters = _arguments.filters(op, temperature, top_k, top_p, min_p, top_p_over, vocab_size)
-    out = logits.new_empty((_outputs.size(logits, 0), _outputs.size(logits, 1)))
-    adjustments = _arguments.adjustments(
-        op, allowed, history, requests, repetition_penalty, frequency_penalty, presence_penalty
-    )
-    _filter_logits(logits, out, *filters, *adjustments)
-    return out
+    return logits.new_empty((outputs.size(logits, 0), outputs.size(logits, 1)))
 
 
+@Operation("Tensor(a!) seen, Tensor(b!) counts, Tensor tokens", history=History)
 def remember(
     history: History,
     tokens: Tensor,
@@ -169,15 +153,3 @@ def remember(
         requests: [T], each token's row of `history`; by default its own number. They may repeat.
         prompt: The tokens count for the repetition penalty alone.
     """
-    if _operators.unobserved() and _native.remember(
-        history, tokens, requests, prompt, num_valid, is_padding
-    ):
-        return
-    op = "remember"
-    _remember(
-        *_arguments.history(op, history),
-        _arguments.tensor(op, "tokens", tokens),
-        _arguments.optional_tensor(op, "requests", requests),
-        _arguments.flag(op, "prompt", prompt),
-        *_arguments.padding(op, num_valid, is_padding),
-    )

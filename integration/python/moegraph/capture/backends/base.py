@@ -12,7 +12,12 @@ from moegraph.capture.pytree import alias
 
 
 class Backend(ABC):
-    """Records segments. `_native.pyi` gives the order of the manager's calls."""
+    """Records segments, for the C++ manager.
+
+    A capture is `begin_capture`, the warm-up, `begin_segment` and `end_segment` around each stretch
+    of the recording pass, then `end_capture`, which comes even after a failure. Arguments are
+    staged before it and results copied after it, always on torch's current stream.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -20,16 +25,19 @@ class Backend(ABC):
         self._final_check: Callable[[], None] | None = None
 
     def allocate(self, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+        """Contiguous and uninitialised: a result. Never within a segment."""
         if not torch.is_inference_mode_enabled():
             return torch.empty(shape, dtype=dtype, device=self.device)
         with torch.inference_mode(False):  # or later calls could not write to it outside that mode
             return torch.empty(shape, dtype=dtype, device=self.device)
 
     def allocate_static(self, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+        """The same for a static buffer, whose memory must never move."""
         tensor = self.allocate(dtype, shape)
         return alias(tensor, storage=fixed(tensor.untyped_storage()))
 
     def allocate_intermediate(self, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+        """The same for a break's result. Within a segment, it comes from the pool."""
         return self.allocate(dtype, shape)
 
     def pin(self, tensor: torch.Tensor, whole: bool = False) -> torch.Tensor:
@@ -63,6 +71,7 @@ class Backend(ABC):
         self._final_check = check
 
     def end_segment(self) -> Callable[[], object] | None:
+        """What replays the segment, or None if it is empty. Stops recording even if it raises."""
         check, self._final_check = self._final_check, None
         replay = self._finish_segment()
         if check:
@@ -70,6 +79,7 @@ class Backend(ABC):
         return replay
 
     def abort_segment(self) -> None:
+        """Comes in place of `end_segment` when the step raises."""
         self._final_check = None
         self._discard_segment()
 
@@ -77,13 +87,15 @@ class Backend(ABC):
     def pool_bytes(self) -> int: ...
 
     @abstractmethod
-    def undo_pool_growth(self) -> None: ...
+    def undo_pool_growth(self) -> None:
+        """The last capture's graph is gone: gives back what it added, if that can be done."""
 
     @abstractmethod
     def _unclaimed(self, storage: torch.UntypedStorage) -> torch.UntypedStorage: ...
 
     @abstractmethod
-    def begin_call(self) -> None: ...
+    def begin_call(self) -> None:
+        """Comes first in a call, under the lock. On a GPU, only if the stream has changed."""
 
     @abstractmethod
     def begin_capture(self) -> None: ...

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, cast
 import torch
 
 from moegraph.capture.operators import Args, Kwargs, Operator, tensors_in
+from moegraph.ops.operation import OPERATIONS
 
 Call: TypeAlias = Callable[[], object]
 
@@ -23,6 +24,8 @@ _SAME_WITH_OUT = {
 
 def bind(op: Operator, args: Args, kwargs: Kwargs, results: list[torch.Tensor]) -> Call | None:
     """A call that leaves the tensors that `op` makes in `results`; None if there is no work."""
+    if op.namespace == "moegraph":
+        return OPERATIONS[op._opname].bind(*args, **kwargs)
     name = op._opname if op.namespace == "aten" else ""
     if name in UNINITIALISED:
         return None

@@ -1,0 +1,181 @@
+"""Joins an operation's function, its binding in C++ and its operator in `torch.ops.moegraph`.
+
+A plain eager call goes straight to the binding, since torch's dispatcher costs more than a
+decode-sized kernel. A call that something could observe goes through the operator, whose kernel is
+that same binding. The binding alone checks arguments; here they only change their form.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, ParamSpec, TypeVar, get_origin
+
+import torch
+from torch import Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch._C._autograd import _profiler_enabled
+from torch.compiler import is_dynamo_compiling
+
+from moegraph import _native
+from moegraph._native import Mode, by_name
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Named = dict[str, Any]
+
+# How a keyword stands in a schema, by its name or else its annotation. A schema has no union type,
+# so "scalar or tensor" is a scalar and a tensor that overrides it.
+_IN_SCHEMA: dict[object, str] = {
+    bool: "bool {name}={default}",
+    float: "float {name}={default}",
+    int: "int {name}={default}",
+    Literal: "str {name}='{default}'",
+    int | None: "int? {name}=None",
+    Tensor | None: "Tensor? {name}=None",
+    float | Tensor: "float {name}={default}, Tensor? {name}_tensor=None",
+    int | Tensor: "SymInt {name}={default}, Tensor? {name}_tensor=None",
+    "num_valid": f"SymInt num_valid={2**63 - 1}, Tensor? num_valid_tensor=None",
+    "history": "Tensor? seen=None, Tensor? counts=None",
+    "logprobs": "str logprobs_of='raw'",
+    **dict.fromkeys(("seeds", "positions"), "SymInt {name}, Tensor? {name}_tensor"),
+}
+OPERATIONS: dict[str, "Operation"] = {}
+
+_library: Any = torch.library.Library("moegraph", "DEF")  # type: ignore[no-untyped-call]
+_EAGER, _CHECK = Mode.EAGER, Mode.CHECK  # looking up an enumerator is slow
+
+
+class Operation:
+    """Decorates a function, which gives the signature. Its body only allocates the result.
+
+    The operator's arguments are `head`, and then the function's keywords in their order. It takes
+    each named tuple as its fields: `tuples` gives the class of each such argument.
+    `prepare` completes a call's arguments in place.
+    """
+
+    def __init__(
+        self, *head: str, prepare: Callable[[Named], Named] | None = None, **tuples: Any
+    ) -> None:
+        self._prepare = prepare
+        self._head = head
+        self._tuples = tuples
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        parameters = inspect.signature(function).parameters.values()
+        keywords = [p for p in parameters if p.kind is p.KEYWORD_ONLY]
+        rest = [_in_schema(p) for p in keywords if p.name not in ("index_dtype", "out")]
+        self._register(function.__name__, ", ".join([*self._head, *rest]))
+        defaults = {p.name: ... if p.default is p.empty else p.default for p in parameters}
+        binding, positional, prepare = self._binding, len(parameters) - len(keywords), self._prepare
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+            named = None if is_dynamo_compiling() else by_name(defaults, positional, args, kwargs)
+            if named:
+                result = binding(
+                    prepare(named) if prepare else named, _CHECK if is_observed() else _EAGER
+                )
+                if result is not NotImplemented:
+                    return result
+            result = function(*args, **kwargs)  # This also refuses a call that does not fit.
+            if not named:
+                named = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+                named = prepare(named) if prepare else named
+            self._operator(*self.to_operator(named | {"out": result}))
+            return result
+
+        return call
+
+    def to_operator(self, named: Named) -> list[Any]:
+        """The operator's arguments for the function's."""
+        flat = dict(self._defaults)
+        for name, value in named.items():
+            if name in self._tuples:
+                flat |= _fields_of(value)
+            elif name in self._overridable and isinstance(value, Tensor):
+                flat[f"{name}_tensor"] = value
+            elif name != "num_valid" or value is not None:
+                flat[name] = value
+        return [flat[name] for name in self._defaults]
+
+    def from_operator(self, flat: Named) -> Named:
+        """The function's arguments for the operator's."""
+        tensors = {name: flat[f"{name}_tensor"] for name in self._overridable}
+        tuples = {name: _gather(kind, flat) for name, kind in self._tuples.items()}
+        overrides = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        return flat | overrides | tuples | {"index_dtype": torch.int32}
+
+    def bind(self, *args: Any, **kwargs: Any) -> Callable[[], object]:
+        """What runs the operator's kernel on these arguments."""
+        return functools.partial(self._binding, self._read(args, kwargs), Mode.OPERATOR)
+
+    def _read(self, args: tuple[Any, ...], kwargs: Named) -> Named:
+        return self.from_operator(
+            self._defaults | dict(zip(self._defaults, args, strict=False)) | kwargs
+        )
+
+    def _register(self, name: str, schema: str) -> None:
+        OPERATIONS[name] = self
+        _library.define(f"{name}({schema}) -> ()")
+        self._name, self._binding = name, getattr(_native, name)
+        self._operator = getattr(torch.ops.moegraph, name).default
+        self._defaults: Named = {
+            each.name: each.default_value
+            if each.has_default_value() or "Tensor" in str(each.type)
+            else 0
+            for each in self._operator._schema.arguments
+        }
+        self._overridable = [each for each in self._defaults if f"{each}_tensor" in self._defaults]
+        for device in ("CPU", "CUDA"):
+            _library.impl(name, self._run, device)
+        for key in ("Autograd", "Negative", "Conjugate"):  # the binding sees to these
+            _library.impl(name, torch.library.fallthrough_kernel, key)
+        torch.library.register_fake(self._operator, self._run_fake, lib=_library)
+
+    def _run(self, *args: Any) -> None:
+        self.bind(*args)()
+
+    def _run_fake(self, *args: Any) -> None:
+        """torch also sends a call here if any one of its tensors is on the meta device."""
+        self._binding(self._read(args, {}), _CHECK)
+        for name, value in zip(self._defaults, args, strict=False):
+            if isinstance(value, Tensor) and value.device != args[0].device:
+                raise ValueError(
+                    f"moegraph.{self._name}: {name.removesuffix('_tensor')} is on {value.device}; "
+                    f"expected {args[0].device}"
+                )
+
+
+def is_observed() -> bool:
+    """Whether something would miss a call that goes around torch's dispatcher."""
+    return bool(
+        _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or _profiler_enabled()
+    )
+
+
+def _in_schema(keyword: inspect.Parameter) -> str:
+    kind = Literal if get_origin(keyword.annotation) is Literal else keyword.annotation
+    form = _IN_SCHEMA.get(keyword.name) or _IN_SCHEMA[kind]
+    return form.format(name=keyword.name, default=keyword.default)
+
+
+def _fields_of(value: Any) -> Named:
+    if type(value) is tuple:  # route's pair
+        return _fields_of(value[0]) | _fields_of(value[1])
+    return {} if value is None else dict(zip(value._fields, value, strict=True))
+
+
+def _gather(kind: Any, flat: Named) -> Any:
+    if isinstance(kind, tuple):
+        return tuple(_gather(each, flat) for each in kind)
+    fields = [flat.get(name) for name in kind._fields]
+    return None if all(field is None for field in fields) else kind(*fields)

@@ -1,0 +1,21 @@
+#pragma once
+
+// Each adds one part of the module. _native.pyi says what Python sees.
+
+#include "references.h"
+
+namespace moegraph::python {
+
+void bind_operations(nb::module_& module);
+
+void bind_companion(nb::module_& module);
+void bind_follow(nb::module_& module);
+void bind_frame(nb::module_& module);
+void bind_manager(nb::module_& module);
+void bind_places(nb::module_& module);
+void bind_watch(nb::module_& module);
+
+void bind_doctor(nb::module_& module);
+void bind_sweep(nb::module_& module);
+
+}  // namespace moegraph::python

@@ -1,0 +1,332 @@
+// One binding for each operation. The names are those of the functions in moegraph/ops/.
+
+#include <algorithm>
+
+#include "bindings.h"
+#include "moegraph/detail/format.h"
+#include "moegraph/detail/portable.h"
+#include "moegraph/dispatch.h"
+#include "moegraph/route.h"
+#include "moegraph/sample.h"
+#include "moegraph/tally.h"
+#include "ops/arguments.h"
+#include "tensors.h"
+
+namespace moegraph::python {
+namespace {
+
+using Use = Arguments::Use;
+
+// The classes of results.py, kept for the life of the process.
+struct Kinds {
+  nb::handle gating, alignment, samples, scored_samples, history, tally;
+} kinds;
+
+// A result tuple, filled field by field from `out=` or with new tensors.
+class Result {
+ public:
+  Result(Arguments& args, nb::handle kind, nb::handle out)
+      : args_(args), kind_(kind), out_(out.is_none() ? out : args.tuple("out", out, kind)) {}
+
+  nb::object given() const {
+    return out_.is_none() ? nb::none() : nb::object(out_[fields_.size()]);
+  }
+
+  TensorView next(const char* name, DType dtype, const Dims& shape) {
+    const auto [tensor, view] = args_.output(name, given(), dtype, shape);
+    fields_.append(tensor);
+    return view;
+  }
+
+  // tuple.__new__(kind, fields), without the named tuple's constructor in Python.
+  nb::object finish() const {
+    PyObject* result = PyTuple_Type.tp_new(reinterpret_cast<PyTypeObject*>(kind_.ptr()),
+                                           nb::make_tuple(fields_).ptr(), nullptr);
+    if (result == nullptr) nb::raise_python_error();
+    return nb::steal(result);
+  }
+
+ private:
+  Arguments& args_;
+  nb::handle kind_;
+  nb::handle out_;
+  nb::list fields_;
+};
+
+// Outputs are made before the operation checks its arguments. So sizes are kept within the limits,
+// and a bad argument is refused by its name, not by torch's allocator.
+std::int64_t size(const TensorView& tensor, int axis, int rank = 2) {
+  return tensor.rank() == rank ? tensor.shape[axis] : 0;
+}
+std::int64_t within(std::int64_t value, std::int64_t most) {
+  return std::clamp<std::int64_t>(value, 1, most);
+}
+
+Padding read_padding(Arguments& args) {
+  Padding padding{.is_padding = args.optional_input("is_padding")};
+  if (!args["num_valid"].is_none()) padding.num_valid = args.integer_or_tensor("num_valid");
+  return padding;
+}
+
+Pad read_pad(Arguments& args) { return args.choice<Pad>("pad", {"first", "mirror", "skip"}); }
+
+GateOptions read_gate_options(Arguments& args) {
+  return {.scoring = args.choice<Scoring>("scoring", {"softmax", "sigmoid", "sqrtsoftplus"}),
+          .bias = args.optional_input("bias"),
+          .renormalize = args.flag("renormalize"),
+          .scale = args.real("scale"),
+          .groups = args.integer("groups"),
+          .top_groups = args.optional_integer("top_groups"),
+          .group_score = args.choice<GroupScore>("group_score", {"max", "top2"}),
+          .forced_ids = args.optional_input("forced_ids"),
+          .padding = read_padding(args),
+          .pad = read_pad(args)};
+}
+
+History read_history(Arguments& args, Use use) {
+  const nb::handle history = args.tuple("history", args["history"], kinds.history);
+  return {args.tensor("history.seen", history[0], use),
+          args.tensor("history.counts", history[1], use)};
+}
+
+Filters read_filters(Arguments& args) {
+  Filters filters{
+      .temperature = args.real_or_tensor("temperature"),
+      .top_k = args.integer_or_tensor("top_k"),
+      .top_p = args.real_or_tensor("top_p"),
+      .min_p = args.real_or_tensor("min_p"),
+      .top_p_over = args.choice<TopPOver>("top_p_over", {"top_k", "top_k_min_p", "all"}),
+      .vocab_size = args.optional_integer("vocab_size"),
+      .allowed = args.optional_input("allowed"),
+      .penalties = {.requests = args.optional_input("requests"),
+                    .repetition = args.real_or_tensor("repetition_penalty"),
+                    .frequency = args.real_or_tensor("frequency_penalty"),
+                    .presence = args.real_or_tensor("presence_penalty")}};
+  if (!args["history"].is_none()) filters.penalties.history = read_history(args, Use::kRead);
+  return filters;
+}
+
+// All that dispatch and combine need of an alignment.
+Alignment read_places(Arguments& args) {
+  const nb::handle tuple = args.tuple("alignment", args["alignment"], kinds.alignment);
+  return {.sorted_ids = args.tensor("alignment.sorted_ids", tuple[0], Use::kRead),
+          .slots = args.tensor("alignment.slots", tuple.attr("slots"), Use::kRead)};
+}
+
+DType read_index_dtype(Arguments& args, nb::handle ids) {
+  constexpr auto kAccepted = "torch.int32, torch.uint32 or torch.int64";
+  const nb::handle given = args["index_dtype"];
+  if (given.is(to_python(DType::kInt32))) return DType::kInt32;
+  if (!given.type().is(to_python(DType::kInt32).type()))
+    args.refuse_type("index_dtype", given, kAccepted);
+  const auto refuse = [&](std::string_view expected) {
+    args.refuse("index_dtype",
+                detail::formatted("is {}; expected {}", nb::str(given).c_str(), expected));
+  };
+  const DType dtype = given.is(to_python(DType::kInt64)) ? DType::kInt64 : DType::kUInt32;
+  if (!given.is(to_python(dtype))) refuse(kAccepted);
+  if (const nb::object own = nb::getattr(ids, "dtype", given); !own.is(given)) {
+    refuse(detail::formatted("{}, that of out.ids", nb::str(own).c_str()));
+  }
+  return dtype;
+}
+
+Gating make_gating(Arguments& args, Result& out, std::int64_t rows, std::int64_t k) {
+  const Dims picks{rows, within(k, kMaxPicks)};
+  return {out.next("out.ids", read_index_dtype(args, out.given()), picks),
+          out.next("out.weights", DType::kFloat32, picks),
+          out.next("out.status", DType::kUInt8, {rows})};
+}
+
+Alignment make_alignment(Result& out, const TensorView& ids, std::int64_t experts,
+                         std::int64_t block, bool keep_dropped) {
+  experts = within(experts, kMaxExperts);
+  block = within(block, kMaxBlockSize);
+  const Dims picks{size(ids, 0), within(size(ids, 1), kMaxPicks)};
+  const auto ints = [&](const char* name, const Dims& shape) {
+    return out.next(name, DType::kInt32, shape);
+  };
+  const TensorView sorted_ids =
+      ints("out.sorted_ids", {align_capacity(picks.product(), experts, block, keep_dropped)});
+  return {sorted_ids,
+          ints("out.block_experts", {detail::ceil_div(size(sorted_ids, 0, 1), block)}),
+          ints("out.total", {1}),
+          ints("out.counts", {experts}),
+          ints("out.offsets", {experts + 1}),
+          ints("out.slots", picks),
+          ints("out.invalid", {1})};
+}
+
+// From torch's allocator, so that a graph being captured gets it from its own pool.
+auto make_workspace(Arguments& args, std::int64_t experts) {
+  return args.output("workspace", nb::none(), DType::kInt32,
+                     {align_workspace_size(within(experts, kMaxExperts))});
+}
+
+nb::object call_gate(Arguments& args) {
+  const TensorView logits = args.input("logits");
+  const std::int64_t k = args.integer("k");
+  const GateOptions options = read_gate_options(args);
+  Result result(args, kinds.gating, args["out"]);
+  const Gating out = make_gating(args, result, size(logits, 0), k);
+  args.run([&](Stream stream) { gate(logits, k, options, out, stream); });
+  return result.finish();
+}
+
+nb::object call_align(Arguments& args) {
+  const TensorView ids = args.input("ids");
+  const std::int64_t experts = args.integer("num_experts");
+  const std::int64_t block = args.integer("block_size");
+  const AlignOptions options{args.optional_input("expert_map"), args.flag("keep_dropped"),
+                             read_padding(args), read_pad(args)};
+  Result result(args, kinds.alignment, args["out"]);
+  const Alignment out = make_alignment(result, ids, experts, block, options.keep_dropped);
+  const auto workspace = make_workspace(args, experts);
+  args.run(
+      [&](Stream stream) { align(ids, experts, block, options, out, workspace.second, stream); });
+  return result.finish();
+}
+
+nb::object call_route(Arguments& args) {
+  const TensorView logits = args.input("logits");
+  const std::int64_t k = args.integer("k");
+  const std::int64_t block = args.integer("block_size");
+  const RouteOptions options{read_gate_options(args), args.optional_input("expert_map"),
+                             args.flag("keep_dropped")};
+  const nb::handle out = args["out"];
+  if (!out.is_none() && !(nb::isinstance<nb::tuple>(out) && nb::len(out) == 2)) {
+    args.refuse_type("out", out, "a pair (Gating, Alignment) or None");
+  }
+  Result first(args, kinds.gating, out.is_none() ? out : PyTuple_GET_ITEM(out.ptr(), 0));
+  Result second(args, kinds.alignment, out.is_none() ? out : PyTuple_GET_ITEM(out.ptr(), 1));
+  const std::int64_t experts = size(logits, 1);
+  const Gating gating = make_gating(args, first, size(logits, 0), k);
+  const Alignment alignment =
+      make_alignment(second, gating.ids, experts, block, options.keep_dropped);
+  const auto workspace = make_workspace(args, experts);
+  args.run([&](Stream stream) {
+    route(logits, k, block, options, gating, alignment, workspace.second, stream);
+  });
+  return nb::make_tuple(first.finish(), second.finish());
+}
+
+nb::object call_dispatch(Arguments& args) {
+  const TensorView x = args.input("x");
+  const Alignment places = read_places(args);
+  const auto out =
+      args.output("out", args["out"], x.dtype, {size(places.sorted_ids, 0, 1), size(x, 1)});
+  args.run([&](Stream stream) { dispatch(x, places, out.second, stream); });
+  return out.first;
+}
+
+nb::object call_combine(Arguments& args) {
+  const TensorView y = args.input("y");
+  const Alignment places = read_places(args);
+  const TensorView weights = args.input("weights");
+  const auto out = args.output("out", args["out"], y.dtype, {size(places.slots, 0), size(y, 1)});
+  args.run([&](Stream stream) { combine(y, places, weights, out.second, stream); });
+  return out.first;
+}
+
+nb::object call_sample(Arguments& args) {
+  const TensorView logits = args.input("logits");
+  if (args["positions"].is_none()) {
+    args.refuse("positions",
+                "is None; with seeds, expected the step's number as an int or a tensor, or every "
+                "step would draw the same noise");
+  }
+  SampleOptions options{args.integer_or_tensor("seeds"), args.integer_or_tensor("positions"),
+                        read_filters(args), read_padding(args)};
+  const bool scored = !args["logprobs"].is_none();
+  if (scored) options.logprobs_of = args.choice<LogprobsOf>("logprobs", {"raw", "processed"});
+  Result result(args, scored ? kinds.scored_samples : kinds.samples, args["out"]);
+  const Dims rows{size(logits, 0)};
+  Samples out{result.next("out.tokens", DType::kInt64, rows),
+              result.next("out.status", DType::kUInt8, rows)};
+  if (scored) out.logprobs = result.next("out.logprobs", DType::kFloat32, rows);
+  args.run([&](Stream stream) { sample(logits, options, out, stream); });
+  return result.finish();
+}
+
+nb::object call_filter_logits(Arguments& args) {
+  const TensorView logits = args.input("logits");
+  const Filters filters = read_filters(args);
+  const auto out =
+      args.output("out", args["out"], logits.dtype, {size(logits, 0), size(logits, 1)});
+  args.run([&](Stream stream) { filter_logits(logits, filters, out.second, stream); });
+  return out.first;
+}
+
+nb::object call_remember(Arguments& args) {
+  const History history = read_history(args, Use::kWritten);
+  const TensorView tokens = args.input("tokens");
+  const RememberOptions options{args.optional_input("requests"), args.flag("prompt"),
+                                read_padding(args)};
+  args.run([&](Stream stream) { remember(history, tokens, options, stream); });
+  return nb::none();
+}
+
+nb::object call_tally(Arguments& args) {
+  const nb::handle tuple = args.tuple("totals", args["totals"], kinds.tally);
+  const Tally totals{args.tensor("totals.rows", tuple[0], Use::kWritten),
+                     args.tensor("totals.picks", tuple[1], Use::kWritten),
+                     args.tensor("totals.invalid", tuple[2], Use::kWritten)};
+  const TensorView status = args.input("status");
+  const std::optional<TensorView> ids = args.optional_input("ids");
+  args.run([&](Stream stream) { tally(totals, status, ids, stream); });
+  return nb::none();
+}
+
+// In Python, this would be a fifth of a small call's time.
+nb::object by_name(const nb::dict& defaults, std::size_t positional, const nb::tuple& args,
+                   const nb::dict& kwargs) {
+  const auto named = nb::steal<nb::dict>(PyDict_Copy(defaults.ptr()));
+  if (args.size() > positional || PyDict_Update(named.ptr(), kwargs.ptr()) != 0) return nb::none();
+  auto parameter = defaults.begin();
+  for (std::size_t at = 0; at < positional; ++at, ++parameter) {
+    const auto [name, default_value] = *parameter;
+    const bool is_named = kwargs.contains(name);
+    if (at < args.size() ? is_named : !is_named && default_value.is(Py_Ellipsis)) return nb::none();
+    if (at < args.size()) named[name] = args[at];
+  }
+  return named.size() == defaults.size() ? nb::object(named) : nb::none();
+}
+
+}  // namespace
+
+void bind_operations(nb::module_& module) {
+  import_argument_types();
+  const nb::module_ results = nb::module_::import_("moegraph.results");
+  const auto kind = [&](const char* name) { return nb::object(results.attr(name)).release(); };
+  kinds = {kind("Gating"),        kind("Alignment"), kind("Samples"),
+           kind("ScoredSamples"), kind("History"),   kind("Tally")};
+
+  module.attr("MAX_EXPERTS") = kMaxExperts;
+  module.attr("MAX_PICKS") = kMaxPicks;
+  module.attr("MAX_BLOCK_SIZE") = kMaxBlockSize;
+  module.attr("MAX_VOCABULARY") = kMaxVocabulary;
+  nb::enum_<Mode>(module, "Mode")
+      .value("EAGER", Mode::kEager)
+      .value("CHECK", Mode::kCheck)
+      .value("OPERATOR", Mode::kOperator);
+
+  module.def("by_name", &by_name);
+  const auto bind = [&](const char* name, nb::object (*call)(Arguments&)) {
+    module.def(name, [=](const nb::dict& named, Mode mode) {
+      Arguments args(name, named, mode);
+      const nb::object result = call(args);
+      return args.will_run() ? result : nb::not_implemented();
+    });
+  };
+  bind("gate", call_gate);
+  bind("align", call_align);
+  bind("route", call_route);
+  bind("dispatch", call_dispatch);
+  bind("combine", call_combine);
+  bind("sample", call_sample);
+  bind("filter_logits", call_filter_logits);
+  bind("remember", call_remember);
+  bind("tally", call_tally);
+}
+
+}  // namespace moegraph::python
