@@ -60,7 +60,7 @@ def _compare(family, model, device):
         picks = max(map(sum, stats["tokens_per_expert"]))
         assert picks == stats["tokens"] * handle._runner.network.patch.top_k
     if "one graph" in parts["graphs"].detail:
-        assert handle._runner._decode.stats()["segments"] == 2, "one break, which keeps the logits"
+        assert handle._runner.decode.stats()["segments"] == 2, "one break, which keeps the logits"
     return parts
 
 

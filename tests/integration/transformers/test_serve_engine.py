@@ -11,8 +11,8 @@ from fastapi.testclient import TestClient
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
 from moegraph.engines.monitor import Monitor
-from moegraph.engines.transformers.moe import experts
-from moegraph.engines.transformers.serve import forward
+from moegraph.engines.transformers.moe import experts, patch
+from moegraph.engines.transformers.network import Network
 from moegraph.engines.transformers.serve.engine import Engine
 from moegraph.engines.transformers.serve.hooks import Unservable
 from moegraph.tools import cli
@@ -164,10 +164,23 @@ def test_patched_experts_are_served_and_so_is_a_later_edit(device, monkeypatch, 
 
 
 def test_graphs_that_give_other_logits_are_not_used(monkeypatch):
-    logits = forward.GraphedForward.logits
-    monkeypatch.setattr(forward.GraphedForward, "logits", lambda *args: logits(*args).roll(1, 1))
+    logits = Network.logits
+    monkeypatch.setattr(Network, "logits", lambda *args: logits(*args).roll(1, 1))
     table, _ = check_answers_beside_nan(poisoned("qwen3"))
     assert table["graphs"].endswith("their logits differ from the model's own")
+
+
+def test_a_bug_in_our_step_stops_the_start(monkeypatch):
+    monkeypatch.setattr(Network, "hidden", lambda *_: {}["bug"])
+    with pytest.raises(KeyError, match="bug"), serving(build("qwen3", "cpu")):
+        pass
+
+
+def test_routers_are_probed_once(monkeypatch):
+    probed, probe = [], patch.disagreement
+    monkeypatch.setattr(patch, "disagreement", lambda *args: probed.append(args) or probe(*args))
+    with serving(model := build("mixtral", "cpu")):
+        assert len(probed) == len(model.model.layers)
 
 
 def test_eviction_changes_no_answer_and_no_request_outgrows_the_cache(device, monkeypatch):

@@ -19,7 +19,7 @@ def _short_spans(monkeypatch):
 
 
 def decoding_segments(handle):
-    stats = handle._runner._decode.stats()
+    stats = handle._runner.decode.stats()
     return stats["graphs"], stats["segments"]
 
 
@@ -138,8 +138,8 @@ def test_without_memory_for_a_slab_decoding_goes_on_with_breaks(device, monkeypa
 
 def test_growing_batches_hold_less_than_twice_the_largest_slab(device):
     model, buckets = build("qwen3", device), range(1, 9)
-    slabs = static.StaticKVCaches(buckets)
+    caches = static.StaticKVCaches(buckets)
     cache = model(prompts(device, 3)["input_ids"]).past_key_values
-    found = [slabs.find(cache, [None, None], rows, 3)._memory for rows in buckets]
+    found = [caches.find(cache, [None, None], rows, 3)._memory for rows in buckets]
     held = {each.data_ptr(): each.untyped_storage().nbytes() for each in found}
     assert sum(held.values()) < 2 * found[-1].nbytes

@@ -1,4 +1,4 @@
-"""Every MoE family of the installed transformers, and the swap of routers and experts."""
+"""Every MoE family of the installed transformers, and the patch of routers and experts."""
 
 import copy
 import functools
@@ -101,7 +101,9 @@ def test_experts_that_tie_do_not_fail_the_probe(device):
     zeros, copies = (layer.mlp.gate.weight.data for layer in model.model.layers)
     zeros.zero_()
     copies[1:] = copies[0]
-    assert Patch(model).formulas == ["renormalised softmax"] * 2
+    assert [each.description for each in Patch(model).routers.values()] == [
+        "renormalised softmax"
+    ] * 2
 
 
 def scale_weights(router):
@@ -173,11 +175,12 @@ def test_enable_logs_one_table_and_leaves_the_generator_alone(device, caplog):
 
 
 @torch.no_grad()
-def test_a_swap_in_place_keeps_the_logits_and_is_undone(device):
+def test_a_patch_in_place_keeps_the_logits_and_is_undone(device):
     model, batch = build("deepseek", device), prompts(device, 5, 5)
     expected, classes = model(**batch).logits, [type(module) for module in model.modules()]
-    swap = Patch(model)
+    patch = Patch(model)
+    patch.apply(model)
     assert sum(type(m) is not kind for m, kind in zip(model.modules(), classes, strict=True)) == 4
     torch.testing.assert_close(model(**batch).logits, expected, rtol=1e-4, atol=1e-4)
-    swap.restore()
+    patch.restore()
     assert [type(module) for module in model.modules()] == classes

@@ -171,7 +171,9 @@ def test_a_kernel_does_not_pass_the_gate_by(device, offer, loaded, monkeypatch, 
     # Neither of these may cost the model its kernels.
     with moegraph.force_routing(model, routing):
         model(tokens)
-    Patch(model).restore()
+    patch = Patch(model)
+    patch.apply(model)
+    patch.restore()
     CALLS.clear()
     model(tokens)
     assert [part] * 2 == CALLS

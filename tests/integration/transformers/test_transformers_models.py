@@ -116,7 +116,7 @@ def test_the_table_says_where_the_experts_break(device, monkeypatch, picks, deta
     for rows in handle.buckets:
         handle._runner.free_graphs()
         greedy(model, prompts(device, *[2] * rows), 2)
-        assert (handle._runner._decode.stats()["segments"] == 1) == (rows in whole)
+        assert (handle._runner.decode.stats()["segments"] == 1) == (rows in whole)
 
 
 @pytest.mark.parametrize("count", [1023, 1024])

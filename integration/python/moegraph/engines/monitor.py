@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import moegraph
-from moegraph import Status
+from moegraph import ops
 from moegraph._native import MAX_EXPERTS
+from moegraph.results import Gating, Status, Tally
 
 # A row of totals is a `Tally` laid end to end: the rows by status, the invalid ids, the picks.
 _INVALID, _PICKS = len(Status), len(Status) + 1
@@ -61,7 +61,7 @@ class Monitor:
 
     def count_gate(self, layer: int, status: Tensor, ids: Tensor, experts: int) -> None:
         self._experts[layer] = experts
-        moegraph.tally(_as_tally(self._gates[layer], experts), status, ids)
+        ops.tally(_as_tally(self._gates[layer], experts), status, ids)
 
     def count_pass(self, status: Tensor, graphed: bool) -> None:
         """Once for each forward pass, with a status that tells which of its rows are padding."""
@@ -70,17 +70,19 @@ class Monitor:
             slot = self._slots[rows]
         elif graphed and (free := _FIRST_BUCKET + len(self._slots)) < _SLOTS:
             slot = self._slots[rows] = free
-        moegraph.tally(_as_tally(self._others[slot]), status)
+        ops.tally(_as_tally(self._others[slot]), status)
 
-    def count_in_engine(self, layer: int, gating: moegraph.Gating, experts: int) -> None:
+    def count_in_engine(self, layer: int, gating: Gating, experts: int) -> None:
         """For an engine with graphs of its own, whose passes only show in their first gate."""
         self.count_gate(layer, gating.status, gating.ids, experts)
         if not any(self._experts[:layer]):
             can_tell = gating.ids.is_cuda and not torch.compiler.is_compiling()
             self.count_pass(gating.status, can_tell and torch.cuda.is_current_stream_capturing())
 
-    def count_samples(self, status: Tensor) -> None:
-        moegraph.tally(_as_tally(self._others[_SAMPLER]), status)
+    def count_samples(self, status: Tensor, live: Tensor | None = None) -> None:
+        if live is not None:
+            status = status.masked_fill(~live, Status.PADDED.value)
+        ops.tally(_as_tally(self._others[_SAMPLER]), status)
 
     def read(self) -> dict[str, Any]:
         """The totals, as docs/observing.md lists them. Waits for the device."""
@@ -147,9 +149,9 @@ class Monitor:
             self._logger.info("moegraph: %s", summary(self._stats(*copies)))
 
 
-def _as_tally(totals: Tensor, experts: int = 0) -> moegraph.Tally:
+def _as_tally(totals: Tensor, experts: int = 0) -> Tally:
     picks = totals[_PICKS : _PICKS + experts]
-    return moegraph.Tally(totals[:_INVALID], picks, totals[_INVALID:_PICKS])
+    return Tally(totals[:_INVALID], picks, totals[_INVALID:_PICKS])
 
 
 def relative_load(tokens_per_expert: Sequence[int]) -> list[float]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import moegraph
 from moegraph.engines.transformers import checkpoints
-from moegraph.engines.transformers.models.registry import family_of
+from moegraph.engines.transformers.models.parts import check_is_mixture
 
 _DEFAULT_PROMPT = "In two sentences, why is the sky blue?"
 _GREEDY = {"do_sample": False, "num_beams": 1}
@@ -34,7 +34,7 @@ def load(name: str | None, prompt: str | None, dtype: str, device: str | None) -
         raise ValueError("--device is cuda, but torch finds no GPU")
     precision = getattr(torch, dtype)
     subject = _random_subject(precision) if name is None else _checkpoint(name, prompt, precision)
-    family_of(subject.model)
+    check_is_mixture(subject.model)
     subject.model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
     if subject.model.use_kernels:
         _fetch_kernels(subject.model)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import moegraph
+from moegraph import ops
+from moegraph.results import Alignment
 
 _MOST_EXPERTS = 4096
 
@@ -43,7 +44,7 @@ class Aligner:
         if return_inactive_prefix_count:
             return _dropped_first(pairs, num_experts, block_size)
         # The blocks of dropped pairs are what zeroes their part of an uninitialised buffer.
-        alignment = moegraph.align(
+        alignment = ops.align(
             pairs, num_experts, block_size, keep_dropped=not ignore_invalid_expert, pad="skip"
         )
         return alignment.sorted_ids, alignment.block_experts, alignment.total
@@ -55,8 +56,6 @@ def _dropped_first(
     """Marlin's layout: the blocks labelled -1 lead, and their number follows the total."""
     totals = pairs.new_empty(2, dtype=torch.int32)
     fields: Any = None, None, totals[:1], None, None, None, None
-    alignment = moegraph.align(
-        pairs + 1, num_experts + 1, block_size, out=moegraph.Alignment(*fields)
-    )
+    alignment = ops.align(pairs + 1, num_experts + 1, block_size, out=Alignment(*fields))
     torch.floor_divide(alignment.offsets[1:2], block_size, out=totals[1:])
     return alignment.sorted_ids, alignment.block_experts.sub_(1), totals

@@ -8,7 +8,8 @@ from sglang.kernels.ops.moe.router import fused_moe_router_shim
 from sglang.srt.layers.moe.topk import fused_shared_expert_weight
 from torch import Tensor
 
-import moegraph
+from moegraph import ops
+from moegraph.results import Gating, Status
 
 
 class Formula(NamedTuple):
@@ -74,12 +75,12 @@ def route(
     ids = logits.new_empty((rows, topk), dtype=torch.int32)
     weights = logits.new_empty((rows, topk), dtype=torch.float32)
     fields: Any = (ids, weights, None) if topk == k else (ids[:, :k], weights[:, :k], None)
-    gating = moegraph.gate(
+    gating = ops.gate(
         logits,
         k,
         num_valid=live_rows,
         pad="mirror",
-        out=moegraph.Gating(*fields),
+        out=Gating(*fields),
         **formula.options,
     )
     if (count := getattr(config, "moegraph_count", None)) is not None:
@@ -93,5 +94,5 @@ def route(
         )
         weights[:, k:].fill_(weight)
         if live_rows is not None:
-            weights[:, k:].masked_fill_(gating.status[:, None] == moegraph.Status.PADDED.value, 0)
+            weights[:, k:].masked_fill_(gating.status[:, None] == Status.PADDED.value, 0)
     return weights, ids

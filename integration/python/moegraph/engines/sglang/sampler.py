@@ -6,9 +6,10 @@ from sglang.srt.layers import sampler as sglang_sampler
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
-import moegraph
+from moegraph import ops
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.sglang import BEFORE_1_0
+from moegraph.results import Samples
 
 
 class Sampler(sglang_sampler.Sampler):  # type: ignore[misc]
@@ -59,7 +60,7 @@ class Sampler(sglang_sampler.Sampler):  # type: ignore[misc]
         with_logprobs = batch.sampling_support_logprobs_capture_indices
         if _is_greedy(batch):
             return self._build_greedy_sampling_mask_output(rows, tokens, with_logprobs)
-        kept = moegraph.filter_logits(logits[rows], **_settings(batch, rows))
+        kept = ops.filter_logits(logits[rows], **_settings(batch, rows))
         capture = sglang_sampler._SamplingMaskCapture(
             weights=(kept / batch.temperatures[rows]).softmax(-1),
             token_ids=None,
@@ -69,15 +70,15 @@ class Sampler(sglang_sampler.Sampler):  # type: ignore[misc]
         return self._build_sampling_mask_output(tokens, capture, with_logprobs)
 
 
-def draw(logits: Tensor, batch: Any, positions: Tensor) -> moegraph.Samples:
+def draw(logits: Tensor, batch: Any, positions: Tensor) -> Samples:
     """Samples a `SamplingBatchInfo`.
 
     Without seeds the noise comes from torch's generator, which SGLang seeds alike on all ranks.
     """
     if _is_greedy(batch):
-        return moegraph.sample(logits, seeds=0, positions=0, temperature=0.0)
+        return ops.sample(logits, seeds=0, positions=0, temperature=0.0)
     seeds = batch.sampling_seed if BEFORE_1_0 else batch.sampling_seeds
-    samples: moegraph.Samples = moegraph.sample(
+    samples: Samples = ops.sample(
         logits, seeds=seeds, positions=None if seeds is None else positions, **_settings(batch)
     )
     return samples

@@ -13,7 +13,7 @@ import torch
 import transformers
 from transformers.utils.hub import cached_file
 
-from moegraph.engines.transformers.moe.patch import is_mixture
+from moegraph.engines.transformers.models.registry import is_mixture
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")

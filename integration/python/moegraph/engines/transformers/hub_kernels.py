@@ -41,11 +41,11 @@ def remove_kernel(module: nn.Module) -> dict[str, Any]:
     return {"forward": vars(module).pop("forward")} if kernel_of(module) else {}
 
 
-def keep_capturable(shadow: nn.Module, on_gpu: bool) -> list[str]:
+def keep_capturable(twin: nn.Module, on_gpu: bool) -> list[str]:
     """Removes the kernels that a graph might not replay. Returns phrases for a table."""
     kept: set[str] = set()
     removed: set[str] = set()
-    for module in shadow.modules():
+    for module in twin.modules():
         for each in with_functions(module):
             if kernel := kernel_of(each):
                 name = getattr(each, "kernel_layer_name", type(each).__name__)

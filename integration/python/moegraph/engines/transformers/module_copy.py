@@ -9,29 +9,29 @@ from moegraph.engines.transformers.hub_kernels import FUNCTIONS
 from moegraph.engines.transformers.provenance import restates_method
 
 _HOOKS = [name for name in vars(nn.Module()) if name.startswith("_forward_")]
-# A shadow is in evaluation mode, has no hooks, and is not compiled: that would call the original.
+# A copy is in evaluation mode, has no hooks, and is not compiled: that would call the original.
 NOT_COPIED = ("training", "_compiled_call_impl", *_HOOKS)
 
 
 def shallow_copy(module: nn.Module) -> Any:
     """Shares the module's parameters, buffers and children; a child can be replaced in the copy."""
-    shadow = object.__new__(type(module))
-    state = vars(shadow)
+    twin = object.__new__(type(module))
+    state = vars(twin)
     state.update(vars(module), _modules=dict(module._modules), _compiled_call_impl=None)
     state.update({name: {} for name in _HOOKS}, training=False)
     for name, value in vars(module).items():
         if isinstance(value, MethodType) and value.__self__ is module:  # a hub's kernel, for one
-            state[name] = MethodType(value.__func__, shadow)
-            if restates_method(module, name):  # It would hide the method of a swap.
+            state[name] = MethodType(value.__func__, twin)
+            if restates_method(module, name):  # It would hide the method of a patch.
                 del state[name]
     if functions := state.get(FUNCTIONS):
         state[FUNCTIONS] = {name: shallow_copy(each) for name, each in functions.items()}
-    return shadow
+    return twin
 
 
 def copy_tree(module: nn.Module) -> Any:
     """A `shallow_copy` of the module and of all within it."""
-    shadow = shallow_copy(module)
+    twin = shallow_copy(module)
     for name, child in module._modules.items():
-        shadow._modules[name] = None if child is None else copy_tree(child)
-    return shadow
+        twin._modules[name] = None if child is None else copy_tree(child)
+    return twin

@@ -2,16 +2,18 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import Cache, PreTrainedModel
 
-from moegraph.engines.transformers.attention.context import Context
-from moegraph.engines.transformers.attention.dynamic import IMPLEMENTATION, Attention, is_plain
-from moegraph.engines.transformers.attention.mixers import Mixer, token_mixing
-from moegraph.engines.transformers.attention.static import StaticKVCache
+from moegraph.engines.transformers.attention import base
+from moegraph.engines.transformers.attention.dynamic import DynamicAttention
+from moegraph.engines.transformers.attention.mixers import Mixer
 from moegraph.engines.transformers.hub_kernels import keep_capturable
-from moegraph.engines.transformers.models.registry import Family, ModelParts, defined_beside
+from moegraph.engines.transformers.models.parts import ModelParts, defined_beside
+from moegraph.engines.transformers.models.registry import family_of, is_plain_attention
 from moegraph.engines.transformers.module_copy import copy_tree, shallow_copy
 from moegraph.engines.transformers.moe.in_break import InBreak
 from moegraph.engines.transformers.moe.patch import Patch
@@ -33,23 +35,29 @@ class _TrunkOutput:
 class Network:
     """Shares the model's weights, and leaves the model itself untouched."""
 
-    def __init__(self, model: Any, family: Family) -> None:
-        parts, shadows = ModelParts.of(model), ModelParts.of(copy_tree(model))
-        original = parts.decoder
-        self._head, self._trunk, decoder = shadows
-        self._config = original.config
-        self._family = family
-        self.context = Context(original, family)
-        self.attentions: list[Attention] = []
+    def __init__(self, model: PreTrainedModel, patch: Patch) -> None:
+        parts, twin = ModelParts.of(model), copy_tree(model)
+        self._head, self._trunk, decoder = ModelParts.of(twin)
+        self._config = parts.decoder.config
+        self._family = family_of(parts.decoder)
+        self._attend: base.Attend | None = None  # while a step's Python runs
+        self.patch = patch
+        self.dynamic = DynamicAttention(parts.decoder)
+        self.attentions: list[base.AttentionLayer] = []
         self.mixers = 0
-        for layer, shadow in zip(parts.layers, shadows.layers, strict=True):
-            self._rearrange(layer, shadow)
-        self.patch = Patch(decoder)
-        for path in self.patch.for_breaks:
-            decoder.set_submodule(path, InBreak(original.get_submodule(path), self._sequences))
+        patch.apply(twin)
+        for path, module in parts.token_mixing():
+            if is_plain_attention(module):
+                self._take_over(base.AttentionLayer(module), decoder.get_submodule(path))
+            else:
+                decoder.set_submodule(path, Mixer(module, self.dynamic))
+                self.mixers += 1
+        for path in patch.for_breaks:
+            own = parts.decoder.get_submodule(path)
+            decoder.set_submodule(path, InBreak(own, self.dynamic.sequences))
         self._kernel_remarks = keep_capturable(self._head, on_gpu=model.device.type == "cuda")
         _reconfigure(self._head)
-        _fix_frequencies(decoder)
+        self._family.adjust(decoder)
         # The head's own `forward` scales and caps the logits, so it runs on a trunk that is done.
         stand_in = shallow_copy(self._trunk)
         stand_in.forward = lambda *_, **arguments: _TrunkOutput(**arguments)
@@ -91,9 +99,10 @@ class Network:
     def _most_unbroken_rows(self, buckets: Sequence[int]) -> int:
         return max((rows for rows in buckets if not self.patch.experts_break(rows)), default=0)
 
-    def new_cache(self) -> Any:
+    def new_cache(self) -> Cache:
         """For a model that transformers' `generate` leaves to make its own."""
-        return defined_beside(self._trunk, self._family.cache_class)()
+        cache: Cache = defined_beside(self._trunk, self._family.cache_class)()
+        return cache
 
     def windows(self) -> list[int | None] | None:
         """How many tokens the mask shows of each layer of the cache, None for all.
@@ -101,32 +110,28 @@ class Network:
         None if that is not known, or if the attention modules do not have one such layer each.
         """
         sizes = {"causal": None, "sliding": getattr(self._config, "sliding_window", None)}
-        if not self.can_capture_attention or any(a.kind not in sizes for a in self.attentions):
+        if not self.can_capture_attention or any(a.mask_kind not in sizes for a in self.attentions):
             return None
-        in_order = sorted(self.attentions, key=lambda each: each.layer)
-        if [each.layer for each in in_order] != list(range(len(in_order))):
+        in_order = sorted(self.attentions, key=lambda each: each.index)
+        if [each.index for each in in_order] != list(range(len(in_order))):
             return None
-        return [sizes[str(each.kind)] for each in in_order]
+        return [sizes[each.mask_kind] for each in in_order]
 
     def hidden(
-        self, tokens: Tensor, position_ids: Tensor, slab: StaticKVCache | None = None
+        self, tokens: Tensor, position_ids: Tensor, backend: base.AttentionBackend
     ) -> Tensor:
         """The last hidden states of `tokens` [rows], at `position_ids` [rows] or [rows, axes]."""
-        if slab:
-            slots = slab.advance(len(tokens))
-            for attention in self.attentions:
-                attention.slot = slots[attention.layer]
+        self._attend = backend.begin(len(tokens))
         try:
             output = self._trunk(
                 input_ids=tokens[None],
                 position_ids=position_ids.movedim(0, -1).unsqueeze(-2),
-                attention_mask=self.context.kinds,
+                attention_mask=self.dynamic.kinds,
                 use_cache=False,
                 **self._family.options,
             )
         finally:
-            for attention in self.attentions:
-                attention.slot = None
+            self._attend = None
         return output.last_hidden_state[0]  # type: ignore[no-any-return]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -134,37 +139,28 @@ class Network:
         output = self._head(inputs_embeds=hidden[None], position_ids=hidden[None, :, 0])
         return output.logits[0]  # type: ignore[no-any-return]
 
-    def _sequences(self, rows: Tensor) -> Tensor:
-        return self.context.sequences(rows)
+    def _take_over(self, layer: base.AttentionLayer, twin: Any) -> None:
+        self.attentions.append(layer)
+        twin.attend = partial(self._call_backend, layer)
+        if layer.is_latent:  # The break expands them, once it has joined them to the cached ones.
+            twin.expand_kv = lambda *latents: latents
 
-    def _rearrange(self, layer: nn.Module, shadow: Any) -> None:
-        for path, module in token_mixing(layer):
-            if is_plain(module):
-                self.attentions.append(Attention(module, shadow.get_submodule(path), self.context))
-            else:
-                shadow.set_submodule(path, Mixer(module, self.context))
-                self.mixers += 1
+    def _call_backend(self, layer: base.AttentionLayer, kind: str | None, *others: Any) -> Tensor:
+        assert self._attend
+        layer.mask_kind = kind or self.dynamic.default_kind
+        return self._attend(layer, *others)
 
 
-def _reconfigure(shadow: nn.Module) -> None:
+def _reconfigure(twin: nn.Module) -> None:
     """Under our attention implementation, for which it knows no mask, a model makes none."""
     copies: dict[int, tuple[Any, Any]] = {}
-    for module in shadow.modules():
+    for module in twin.modules():
         if hasattr(config := vars(module).get("config"), "_attn_implementation"):
             if id(config) not in copies:
                 ours: Any = copy.copy(config)
                 # The property would also set it in nested configs, which are the model's.
-                ours._attn_implementation_internal = IMPLEMENTATION
+                ours._attn_implementation_internal = base.IMPLEMENTATION
                 vars(ours).update(output_router_logits=False, return_dict=True)
                 vars(ours).update(output_hidden_states=False, _output_attentions=False)
                 copies[id(config)] = config, ours
             module.config = copies[id(config)][1]
-
-
-def _fix_frequencies(decoder: Any) -> None:
-    """PhiMoE computes its rotary frequencies on the host in every step."""
-    rotary = decoder._modules.get("rotary_emb")
-    if hasattr(rotary, "rope_init_fn"):
-        frequencies, scaling = rotary.rope_init_fn(rotary.config)
-        fixed = frequencies.to(decoder.device), scaling
-        rotary.rope_init_fn = lambda *_, **__: fixed

@@ -1,12 +1,13 @@
 """Turns transformers' logits processors into settings of moegraph's sampler."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import (
+    GenerationConfig,
     LogitsProcessorList,
     MinPLogitsWarper,
     TemperatureLogitsWarper,
@@ -14,12 +15,13 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-import moegraph
+from moegraph import capture, ops
+from moegraph._native import MAX_VOCABULARY
 from moegraph.engines.status import Part
 from moegraph.engines.transformers.moe.patch import DTYPES
 from moegraph.engines.transformers.provenance import is_unpatched
+from moegraph.results import History, Samples
 
-MAX_VOCABULARY = 1 << 20  # of `moegraph.sample`
 # In the order in which the sampler applies them. Each warper names its value as the sampler does.
 _WARPERS = {
     "temperature": TemperatureLogitsWarper,
@@ -29,7 +31,31 @@ _WARPERS = {
 }
 
 
-def sampler_part(model: Any) -> Part:
+class Sampler:
+    """The end of a step: a break for the logits processors, if there are any, and the draw."""
+
+    def __init__(self) -> None:
+        # The next step's processors. A break's arguments are frozen at capture, so they wait here.
+        self.process: Callable[[Tensor], Tensor] | None = None
+        self.history: History | None = None  # if penalties are the sampler's business
+        self._process_in_break = capture.eager(self._process)
+
+    def __call__(self, logits: Tensor, processes: bool, **settings: Any) -> Samples:
+        if processes:
+            logits = self._process_in_break(logits)
+        history, live = self.history, capture.live_rows()
+        samples: Samples = ops.sample(logits, history=history, num_valid=live, **settings)
+        if history:
+            ops.remember(history, samples.tokens, requests=settings["requests"], num_valid=live)
+        return samples
+
+    def _process(self, logits: Tensor) -> Tensor:
+        assert self.process
+        # A copy, because a processor may keep its argument, and this one belongs to the graph.
+        return self.process(logits[: capture.live_count()].to(torch.float32, copy=True))
+
+
+def sampler_part(model: nn.Module) -> Part:
     """Whether the sampler takes the model's logits."""
     heads = (module for name, module in model.named_modules() if name.endswith("lm_head"))
     size = max((len(each) for head in heads for each in head.parameters()), default=0)
@@ -54,7 +80,7 @@ class _Keep(list[Tensor]):
 
 
 def keep_outputs(
-    processors: LogitsProcessorList, config: Any
+    processors: LogitsProcessorList, config: GenerationConfig
 ) -> tuple[LogitsProcessorList, dict[str, list[Tensor]]]:
     """`processors` between those that fill the "logits" and "scores" that `config` asks for."""
     processors = LogitsProcessorList(processors)
@@ -133,13 +159,13 @@ class Chooser:
         """False once the caller's code has changed a warper that the sampler has taken over."""
         return [vars(warper) for warper in self._warpers] == self._as_read
 
-    def draw(self, input_ids: Any, logits: Tensor) -> moegraph.Samples:
+    def draw(self, input_ids: Any, logits: Tensor) -> Samples:
         """Outside any graph, where a processor may do anything and return any dtype."""
         scores = self.processors(input_ids, logits.to(torch.float32, copy=True))
         if scores.dtype in DTYPES and scores.shape[1] <= MAX_VOCABULARY and self.is_as_read():
-            return moegraph.sample(scores.contiguous(), logprobs=None, **self.settings)
+            return ops.sample(scores.contiguous(), logprobs=None, **self.settings)
         tokens = self._draw_in_torch(self._warpers(input_ids, scores))
-        return moegraph.Samples(tokens, torch.zeros_like(tokens, dtype=torch.uint8))
+        return Samples(tokens, torch.zeros_like(tokens, dtype=torch.uint8))
 
     def _draw_in_torch(self, scores: Tensor) -> Tensor:
         """As transformers does, but with noise that follows from each row's seed and step."""

@@ -10,14 +10,13 @@ from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
-from transformers import DynamicCache, StaticCache
+from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel, StaticCache
 
-from moegraph.engines.transformers.attention.context import CACHE
-from moegraph.engines.transformers.attention.dynamic import is_plain
-from moegraph.engines.transformers.attention.mixers import token_mixing
+from moegraph.engines.transformers.attention.dynamic import CACHE
 from moegraph.engines.transformers.edits import edit_of
 from moegraph.engines.transformers.hub_kernels import FUNCTIONS
-from moegraph.engines.transformers.models.registry import ModelParts, package_of
+from moegraph.engines.transformers.models.parts import ModelParts
+from moegraph.engines.transformers.models.registry import family_of, package_of
 from moegraph.engines.transformers.moe.patch import DTYPES, can_run_in_break
 from moegraph.engines.transformers.provenance import ModelCode, is_own, is_unpatched
 
@@ -114,7 +113,7 @@ def global_obstacles() -> Iterator[str]:
             yield f"the torch mode {type(mode).__name__}"
 
 
-def cache_obstacle(cache: Any) -> str | None:
+def cache_obstacle(cache: Cache) -> str | None:
     """Of the cache that `generate` has prepared. A break gives it only part of its arguments."""
     layers = {(type(layer), *vars(layer)): layer for layer in cache.layers}  # one of each kind
     for each in (cache, *layers.values()):
@@ -127,7 +126,7 @@ def _is_the_model_s(kind: type) -> bool:
     return kind.__module__.startswith("transformers.models.")
 
 
-def model_obstacles(model: Any, code: ModelCode, has_mixers: bool) -> Iterator[str]:
+def model_obstacles(model: PreTrainedModel, code: ModelCode) -> Iterator[str]:
     """The traits of a model that a replay would get wrong. Only the first module is named."""
     tensors = list(chain(model.parameters(), model.buffers()))
     devices = sorted({str(tensor.device) for tensor in tensors})
@@ -141,10 +140,10 @@ def model_obstacles(model: Any, code: ModelCode, has_mixers: bool) -> Iterator[s
 
     yield from _config_obstacles(model.config.get_text_config(decoder=True))
     parts = ModelParts.of(model)
-    in_graphs, mixers = _in_graphs(model, has_mixers)
+    in_graphs = _in_graphs(model, mixers := parts.mixers())
     packages = {package_of(module) for module in (model, *parts)}
     for name, module in model.named_modules():
-        obstacle = edit_of(module) or _in_training(module)
+        obstacle = edit_of(module) or _in_training(module) or family_of(module).unsupported(module)
         if not obstacle and module in mixers and not is_own(type(module).forward):
             obstacle = "a replaced forward"
         if not obstacle and module in in_graphs:
@@ -154,14 +153,12 @@ def model_obstacles(model: Any, code: ModelCode, has_mixers: bool) -> Iterator[s
             break
 
 
-def _in_graphs(model: Any, has_mixers: bool) -> tuple[set[nn.Module], set[nn.Module]]:
-    """The modules whose code graphs replay or skip; and the mixers, whose code runs as it is."""
+def _in_graphs(model: nn.Module, mixers: list[nn.Module]) -> set[nn.Module]:
+    """The modules whose code graphs replay or skip. That of mixers runs as it is."""
     parts = ModelParts.of(model)
-    mixing = (module for layer in parts.layers for _, module in token_mixing(layer))
-    mixers = {module for module in mixing if has_mixers and not is_plain(module)}
     modules = {model, *parts, *parts.decoder.modules()}
-    modules.update(parts.head._modules.get("lm_head", parts.decoder).modules())
-    return modules.difference(*(mixer.modules() for mixer in mixers)), mixers
+    modules.update(getattr(parts.head, "lm_head", parts.decoder).modules())
+    return modules.difference(*(mixer.modules() for mixer in mixers))
 
 
 def _graph_obstacle(module: nn.Module, code: ModelCode, packages: set[str]) -> str | None:
@@ -173,12 +170,11 @@ def _graph_obstacle(module: nn.Module, code: ModelCode, packages: set[str]) -> s
         return f"a module of type {type(module).__name__}"
     for name in code[module].names & vars(module).keys() - {"_modules", FUNCTIONS}:
         if any(isinstance(leaf, nn.Module) for leaf in tree_leaves(vars(module)[name])):
-            return f"an unregistered module in {name}"  # It would get no shadow.
+            return f"an unregistered module in {name}"  # It would not be copied.
     types = vars(module).get("rope_type", "")  # Some have one for each type of layer.
     for rope_type in types.values() if isinstance(types, dict) else [types]:
         # These recompute their frequencies or scale on the host as the sequence grows.
-        is_scaled = type(module).__name__ == "PhimoeRotaryEmbedding" and rope_type != "default"
-        if "dynamic" in rope_type or rope_type == "longrope" or is_scaled:
+        if "dynamic" in rope_type or rope_type == "longrope":
             return f"rope_type={rope_type!r}"
     return None
 
@@ -194,18 +190,16 @@ def _is_row_wise(module: nn.Module, packages: set[str]) -> bool:
 
 
 def _in_training(module: nn.Module) -> str | None:
-    """Randomness that the shadows, which are in evaluation mode, would leave out."""
+    """Randomness that the copies, which are in evaluation mode, would leave out."""
     if module.training:
         for name, value in vars(module).items():
             is_rate = name == "p" or _RANDOM.search(name)
             if is_rate and isinstance(value, int | float) and value:
                 return f"{'dropout' if name == 'p' else name} in training mode"
-        if type(module).__name__ == "PhimoeTopKRouter":
-            return "sparsemixer in training mode"
     return None
 
 
-def _config_obstacles(config: Any) -> Iterator[str]:
+def _config_obstacles(config: PreTrainedConfig) -> Iterator[str]:
     settings = vars(config)
     if not settings.get("is_causal", True):
         yield "is_causal=False"

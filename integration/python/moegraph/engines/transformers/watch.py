@@ -4,14 +4,15 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
-from transformers import GenerationMixin, PreTrainedConfig
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from moegraph.capture.tracing.state import State
-from moegraph.engines.transformers.attention.dynamic import attention_code, is_plain
+from moegraph.engines.transformers.attention.base import attention_code
 from moegraph.engines.transformers.hub_kernels import FUNCTIONS, with_functions
+from moegraph.engines.transformers.models.registry import is_plain_attention
 from moegraph.engines.transformers.module_copy import NOT_COPIED
 from moegraph.engines.transformers.provenance import Code, ModelCode
 from moegraph.engines.transformers.unsupported import global_obstacles, model_obstacles
@@ -30,19 +31,19 @@ _OF_TRAINING |= {"_require_grads_hooks", "_output_capturing_hooks_installed"}
 class Watch:
     """A model's `obstacles`, and two views of the state that it had when they were found."""
 
-    def __init__(self, model: Any, generates: bool = True) -> None:
+    def __init__(self, model: PreTrainedModel, generates: bool = True) -> None:
         """Unless it `generates`, the model is served in batches: only its `forward` counts."""
         code = ModelCode(model, _GENERATION if generates else ())
-        self.obstacles = list(dict.fromkeys(model_obstacles(model, code, has_mixers=generates)))
+        self.obstacles = list(dict.fromkeys(model_obstacles(model, code)))
         interfaces = ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS, ALL_EXPERTS_FUNCTIONS
         self._registries = SimpleNamespace(
             functions=[(each._global_mapping, each._local_mapping) for each in interfaces]
         )
         modules = list(model.modules())
-        attentions = {type(module): module for module in modules if is_plain(module)}
+        attentions = {type(module): module for module in modules if is_plain_attention(module)}
         codes = {*(code[module] for module in modules), *map(attention_code, attentions.values())}
         ignored = _unread(modules, codes) | _PER_CALL | _OF_TRAINING
-        # While the first holds, so do the obstacles. While the second does, so do the shadows.
+        # While the first holds, so do the obstacles. While the second does, so do the copies.
         self.everything = self._state(modules, codes, ignored)
         self.copied = self._state(modules, codes, ignored.union(NOT_COPIED))
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import moegraph
+from moegraph import ops
+from moegraph.results import Alignment
 
 
 class Aligner:
@@ -27,14 +28,14 @@ class Aligner:
     ) -> None:
         self.was_called = True
         fields: Any = sorted_token_ids, experts_ids, num_tokens_post_pad, None, None, None, None
-        alignment = moegraph.align(
+        alignment = ops.align(
             topk_ids if topk_ids.dim() == 2 else topk_ids.reshape(-1, 1),
             num_experts,
             block_size,
             # With fused shared experts, vLLM's map has entries past the last expert.
             expert_map=None if expert_map is None else expert_map[:num_experts],
             pad="skip",
-            out=moegraph.Alignment(*fields),
+            out=Alignment(*fields),
         )
         if scatter_idx is not None:
             pairs = scatter_idx.view(-1)

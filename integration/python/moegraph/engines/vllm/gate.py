@@ -11,7 +11,8 @@ from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import F
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 
-import moegraph
+from moegraph import ops
+from moegraph.results import Gating
 
 
 class Gate:
@@ -30,11 +31,11 @@ class Gate:
         num_experts = num_experts or router.global_num_experts
         self.pad = pad
         self.was_called = False
-        self.count: Callable[[moegraph.Gating, int], None] | None = None
+        self.count: Callable[[Gating, int], None] | None = None
         self._router = router
         self._biased, self._formula = _formula_of(router, num_experts)
         # With no rows, this only checks the arguments against moegraph's limits.
-        moegraph.gate(torch.empty(0, num_experts, device="cpu"), **self._formula)
+        ops.gate(torch.empty(0, num_experts, device="cpu"), **self._formula)
 
     def __call__(
         self,
@@ -48,7 +49,7 @@ class Gate:
         # -1 needs a signed type. The router converts the ids if they are not of its type.
         if indices_type is None or (self.pad == "skip" and not indices_type.is_signed):
             indices_type = torch.int32
-        gating = moegraph.gate(
+        gating = ops.gate(
             router_logits,
             bias=self._router.e_score_correction_bias.data if self._biased else None,
             is_padding=get_moe_padding_mask(router_logits.shape[0]),

@@ -11,7 +11,7 @@ from vllm.config.model import PROCESSED_LOGPROBS_MODES
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-import moegraph
+from moegraph import ops
 from moegraph.engines.monitor import Monitor
 
 
@@ -71,7 +71,7 @@ class Draw:
         filters["top_p_over"] = "top_k_min_p"
         draws = states.temperature.np[idx_mapping_np].any()
         seeds = per_row(states.seeds) if draws else 0
-        tokens, status = moegraph.sample(
+        tokens, status = ops.sample(
             logits, seeds=seeds, positions=pos, temperature=temperature, **filters
         )
         if self.monitor is not None:
@@ -105,5 +105,5 @@ def _filtered_and_scaled(
 ) -> Tensor:
     # vLLM reports a greedy request's logits whole, as at a temperature of 1.
     temperature = temperature + (temperature == 0)
-    kept = moegraph.filter_logits(logits, temperature=temperature, **filters).float()
+    kept = ops.filter_logits(logits, temperature=temperature, **filters).float()
     return kept.div_(temperature[:, None] if isinstance(temperature, Tensor) else temperature)

@@ -1,16 +1,18 @@
-"""What the breaks need to know of a step, and graphs must not: it differs every time."""
+"""Attention in a break, on transformers' own KV cache and masks."""
 
 from collections import UserDict
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache, masking_utils
+from transformers import Cache, PreTrainedModel, masking_utils
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from moegraph.engines.transformers.models.registry import Family
+from moegraph import capture
+from moegraph.engines.transformers.attention.base import Attend, AttentionLayer, Options
+from moegraph.engines.transformers.models.parts import CACHE_NAMES
+from moegraph.engines.transformers.models.registry import family_of
 
-CACHE_NAMES = {"past_key_values", "cache_params", "cache"}
 # What this version of transformers calls the cache in `generate`.
 CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__annotations__ else "past_key_values"
 
@@ -50,14 +52,15 @@ if hasattr(masking_utils, "create_compression_mask"):  # Later versions give spa
         _KINDS[f"{_type}_attention"] = _KINDS["compression"] = "compression"
 
 
-class Context:
-    """The step that is running. A break's arguments are frozen at capture, so it reads this."""
+class DynamicAttention:
+    """Holds the running step's cache and masks: a break's arguments are frozen at capture."""
 
-    def __init__(self, decoder: Any, family: Family) -> None:
+    def __init__(self, decoder: PreTrainedModel) -> None:
         self._decoder = decoder
-        self._family = family
+        self._family = family = family_of(decoder)
+        self._in_break = capture.eager(self._attend)
         self._dtype = decoder.dtype
-        self.shape = torch.Size()  # [batch, length] of the step's tokens
+        self.shape = torch.Size([1, 0])  # [batch, length] of the step's tokens
         self.given_names: frozenset[str] = frozenset()  # Set once, so a graph may depend on it.
         config = decoder.config
         self.kinds = dict(_KINDS)
@@ -76,7 +79,7 @@ class Context:
     def needs_recurrent_mask(self) -> None:
         self._needed.add("recurrent")
 
-    def begin(
+    def prepare(
         self, tokens: Tensor, position_ids: Tensor, padding: Tensor | None, cache: Cache
     ) -> None:
         """`position_ids` are [batch, length], after an axis of their own in multimodal models."""
@@ -105,6 +108,9 @@ class Context:
             )
         self.given_names = self.given_names or frozenset(self.given)
 
+    def begin(self, rows: int) -> Attend:
+        return self._in_break
+
     def clear(self) -> None:
         self.cache = None
         self.masks = {}
@@ -119,3 +125,18 @@ class Context:
     def sequences(self, rows: Tensor) -> Tensor:
         """The live ones of a bucket's rows, as [batch, length, ...]."""
         return torch.unflatten(rows[: self.shape.numel()], 0, self.shape)
+
+    def _attend(
+        self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, options: Options
+    ) -> Tensor:
+        query, key, value = (self.sequences(each).transpose(1, 2) for each in (query, key, value))
+        if not layer.is_stock:  # It may keep the query, which belongs to the graph.
+            query = query.clone()
+        key, value = self.cache.update(key, value, layer.index)
+        if layer.is_latent:
+            key, value = layer.module.expand_kv(key, value)
+        mask = self.mask(layer.mask_kind)
+        output, _ = layer.function(
+            layer.module, query, key, value, mask, position_ids=self.position_ids, **options
+        )
+        return output.flatten(0, 1)

@@ -4,40 +4,24 @@ They are state-space and linear attention layers, short convolutions and sparse 
 """
 
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-import moegraph
-from moegraph.engines.transformers.attention.context import CACHE_NAMES, Context
-from moegraph.engines.transformers.attention.dynamic import is_plain
-
-# They take the cache only to pass it on.
-_CONTAINERS = ("ModuleList", "DbrxNormAttentionNorm")
-
-
-def token_mixing(layer: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """A decoder layer's plain attention modules and mixers, by their paths within it."""
-    for name, child in layer._modules.items():
-        if child is None:
-            continue
-        if type(child).__name__ in _CONTAINERS:
-            yield from token_mixing(child, f"{prefix}{name}.")
-        elif is_plain(child) or CACHE_NAMES & inspect.signature(child.forward).parameters.keys():
-            yield prefix + name, child
+from moegraph import capture
+from moegraph.engines.transformers.attention.dynamic import DynamicAttention
 
 
 class Mixer(nn.Module):
     """Gives the model's own module its batch back, with the cache and the masks of the moment."""
 
-    def __init__(self, module: nn.Module, context: Context) -> None:
+    def __init__(self, module: nn.Module, context: DynamicAttention) -> None:
         super().__init__()
         self._run: Any = module.forward  # not a child: its routers, if any, stay as they are
         self._names = list(inspect.signature(module.forward).parameters)
         self._context = context
-        self._run_in_break = moegraph.eager(self._run_on_sequences)
+        self._run_in_break = capture.eager(self._run_on_sequences)
         context.needs_recurrent_mask()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,13 +1,17 @@
-"""Keys and values at fixed addresses, so that a decoding step is one graph without a break."""
+"""A KV cache at fixed addresses, so that a decoding step is one graph without a break."""
 
 import math
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from moegraph.engines.transformers.attention.base import Attend, AttentionLayer, Options
 
 # A graph attends to a whole span of tokens, masked. Spans double from this one.
 SHORTEST_SPAN = 256
@@ -36,8 +40,8 @@ class StaticKVCache:
         self._masks = {size: memory.new_empty(rows, 1, 1, size) for rows, _, size, _ in shapes}
         self._length = memory.new_zeros(1, dtype=torch.int64)
 
-    def advance(self, rows: int) -> list[Slot]:
-        """Within a step: makes room for one more token in every layer.
+    def begin(self, rows: int) -> Attend:
+        """Makes room for one more token in every layer.
 
         `rows` are the bucket's, or the batch's in a step that runs eagerly and so is not padded.
         """
@@ -46,9 +50,10 @@ class StaticKVCache:
             mask.index_fill_(3, places[size], 0)
         self._length.add_(1)
         masks = {size: mask[:rows] for size, mask in self._masks.items()}
-        return [
+        slots = [
             Slot(k[:rows], v[:rows], masks[k.shape[2]], places[k.shape[2]]) for k, v in self._layers
         ]
+        return partial(_attend, slots)
 
     def load(self, cache: Any, padding: Tensor) -> None:
         """Moves the contents of `cache` here. `padding` is its attention mask."""
@@ -84,13 +89,35 @@ class StaticKVCache:
         return torch.arange(length - count, length, device=self._memory.device) % size
 
 
+def _attend(
+    slots: list[Slot],
+    layer: AttentionLayer,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: Options,
+) -> Tensor:
+    """One token of each request."""
+    keys, values, mask, place = slots[layer.index]
+    keys.index_copy_(2, place, key[:, :, None])
+    values.index_copy_(2, place, value[:, :, None])
+    if layer.is_eager:
+        output, _ = layer.function(layer.module, query[:, :, None], keys, values, mask, **options)
+        return output.squeeze(1)
+    # The heads that share a key pass for its queries, so that no key is repeated.
+    grouped = torch.unflatten(query, 1, (keys.shape[1], -1))
+    return functional.scaled_dot_product_attention(
+        grouped, keys, values, mask, scale=options.get("scaling")
+    ).flatten(1, 2)
+
+
 class StaticKVCaches:
-    """A runner's slabs. They overlap in memory, so one call at a time holds the `lease`."""
+    """One for each bucket and span. They overlap, so one call at a time holds the `lease`."""
 
     def __init__(self, buckets: Sequence[int]) -> None:
         self.lease = threading.Lock()
         self._buckets = buckets
-        self._slabs: dict[tuple[int, int], StaticKVCache] = {}
+        self._caches: dict[tuple[int, int], StaticKVCache] = {}
         self._memory: Tensor | None = None
 
     def find(
@@ -101,7 +128,7 @@ class StaticKVCaches:
         if rows is None or not _is_plain(cache, windows, length):
             return None
         span = max(SHORTEST_SPAN, 1 << length.bit_length())
-        if (rows, span) not in self._slabs:
+        if (rows, span) not in self._caches:
             shapes: list[tuple[int, ...]] = [
                 (rows, states.shape[1], min(span, window or span), states.shape[3])
                 for layer, window in zip(cache.layers, windows, strict=True)
@@ -112,21 +139,21 @@ class StaticKVCaches:
                 return None
             try:
                 with torch.inference_mode(False):  # Later calls may be outside it.
-                    self._slabs[rows, span] = StaticKVCache(
+                    self._caches[rows, span] = StaticKVCache(
                         span, self._reserve(count, like), shapes
                     )
             except torch.OutOfMemoryError:  # The tokens so far may well fit where they are.
                 return None
-        return self._slabs[rows, span]
+        return self._caches[rows, span]
 
     def _reserve(self, count: int, like: Tensor) -> Tensor:
-        """Earlier slabs keep the memory that their graphs point to. Doubling bounds its sum."""
+        """Earlier caches keep the memory that their graphs point to. Doubling bounds its sum."""
         if self._memory is None or len(self._memory) < count:
             self._memory = like.new_empty(1 << (count - 1).bit_length())
         return self._memory
 
     def free(self) -> None:
-        self._slabs.clear()
+        self._caches.clear()
         self._memory = None
 
 

@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 from transformers import (
     Cache,
+    GenerationConfig,
     LogitsProcessorList,
     StoppingCriteriaList,
 )
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from moegraph.engines.transformers.attention.context import CACHE
+from moegraph.engines.transformers.attention.dynamic import CACHE
 from moegraph.engines.transformers.generate.kv_cache import KVCache
+from moegraph.engines.transformers.generate.steps import Steps
 from moegraph.engines.transformers.moe.recording import Recording
 from moegraph.engines.transformers.provenance import is_unpatched
-from moegraph.engines.transformers.runner import Runner
 from moegraph.engines.transformers.sampling import Chooser, keep_outputs
 from moegraph.engines.transformers.unsupported import cache_obstacle, is_media
 
@@ -45,7 +46,7 @@ class Call(NamedTuple):
     """What the loop needs of a call, besides what transformers hands it."""
 
     model: Any
-    runner: Runner
+    runner: Steps
     turn: AbstractContextManager[Any]  # is held while this call uses the runner
     step: Callable[..., Tensor]  # the runner's, when it is this call's turn
     change: Callable[[], str | None]  # names what has changed in the model since the call began
@@ -60,13 +61,13 @@ def decode(
     *,
     logits_processor: LogitsProcessorList,
     stopping_criteria: StoppingCriteriaList,
-    generation_config: Any,
+    generation_config: GenerationConfig,
     streamer: Any = None,
     synced_gpus: bool = False,
-    tokenizer: Any = None,
+    tokenizer: object = None,
     **inputs: Any,
 ) -> Any:
-    """Greedy or sampled decoding on `Runner.step`, with the results of transformers' own loop."""
+    """Greedy or sampled decoding on `Steps.step`, with the results of transformers' own loop."""
     config, runner, model = generation_config, call.runner, call.model
     batch, device = len(input_ids), input_ids.device
     processors, kept = keep_outputs(logits_processor, config)
@@ -114,9 +115,9 @@ def decode(
             if logits is not None:
                 drawn, status = chooser.draw(input_ids, logits)
                 with call.turn:
-                    runner.count_samples(status, ~finished)
+                    runner.monitor.count_samples(status, ~finished)
             past.step_done()
-            if pads_finished and any(done):
+            if pads_finished and any(done) and config._pad_token_tensor is not None:
                 drawn = torch.where(finished, config._pad_token_tensor, drawn)
 
             tokens = drawn.unsqueeze(1)

@@ -2,32 +2,32 @@
 
 import inspect
 import logging
-import sys
 import threading
-import traceback
 import warnings
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
+import transformers
 from torch import Tensor
 
-import moegraph
+from moegraph import capture
+from moegraph.capture.errors import users_level
 from moegraph.capture.tracing.state import State
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.status import Part, table
 from moegraph.engines.transformers.generate.decoding import Call, decode, generate_with
-from moegraph.engines.transformers.models.registry import ModelParts, family_of
-from moegraph.engines.transformers.moe.forcing import forcible_routers
+from moegraph.engines.transformers.generate.steps import Steps
+from moegraph.engines.transformers.models.parts import check_is_mixture, runs_on_graphs
+from moegraph.engines.transformers.moe.forcing import check_routers_are_whole, forcible_routers
 from moegraph.engines.transformers.moe.recording import Recording
 from moegraph.engines.transformers.provenance import restates_method
-from moegraph.engines.transformers.runner import GRAPH_COUNTERS, Runner
+from moegraph.engines.transformers.runner import DEFAULT_BUCKETS, GRAPH_COUNTERS
 from moegraph.engines.transformers.sampling import checked_seeds
 from moegraph.engines.transformers.unsupported import call_obstacles, global_obstacles
 from moegraph.engines.transformers.watch import Watch
-
-DEFAULT_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
+from moegraph.results import Routing
 
 _COUNTERS = (*GRAPH_COUNTERS, "steps", "stock_calls")
 _logger = logging.getLogger("moegraph")
@@ -38,10 +38,10 @@ class Handle:
 
     def __init__(self, model: Any, buckets: Sequence[int]) -> None:
         self.buckets = tuple(buckets)
-        moegraph.graphed(len, self.buckets)  # has them checked now
+        capture.graphed(len, self.buckets)  # has them checked now
         self._model = model
-        self._family = family_of(model)
-        self._runner: Runner | None = None
+        self._is_listed = runs_on_graphs(model)
+        self._runner: Steps | None = None
         self._copied: State | None = None  # what the runner took from the model
         self._watch: Watch | None = None
         self._is_enabled = True
@@ -57,7 +57,7 @@ class Handle:
             monitor = self._runner.monitor if self._runner else Monitor(0, "cpu", _logger)
             return {name: counts[name] for name in _COUNTERS} | monitor.read()
 
-    def record(self, *args: Any, **kwargs: Any) -> tuple[Any, moegraph.Routing]:
+    def record(self, *args: Any, **kwargs: Any) -> tuple[Any, Routing]:
         """Returns `model.generate(*args, **kwargs)`, and the experts that each token was given.
 
         `moegraph.force_routing` makes a later forward pass take them.
@@ -66,7 +66,7 @@ class Handle:
             raise ValueError("record: this handle has been disabled")
         if _handle_of(self._model) is not self:
             raise ValueError("record: model.generate was replaced, and recording would skip that")
-        forcible_routers("record", ModelParts.of(self._model).decoder)
+        check_routers_are_whole("record", self._model)
         recording = Recording()
         output = self._generate(args, kwargs, recording)
         return output, recording.finish(getattr(output, "sequences", output))
@@ -103,21 +103,21 @@ class Handle:
         """Logs the table, and warns of each part that stays the model's own."""
         name, parts = type(self._model).__name__, self.parts()
         _logger.info("%s", table(f"transformers, for {name}", **parts))
-        if self._family is None:
+        if not self._is_listed:
             self._warn_once(f"moegraph: {name} keeps its router; {parts['gate'].detail}")
         elif self._runner:
             self._warn_of_kept_parts(self._runner)
 
-    def _warn_of_kept_parts(self, runner: Runner) -> None:
-        swap, start = runner.network.patch, f"moegraph: {type(self._model).__name__} keeps its"
-        for part, kept in (("router", swap.kept), ("experts", swap.kept_experts)):
+    def _warn_of_kept_parts(self, runner: Steps) -> None:
+        patch, start = runner.network.patch, f"moegraph: {type(self._model).__name__} keeps its"
+        for part, kept in (("router", patch.kept), ("experts", patch.kept_experts)):
             if reasons := "; ".join(f"{name}, because {why}" for name, why in kept.items()):
                 self._warn_once(f"{start} {part} {reasons}")
         if not runner.sampler_part.active:
             self._warn_once(f"{start} sampler, because {runner.sampler_part.detail}")
 
     def _model_obstacles(self) -> list[str]:
-        if self._family is None:
+        if not self._is_listed:
             return [f"the architecture of {type(self._model).__name__}"]
         with self._lock:
             if self._watch is None or not self._watch.everything.holds():
@@ -141,6 +141,8 @@ class Handle:
             self._leave_graphs(recording, reason)
             return type(model).generate(model, *args, **kwargs)
         runner, watch = self._follow_model()
+        if recording is not None:
+            forcible_routers("record", model, runner.network.patch)
         self._warn_of_kept_parts(runner)
         call = Call(
             model,
@@ -164,14 +166,14 @@ class Handle:
             self._counts["stock_calls"] += 1
         self._warn_once(f"moegraph cannot serve {reason}; generate takes transformers' own path")
 
-    def _follow_model(self) -> tuple[Runner, Watch]:
+    def _follow_model(self) -> tuple[Steps, Watch]:
         """Starts afresh if the model was moved, cast or edited since it was copied."""
         with self._lock:
-            assert self._family is not None and self._watch is not None
+            assert self._watch is not None
             old = self._runner
             if old and self._copied and self._copied.holds() and old.network.patch.still_fits():
                 return old, self._watch
-            runner = Runner(self._model, self._family, self.buckets)
+            runner = Steps(self._model, self.buckets)
             if old:
                 old.free_graphs()
                 self._counts += old.counters()
@@ -179,7 +181,7 @@ class Handle:
             self._runner, self._copied = runner, self._watch.copied
             return runner, self._watch
 
-    def _step(self, runner: Runner, *args: Any) -> Tensor:
+    def _step(self, runner: Steps, *args: Any) -> Tensor:
         with self._lock:
             self._counts["steps"] += 1
             return runner.step(*args)
@@ -189,15 +191,7 @@ class Handle:
             is_new = message not in self._warned
             self._warned.add(message)
         if is_new:
-            warnings.warn(message, stacklevel=_callers_level())
-
-
-def _callers_level() -> int:
-    """The `stacklevel` of the nearest code outside the libraries, for the caller of this."""
-    frames = enumerate(traceback.walk_stack(sys._getframe(1)), 1)
-    homes = ((level, frame.f_globals.get("__name__", "")) for level, (frame, _) in frames)
-    inner = ("moegraph.", "transformers.", "torch.")
-    return next((level for level, home in homes if not home.startswith(inner)), 1)
+            warnings.warn(message, stacklevel=users_level(*transformers.__path__))
 
 
 def _by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -251,7 +245,7 @@ def _handle_of(model: Any) -> Handle | None:
 
 
 def attach(model: Any, buckets: Sequence[int] | None) -> Handle:
-    family_of(model)
+    check_is_mixture(model)
     if handle := _handle_of(model):
         if buckets is not None and tuple(buckets) != handle.buckets:
             raise ValueError(

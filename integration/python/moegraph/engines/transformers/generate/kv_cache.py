@@ -1,20 +1,18 @@
-"""Where a call's keys and values are: in transformers' cache, or in a preallocated one."""
-
-from typing import Any
+"""Where a call's keys and values are: in transformers' cache, or in a static one."""
 
 import torch
 from torch import Tensor
 from transformers import Cache
 
 from moegraph.engines.transformers.attention.static import StaticKVCache
-from moegraph.engines.transformers.runner import Runner
+from moegraph.engines.transformers.generate.steps import Steps
 
 
 class KVCache:
-    """One call's cache. While it decodes, the contents lie in a slab whenever one is to be had."""
+    """One call's. While it decodes, the contents lie in a static cache if one is to be had."""
 
     def __init__(
-        self, runner: Runner, cache: Any, padding: Tensor, *, has_mask: bool, has_users_code: bool
+        self, runner: Steps, cache: Cache, padding: Tensor, *, has_mask: bool, has_users_code: bool
     ) -> None:
         """`padding` is the attention mask of the cached tokens and those of the first step.
 
@@ -25,14 +23,14 @@ class KVCache:
         self._cache = cache
         self._padding = padding
         self._length = padding.shape[1]  # with the tokens of the coming step
-        self._stored = 0  # in the slab
-        self._slab: StaticKVCache | None = None
+        self._stored = 0  # in the static cache
+        self._static: StaticKVCache | None = None
         # The caller's code may read or edit the caller's cache between steps, so that one stays.
         is_watched = has_users_code and getattr(cache, "_is_user_defined", False)
-        self._may_use_slabs = runner.network.can_capture_attention and not is_watched
+        self._may_use_statics = runner.network.can_capture_attention and not is_watched
 
     def for_step(self) -> StaticKVCache | tuple[Tensor | None, Cache]:
-        return self._slab or (self.mask(), self._cache)
+        return self._static or (self.mask(), self._cache)
 
     def mask(self) -> Tensor | None:
         """The attention mask of the coming step."""
@@ -42,34 +40,34 @@ class KVCache:
         self._stored = self._length
 
     def extend(self, in_cache: bool) -> None:
-        """Prepares for a step of one more token. With `in_cache`, that step cannot use a slab."""
-        if self._slab and (in_cache or self._length == self._slab.span):
+        """Prepares for a step of one more token: with `in_cache`, on transformers' cache."""
+        if self._static and (in_cache or self._length == self._static.span):
             self.release()
-        if self._may_use_slabs and not self._slab and not in_cache:
-            self._move_to_slab()
+        if self._may_use_statics and not self._static and not in_cache:
+            self._move_to_static()
         self._length += 1
 
     def release(self) -> None:
         """Moves the contents back to the cache."""
-        if slab := self._slab:
-            self._slab = None
+        if static := self._static:
+            self._static = None
             try:
-                slab.store(self._cache, len(self._padding), self._stored)
+                static.store(self._cache, len(self._padding), self._stored)
             finally:
-                self._runner.slabs.lease.release()
+                self._runner.static_caches.lease.release()
 
-    def _move_to_slab(self) -> None:
-        slabs, windows = self._runner.slabs, self._runner.network.windows()
-        if windows is None or not slabs.lease.acquire(blocking=False):
+    def _move_to_static(self) -> None:
+        statics, windows = self._runner.static_caches, self._runner.network.windows()
+        if windows is None or not statics.lease.acquire(blocking=False):
             return
         try:
-            slab = slabs.find(self._cache, windows, len(self._padding), self._length)
-            if slab:
-                slab.load(self._cache, self._extended_padding())
-            self._slab, self._may_use_slabs = slab, slab is not None
+            static = statics.find(self._cache, windows, len(self._padding), self._length)
+            if static:
+                static.load(self._cache, self._extended_padding())
+            self._static, self._may_use_statics = static, static is not None
         finally:
-            if not self._slab:
-                slabs.lease.release()
+            if not self._static:
+                statics.lease.release()
 
     def _extended_padding(self) -> Tensor:
         missing = self._length - self._padding.shape[1]

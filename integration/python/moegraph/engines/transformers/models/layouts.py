@@ -1,15 +1,36 @@
 """transformers' modules of experts: where each keeps its matrices, and its `forward` on ours."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-import moegraph
+from moegraph import capture
 from moegraph.engines.transformers.moe.experts import Matrices, run_experts
+
+# Takes rows, their ids and their weights, and gives each row's weighted sum over its experts.
+Run = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def _as_given(run: Run, experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    return run(x, ids, weights)
+
+
+@dataclass(frozen=True)
+class Layout:
+    matrices: Callable[[Any], Matrices]
+    call: Callable[..., Tensor] = _as_given  # takes a `Run`, and the arguments of `forward`
+    takes_sequences: bool = False  # [batch, length, hidden], and not rows
+
+    @cached_property
+    def forward(self) -> Callable[..., Tensor]:
+        """Stands in for the module's own."""
+        matrices, call = self.matrices, self.call
+        return lambda experts, *args: call(partial(run_experts, matrices, experts), experts, *args)
 
 
 def _gated(activation: Callable[[Tensor], Tensor], both: Tensor) -> Tensor:
@@ -29,17 +50,13 @@ def _standard_matrices(experts: Any) -> Matrices:
     return Matrices((up,), experts._apply_gate if has_gate else experts.act_fn, down, *biases)
 
 
-def _standard(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    return run_experts(_standard_matrices, experts, x, ids, weights)
-
-
 def _aria_matrices(experts: Any) -> Matrices:
     activate = partial(_gated, functional.silu)
     return Matrices((experts.fc1.weight.mT,), activate, experts.fc2.weight.mT)
 
 
-def _aria(experts: Any, x: Tensor, logits: Tensor) -> Tensor:
-    return run_experts(_aria_matrices, experts, x, *experts.route_tokens_to_experts(logits))
+def _aria(run: Run, experts: Any, x: Tensor, logits: Tensor) -> Tensor:
+    return run(x, *experts.route_tokens_to_experts(logits))
 
 
 def _dbrx_matrices(experts: Any) -> Matrices:
@@ -48,19 +65,15 @@ def _dbrx_matrices(experts: Any) -> Matrices:
     return Matrices((gate, up), lambda gate, up: mlp.activation_fn(gate) * up, down.mT)
 
 
-def _dbrx(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    return run_experts(_dbrx_matrices, experts, x, ids, weights)
-
-
 def _longcat_matrices(experts: Any) -> Matrices:
     up = experts.gate_up_proj[: experts.num_routed_experts]
     return Matrices((up,), partial(_gated, experts.act_fn), experts.down_proj)
 
 
-def _longcat(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def _longcat(run: Run, experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     """The experts past those with weights return their input."""
     unchanged: Tensor = (weights * (ids >= experts.num_routed_experts)).sum(1, keepdim=True)
-    return run_experts(_longcat_matrices, experts, x, ids, weights) + (x * unchanged).to(x.dtype)
+    return run(x, ids, weights) + (x * unchanged).to(x.dtype)
 
 
 def _jetmoe_matrices(block: Any) -> Matrices:
@@ -76,31 +89,14 @@ def jetmoe_picks(router: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     return weights[places], ids[places]
 
 
-def _jetmoe(block: Any, x: Tensor) -> Tensor:
-    own_picks = partial(moegraph.eager(jetmoe_picks), block.router)
+def _jetmoe(run: Run, block: Any, x: Tensor) -> Tensor:
+    own_picks = partial(capture.eager(jetmoe_picks), block.router)
     weights, ids = getattr(block.router, "picks", own_picks)(x.flatten(0, -2))
-    return run_experts(_jetmoe_matrices, block, x, ids, weights) + block.bias  # type: ignore[no-any-return]
+    return run(x, ids, weights) + block.bias  # type: ignore[no-any-return]
 
 
-class Layout(NamedTuple):
-    forward: Callable[..., Tensor]  # stands in for the module's own
-    matrices: Callable[[Any], Matrices]
-
-
-_STANDARD = Layout(_standard, _standard_matrices)
-_OTHERS = {
-    "AriaExperts": Layout(_aria, _aria_matrices),
-    "DbrxExperts": Layout(_dbrx, _dbrx_matrices),
-    "JetMoeMoE": Layout(_jetmoe, _jetmoe_matrices),
-    "LongcatFlashExperts": Layout(_longcat, _longcat_matrices),
-    "Step3p7Experts": _STANDARD,
-}
-
-
-def layout_of(module: Any) -> Layout | None:
-    """None unless `module` holds experts in a known layout."""
-    if getattr(module, "has_post_expert_norm", False):
-        return None
-    if all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed")):
-        return _STANDARD
-    return _OTHERS.get(type(module).__name__)
+standard = Layout(_standard_matrices)
+aria = Layout(_aria_matrices, _aria)
+dbrx = Layout(_dbrx_matrices, takes_sequences=True)
+jetmoe = Layout(_jetmoe_matrices, _jetmoe, takes_sequences=True)
+longcat = Layout(_longcat_matrices, _longcat)

@@ -5,11 +5,12 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-import moegraph
-from moegraph.engines.transformers.moe.routing_hooks import Choice, tap
+from moegraph import capture, ops
+from moegraph.engines.transformers.moe.routing_hooks import Choice, hooks
+from moegraph.results import Alignment
 
 # The batched product copies an expert's weights for each pick, so it pays only for a few rows.
 BATCHED_BYTES_LIMIT = 256 << 20
@@ -20,7 +21,7 @@ _CPU_GROUP_BYTES = 32 << 10
 _MOST_GPU_GROUPS = 1023
 
 # Multiplies each dispatched row [N, in] by its expert's matrix in the weights [E, out, in].
-Product = Callable[[Tensor, Tensor, moegraph.Alignment], Tensor]
+Product = Callable[[Tensor, Tensor, Alignment], Tensor]
 
 
 class Matrices(NamedTuple):
@@ -33,16 +34,16 @@ class Matrices(NamedTuple):
     down_bias: Tensor | None = None
 
 
-def grouped_product(x: Tensor, weights: Tensor, alignment: moegraph.Alignment) -> Tensor:
+def grouped_product(x: Tensor, weights: Tensor, alignment: Alignment) -> Tensor:
     return functional.grouped_mm(x, weights.transpose(1, 2), offs=alignment.offsets[1:])
 
 
-def batched_product(x: Tensor, weights: Tensor, alignment: moegraph.Alignment) -> Tensor:
+def batched_product(x: Tensor, weights: Tensor, alignment: Alignment) -> Tensor:
     picked = weights.index_select(0, alignment.block_experts)
     return torch.bmm(picked, x.unsqueeze(2)).squeeze(2)
 
 
-def looped_product(x: Tensor, weights: Tensor, alignment: moegraph.Alignment) -> Tensor:
+def looped_product(x: Tensor, weights: Tensor, alignment: Alignment) -> Tensor:
     """Reads the offsets on the host, so it can only run in a break."""
     y = x.new_zeros(x.shape[0], weights.shape[1])
     for expert, (start, end) in enumerate(pairwise(alignment.offsets.tolist())):
@@ -83,44 +84,45 @@ def choose_product(matrices: Matrices, picks: int) -> Product:
 def pick(logits: Tensor, k: int, bias: Tensor | None = None, **options: Any) -> tuple[Tensor, ...]:
     """The weights and ids of a step's rows. `options` are keywords of `moegraph.gate`."""
     bias = None if bias is None else bias.float()
-    if tap.overrule:
-        return tap.overrule(logits, k, bias=bias, **options)
-    gating, alignment = moegraph.route(
+    if hooks.overrule:
+        return hooks.overrule(logits, k, bias=bias, **options)
+    gating, alignment = ops.route(
         logits,
         k,
         block_size=1,
         bias=bias,
-        num_valid=moegraph.live_rows(),
+        num_valid=capture.live_rows(),
         index_dtype=torch.int64,
         **options,
     )
-    # A block hands only these two to its experts, so what the same launch aligned rides along.
-    vars(gating.ids)["alignment"] = alignment
-    tap.gate_chose(Choice(gating.ids, logits.shape[1], gating.status))
+    hooks.gate_chose(Choice(gating.ids, logits.shape[1], gating.status), alignment)
     return gating.weights, gating.ids
 
 
 def run_experts(
-    matrices_of: Callable[[Any], Matrices], owner: Any, x: Tensor, ids: Tensor, weights: Tensor
+    matrices_of: Callable[[Any], Matrices],
+    owner: nn.Module,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    product: Product | None = None,
 ) -> Tensor:
     """Each row's weighted sum over its picks. An id past `owner`'s experts adds nothing."""
     matrices = matrices_of(owner)
     count = len(matrices.down)
-    tap.experts_got(ids, count)
-    alignment = vars(ids).pop("alignment", None)
-    if alignment is None or len(alignment.counts) != count:
-        alignment = moegraph.align(ids, count, block_size=1, num_valid=moegraph.live_rows())
-    product = vars(owner).get("product") or choose_product(matrices, ids.numel())  # A probe's.
+    alignment = hooks.experts_got(ids, count)
+    alignment = alignment or ops.align(ids, count, block_size=1, num_valid=capture.live_rows())
+    product = product or choose_product(matrices, ids.numel())
     run = _multiply_in_break if product is looped_product else _multiply
     return run(matrices_of, owner, product, x.flatten(0, -2), alignment, weights.float()).view_as(x)
 
 
 def _multiply(
     matrices_of: Callable[[Any], Matrices],
-    owner: Any,
+    owner: nn.Module,
     product: Product,
     x: Tensor,
-    alignment: moegraph.Alignment,
+    alignment: Alignment,
     weights: Tensor,
 ) -> Tensor:
     def linear(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
@@ -128,9 +130,9 @@ def _multiply(
         return y if bias is None else y + bias.index_select(0, alignment.block_experts)
 
     matrices = matrices_of(owner)
-    x = moegraph.dispatch(x, alignment)
+    x = ops.dispatch(x, alignment)
     x = matrices.activate(*(linear(x, up, matrices.up_bias) for up in matrices.ups))
-    return moegraph.combine(linear(x, matrices.down, matrices.down_bias), alignment, weights)
+    return ops.combine(linear(x, matrices.down, matrices.down_bias), alignment, weights)
 
 
-_multiply_in_break = moegraph.eager(_multiply)
+_multiply_in_break = capture.eager(_multiply)

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
-import moegraph
-from moegraph import Routing
+from moegraph import ops
 from moegraph.engines.transformers.hub_kernels import kernel_of, remove_kernel
-from moegraph.engines.transformers.models.formulas import FORMULAS, Formula
-from moegraph.engines.transformers.models.registry import ModelParts
+from moegraph.engines.transformers.models.formulas import Formula
+from moegraph.engines.transformers.models.parts import ModelParts
+from moegraph.engines.transformers.models.registry import formulas_of
 from moegraph.engines.transformers.module_copy import copy_tree
 from moegraph.engines.transformers.moe.patch import Patch
 from moegraph.engines.transformers.moe.recomputation import (
@@ -23,7 +23,8 @@ from moegraph.engines.transformers.moe.recomputation import (
     current_backward,
     repeat_within,
 )
-from moegraph.engines.transformers.moe.routing_hooks import tap
+from moegraph.engines.transformers.moe.routing_hooks import hooks
+from moegraph.results import Routing
 
 _TINY = torch.finfo(torch.float32).tiny
 _SCORES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -34,31 +35,30 @@ _SCORES: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def forcible_routers(operation: str, decoder: Any) -> dict[nn.Module, Formula]:
-    """Each router with its formula. Raises ValueError unless all of them have one."""
-    for name, module in decoder.named_modules():
+def check_routers_are_whole(operation: str, model: nn.Module) -> None:
+    for name, module in ModelParts.of(model).decoder.named_modules():
         matrices = (each for each in module.parameters() if each.dim() > 1 and not each.is_meta)
-        if type(module).__name__ in FORMULAS and not any(map(Tensor.numel, matrices)):
+        if formulas_of(module) and not any(map(Tensor.numel, matrices)):
             raise ValueError(
                 f"{operation}: the weights of {name} are sharded or offloaded; accepted are whole "
                 "ones, since each router is probed first"
             )
-    shadow = copy_tree(decoder)
-    reasons = [f"{name} stays, because {why}" for name, why in Patch(shadow).kept.items()]
-    routers = {}
-    for name, swapped in shadow.named_modules():
-        for formula in FORMULAS.get(type(swapped).__name__, ()):
-            if getattr(type(swapped), formula.method, None) is formula.function:
-                router = decoder.get_submodule(name)
-                routers[router] = formula
-                if not hasattr(router, formula.method):
-                    reasons.append(f"{type(router).__name__} also sorts the tokens by expert")
-                elif formula.method in vars(router) and not kernel_of(router):
-                    reasons.append(f"{name}.{formula.method} has been replaced already")
-    if reasons or not routers:
+
+
+def forcible_routers(operation: str, model: nn.Module, patch: Patch) -> dict[nn.Module, Formula]:
+    """Each router with its formula. Raises ValueError unless all of them have one."""
+    decoder = ModelParts.of(model).decoder
+    reasons = [f"{name} stays, because {why}" for name, why in patch.kept.items()]
+    for path, formula in patch.routers.items():
+        router = decoder.get_submodule(path)
+        if not hasattr(router, formula.method):
+            reasons.append(f"{type(router).__name__} also sorts the tokens by expert")
+        elif formula.method in vars(router) and not kernel_of(router):
+            reasons.append(f"{path}.{formula.method} has been replaced already")
+    if reasons or not patch.routers:
         reason = reasons[0] if reasons else f"{type(decoder).__name__} has none that it knows"
         raise ValueError(f"{operation}: every router must run on moegraph's gate, but {reason}")
-    return routers
+    return {decoder.get_submodule(path): formula for path, formula in patch.routers.items()}
 
 
 @contextmanager
@@ -71,7 +71,9 @@ def forced(model: nn.Module, routing: Routing) -> Iterator[None]:
             "or a module that wraps one"
         )
     parts = ModelParts.of(inner)
-    force = _Force(routing, forcible_routers("force_routing", parts.decoder))
+    check_routers_are_whole("force_routing", inner)
+    patch = Patch(copy_tree(inner), routers_only=True)  # a copy, since hooks are no hindrance here
+    force = _Force(routing, forcible_routers("force_routing", inner, patch))
     with ExitStack() as undo:
         undo.enter_context(force.applied(force.formulas))
         # An outer module may hand the inner ones embeddings, and a wrapper may pass by the outer.
@@ -139,7 +141,7 @@ class _Force:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def check_input(
-        self, decoder: Any, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, decoder: PreTrainedModel, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         if current_backward() != self._backward:
             return
@@ -153,11 +155,11 @@ class _Force:
             if self._tokens is not None:
                 self._check_tokens(given.detach(), self._tokens.to(given.device), decoder)
 
-    def _check_tokens(self, given: Tensor, recorded: Tensor, decoder: Any) -> None:
+    def _check_tokens(self, given: Tensor, recorded: Tensor, decoder: PreTrainedModel) -> None:
         mask = self._mask[:, : given.shape[1]].to(given.device)
         found = given[mask]
         if found.dim() > 1:
-            found = _tokens_of(found, recorded, decoder.get_input_embeddings().weight.detach())
+            found = _tokens_of(found, recorded, cast(Tensor, decoder.get_input_embeddings().weight).detach())
         if len(others := (found != recorded).nonzero()):
             at = int(others[0])
             raise _misfit(
@@ -189,11 +191,11 @@ class _Force:
         if layer >= len(self._highest):
             raise _misfit(f"it has {len(self._highest)} layers, and the model more")
         repeat_within(self.applied, router, self._outside)
-        tap.overrule = partial(self._pick, layer)
+        hooks.overrule = partial(self._pick, layer)
         try:
             return self.formulas[router].function(router, *args, *kwargs.values())
         finally:
-            tap.overrule = None
+            hooks.overrule = None
 
     def _pick(self, layer: int, logits: Tensor, k: int, **options: Any) -> tuple[Tensor, Tensor]:
         """`options` are keywords of `moegraph.gate`, whose weights have no backward."""
@@ -206,7 +208,7 @@ class _Force:
         if rows % len(self._mask) or length < self._shortest:
             raise _misfit(f"a router sees {rows} tokens, and mask is {list(self._mask.shape)}")
         with torch.no_grad():
-            own = moegraph.gate(logits, k, index_dtype=torch.int64, **options).ids
+            own = ops.gate(logits, k, index_dtype=torch.int64, **options).ids
         recorded = self._ids[:, :length, layer].reshape(rows, k).to(own)
         ids = recorded.where(self._mask[:, :length].reshape(rows, 1).to(own.device), own)
 

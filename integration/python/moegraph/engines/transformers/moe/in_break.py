@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-import moegraph
+from moegraph import capture
 
 
 class InBreak(nn.Module):
@@ -17,7 +17,7 @@ class InBreak(nn.Module):
         super().__init__()
         vars(self)["_module"] = module  # not a child: it is the model's, and is left as it is
         self._sequences = sequences
-        self._run_in_break = moegraph.eager(self._run)
+        self._run_in_break = capture.eager(self._run)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_module"], name)
@@ -33,7 +33,7 @@ class InBreak(nn.Module):
         def to_rows(tensor: Tensor) -> Tensor:
             if next(flags):
                 return tensor[0]
-            return tensor if tensor.dim() > 1 else moegraph.whole(tensor)  # a router's bias
+            return tensor if tensor.dim() > 1 else capture.whole(tensor)  # a router's bias
 
         results, batched = self._run_in_break(tree_map_only(Tensor, to_rows, arguments), batched)
         flags = iter(batched)
@@ -46,7 +46,7 @@ class InBreak(nn.Module):
             is_batched = next(flags)
             if not is_batched and tensor.dim() < 2:
                 return tensor
-            live = self._sequences(tensor) if is_batched else tensor[: moegraph.live_count()]
+            live = self._sequences(tensor) if is_batched else tensor[: capture.live_count()]
             copies.append((live, live.clone()))  # It may keep them, and these belong to the graph.
             return copies[-1][1]
 

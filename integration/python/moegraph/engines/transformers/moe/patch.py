@@ -1,6 +1,5 @@
-"""Swaps a model's routers and experts for moegraph's, and back."""
+"""Puts a model's routers and experts on moegraph's operations, and takes them off again."""
 
-import re
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
@@ -12,68 +11,71 @@ from moegraph._native import MAX_EXPERTS, MAX_PICKS
 from moegraph.engines.status import Part
 from moegraph.engines.transformers.edits import edit_of
 from moegraph.engines.transformers.hub_kernels import remove_kernel
-from moegraph.engines.transformers.models.formulas import FORMULAS, Formula, Objection
-from moegraph.engines.transformers.models.layouts import layout_of
+from moegraph.engines.transformers.models import registry
+from moegraph.engines.transformers.models.formulas import Formula
+from moegraph.engines.transformers.models.parts import ModelParts
 from moegraph.engines.transformers.moe.experts import Matrices, choose_product, looped_product
 from moegraph.engines.transformers.moe.probe import disagreement, experts_disagreement
 from moegraph.engines.transformers.provenance import ModelCode
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
-_ROUTER_NAME = re.compile(r"(Router|Gating|CDMoE)$")
-# The formulas of the others read a child's weights, and would skip an adapter or a hook on it.
-_CALL_THEIR_CHILDREN = ("Gemma4TextRouter", "ZayaRouter")
-# These have no formula, and a graph can hold their own code.
-_CAPTURABLE_ROUTERS = ("Kolibri1TopKRouter", "Llama4Router", "PhimoeTopKRouter")
-_WHY_KEPT = {
-    "DogeCDMoE": "it retrieves experts by product keys",
-    "Kolibri1TopKRouter": "it adds its bias to the logits, not to the scores",
-    "Llama4Router": "its weights scale the experts' input",
-    "NllbMoeTop2Router": "it drops tokens past an expert's capacity",
-    "PhimoeTopKRouter": "sparsemixer takes a masked softmax for each pick",
-    "SwitchTransformersTop1Router": "it drops tokens past an expert's capacity",
-}
+Methods = dict[str, Callable[..., Any]]
 
 
 class Patch:
-    """Puts the routers and experts in `model` on moegraph's operations, until `restore`.
+    """Probes the routers and experts of a model once. `apply` then patches it, or copies of it.
 
-    Modules keep their identity, weights and signatures: each becomes an instance of a subclass.
-    They compute no gradients. Within a graphed step, whose rows must be the model's tokens, they
-    can be captured, and padded rows wake no expert. To leave a model as it is, swap its
-    `copy_tree`.
+    A patched module keeps its identity, weights and signatures: it becomes an instance of a
+    subclass. It computes no gradients. Within a graphed step, whose rows must be the model's
+    tokens, it can be captured, and padded rows wake no expert. Paths start at the decoder.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self.formulas: list[str] = []  # the description of each swapped router
+    def __init__(self, model: nn.Module, *, routers_only: bool = False) -> None:
+        self.routers: dict[str, Formula] = {}  # by path
         self.kept: dict[str, str] = {}  # why, by the class of each router that stays
-        self.experts: list[Matrices] = []  # of each module of experts that was swapped
+        self.experts: list[Matrices] = []  # of each module of experts that is patched
         self.kept_experts: dict[str, str] = {}  # likewise, of experts in a known layout
         self.for_breaks: list[str] = []  # the paths of those that stay, and that no graph can hold
-        self._picks = set(map(_top_k, model.modules()))
+        parts = ModelParts.of(model)
+        in_mixers = {each for mixer in parts.mixers() for each in mixer.modules()}
+        named = parts.decoder.named_modules(remove_duplicate=False)
+        self._modules: dict[str, Any] = {
+            path: each for path, each in named if each not in in_mixers
+        }
+        self._picks = set(map(_top_k, self._modules.values()))
         self.top_k = max(self._picks)
-        self._code = ModelCode(model)
-        self._objections: list[tuple[Objection, nn.Module]] = []
-        self._originals: list[tuple[nn.Module, type, dict[str, Any]]] = []
-        modules = dict(model.named_modules(remove_duplicate=False))
-        swaps = {}  # All are judged before any is changed.
-        for path, module in modules.items():
+        self._code = ModelCode(parts.decoder)
+        self._methods: dict[str, Methods] = {}
+        self._originals: dict[nn.Module, tuple[type, dict[str, Any]]] = {}
+        for path, module in self._modules.items():
             if type(module).__module__.startswith("transformers.models."):
-                block = modules[path.rpartition(".")[0]]
-                methods = self._router_methods(module) | self._experts_methods(module, block)
+                methods = self._router_methods(path, module)
+                if not routers_only:
+                    methods |= self._experts_methods(module, self._modules[path.rpartition(".")[0]])
                 if "forward" not in methods and self._needs_a_break(module):
                     self.for_breaks.append(path)
                 elif methods:
-                    swaps[module] = methods
-        for module, methods in swaps.items():
-            original: type = type(module)
-            self._originals.append((module, original, remove_kernel(module)))
-            module.__class__ = subclass(original, **methods)
+                    self._methods[path] = methods
+
+    def apply(self, model: nn.Module) -> None:
+        for path, methods in self._methods.items():
+            if (module := ModelParts.of(model).decoder.get_submodule(path)) not in self._originals:
+                original: type = type(module)
+                self._originals[module] = original, remove_kernel(module)
+                module.__class__ = _subclass(original, **methods)
+
+    def restore(self) -> None:
+        while self._originals:
+            module, (original, kernel) = self._originals.popitem()
+            module.__class__ = original
+            vars(module).update(kernel)
+        self.routers, self.experts = {}, []
 
     @property
     def layers(self) -> int:
         """No fewer than the MoE layers whose choice of experts passes through moegraph."""
-        return len(self.formulas) + (len(self.experts) if self.kept or not self.formulas else 0)
+        return len(self.routers) + (len(self.experts) if self.kept or not self.routers else 0)
 
     def experts_break(self, rows: int) -> bool:
         """Whether some routers or experts run in a break, in a bucket of so many rows."""
@@ -83,60 +85,51 @@ class Patch:
 
     def still_fits(self) -> bool:
         """Whether the formulas that depend on a router's values suit those that it has now."""
-        return not any(objection(router) for objection, router in self._objections)
-
-    def restore(self) -> None:
-        while self._originals:
-            module, original, kernel = self._originals.pop()
-            module.__class__ = original
-            vars(module).update(kernel)
-        self.formulas, self.experts = [], []
+        checks = ((each.objection, self._modules[path]) for path, each in self.routers.items())
+        return not any(objection(router) for objection, router in checks if objection)
 
     def gate_part(self) -> Part:
         """For the table that an adapter logs."""
-        details = [f"{name} stays, because {why}" for name, why in self.kept.items()]
-        if self.formulas:
-            formulas = "; ".join(dict.fromkeys(self.formulas))
-            details.insert(0, f"{formulas} ({len(self.formulas)} layers)")
-        return Part(bool(self.formulas), "; ".join(details) or "no router that moegraph knows")
+        formulas = "; ".join(dict.fromkeys(each.description for each in self.routers.values()))
+        active = formulas and f"{formulas} ({len(self.routers)} layers)"
+        return _part(active, self.kept, "no router that moegraph knows")
 
     def alignment_part(self) -> Part:
-        details = [f"{name} stays, because {why}" for name, why in self.kept_experts.items()]
-        if self.experts:
-            details.insert(0, f"{len(self.experts)} layers")
         unknown = "the experts are quantised, or in a layout of their own"
-        return Part(bool(self.experts), "; ".join(details) or unknown)
+        return _part(
+            f"{len(self.experts)} layers" if self.experts else "", self.kept_experts, unknown
+        )
 
     def _needs_a_break(self, kept: nn.Module) -> bool:
-        if type(kept).__name__ in _CAPTURABLE_ROUTERS:
+        if isinstance(registry.router_entry(kept), registry.Kept):
             return bool(self._code.replaced(kept))
         return can_run_in_break(kept)
 
-    def _router_methods(self, module: nn.Module) -> dict[str, Callable[..., Any]]:
-        name = type(module).__name__
+    def _router_methods(self, path: str, module: nn.Module) -> Methods:
+        name, entry = type(module).__name__, registry.router_entry(module)
+        if isinstance(entry, registry.Kept):
+            self.kept[name] = entry.reason
+        elif entry is None and registry.looks_like_a_router(module):
+            self.kept[name] = "moegraph does not know its formula"
         reasons = []
-        for formula in FORMULAS.get(name, ()):
-            if formula.method == "route_tokens_to_experts" and not hasattr(module, formula.method):
-                continue  # In later versions this block has a router of its own.
+        for formula in registry.formulas_of(module):
+            if not (formula.own or hasattr(module, formula.method)):
+                continue  # In this version of transformers, the block has a router of its own.
             # A user's code is never probed: it may count its calls, or differ on other rows.
             if not (why := self._replaced_in(module, formula) or disagreement(module, formula)):
-                self.formulas.append(formula.description)
-                if formula.objection:
-                    self._objections.append((formula.objection, module))
+                self.routers[path] = formula
                 return {formula.method: formula.function}
             reasons.append(why)
         if reasons:
             self.kept.setdefault(name, reasons[0])
-        elif _ROUTER_NAME.search(name) and name != "DbrxRouter":  # which is only a projection
-            self.kept[name] = _WHY_KEPT.get(name, "moegraph does not know its formula")
         return {}
 
     def _replaced_in(self, router: nn.Module, formula: Formula) -> str | None:
-        """A method of the instance wins over that of a swap, so it does not count."""
+        """A method of the instance wins over that of a patch, so it does not count."""
         names = [name for name in self._code.replaced(router) if name != formula.method]
         if names:
             return f"{names[0]} has been replaced"
-        if formula.method != "forward" or type(router).__name__ in _CALL_THEIR_CHILDREN:
+        if formula.method != "forward" or formula.calls_children:
             return None
         return self._edit_in(each for each in router.modules() if each is not router)
 
@@ -148,10 +141,8 @@ class Patch:
                 return f"{names[0]} has been replaced"
         return None
 
-    def _experts_methods(
-        self, module: nn.Module, block: nn.Module
-    ) -> dict[str, Callable[..., Any]]:
-        layout = layout_of(module)
+    def _experts_methods(self, module: nn.Module, block: nn.Module) -> Methods:
+        layout = registry.layout_of(module)
         if layout is None or not all(map(_is_plain, module.parameters())):
             return {}
         # The block's code could edit the ids in place, after the gate's launch has aligned them.
@@ -173,23 +164,22 @@ class Patch:
         return None
 
 
+def _part(active: str, kept: dict[str, str], otherwise: str) -> Part:
+    details = [active, *(f"{name} stays, because {why}" for name, why in kept.items())]
+    return Part(bool(active), "; ".join(filter(None, details)) or otherwise)
+
+
 def _hook_on_router(module: nn.Module) -> str | None:
-    edit = type(module).__name__ in FORMULAS and edit_of(module)
+    edit = registry.formulas_of(module) and edit_of(module)
     return f"of {edit} on its router" if edit else None
 
 
 def can_run_in_break(module: nn.Module) -> bool:
     """Whether it is a router or experts whose arguments and results `InBreak` can take apart."""
-    if layout_of(module):
+    if registry.layout_of(module):
         return all(map(_is_plain, module.parameters()))
-    name = type(module).__name__
-    methods = [formula.method for formula in FORMULAS.get(name, ())]
-    return "forward" in methods or name in _CAPTURABLE_ROUTERS
-
-
-def is_mixture(model: nn.Module) -> bool:
-    names = {type(module).__name__ for module in model.modules()}
-    return any(name.endswith("Experts") or _ROUTER_NAME.search(name) for name in names)
+    methods = [formula.method for formula in registry.formulas_of(module)]
+    return "forward" in methods or isinstance(registry.router_entry(module), registry.Kept)
 
 
 def _top_k(module: nn.Module) -> int:
@@ -204,6 +194,6 @@ def _is_plain(weights: Tensor) -> bool:
 
 
 @cache
-def subclass(base: type, **methods: Callable[..., Any]) -> type:
+def _subclass(base: type, **methods: Callable[..., Any]) -> type:
     """`base` with other methods, under its own name."""
     return type(base.__name__, (base,), {"__module__": base.__module__, **methods})

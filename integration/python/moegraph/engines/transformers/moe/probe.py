@@ -1,18 +1,19 @@
 """Checks a formula or a layout against the module that it is to replace, on probe rows."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moegraph.engines.transformers.hub_kernels import remove_kernel
 from moegraph.engines.transformers.models.formulas import Formula
-from moegraph.engines.transformers.models.layouts import Layout, jetmoe_picks
+from moegraph.engines.transformers.models.layouts import Layout
 from moegraph.engines.transformers.module_copy import copy_tree
-from moegraph.engines.transformers.moe.experts import looped_product
+from moegraph.engines.transformers.moe.experts import looped_product, run_experts
 
 _ROWS = 64
 # Two experts can tie within rounding in a row, but hardly in two.
@@ -20,8 +21,6 @@ _ROWS_THAT_MAY_DIFFER = 1
 _EXPERT_ROWS = 4
 # Relative to the norm of the experts' result.
 _TOLERANCES, _HALF_TOLERANCE = {torch.float32: 0.005}, 0.05
-# These take [batch, length, hidden]; the others take rows.
-_TAKE_SEQUENCES = ("AfmoeTokenChoiceRouter", "DbrxExperts", "JetMoeMoE", "ZayaRouter")
 
 
 def disagreement(router: Any, formula: Formula) -> str | None:
@@ -30,10 +29,8 @@ def disagreement(router: Any, formula: Formula) -> str | None:
         with _plain_arithmetic(router):
             objection = formula.objection(router) if formula.objection else None
             twin = _twin(router) if formula.method != "route_tokens_to_experts" else router
-            original = (
-                jetmoe_picks if formula.method == "picks" else getattr(type(twin), formula.method)
-            )
-            arguments = _arguments(twin, original)
+            original = formula.own or getattr(type(twin), formula.method)
+            arguments = _arguments(twin, original, formula.takes_sequences)
             expected, actual = original(twin, *arguments), formula.function(twin, *arguments)
             differing = _differing_rows(expected, actual)
     except Exception as error:  # The code may be a later release's, or the shape past a limit.
@@ -43,17 +40,18 @@ def disagreement(router: Any, formula: Formula) -> str | None:
     return objection
 
 
-def experts_disagreement(experts: Any, layout: Layout) -> str | None:
+def experts_disagreement(experts: nn.Module, layout: Layout) -> str | None:
     """How the `forward` of `layout` differs from that of `experts`, or None if it does not."""
     twin, matrices = copy_tree(experts), layout.matrices(experts)
     for module in twin.modules():
         remove_kernel(module)
-    twin.product = looped_product  # It takes any weights, and copies none.
+    run = partial(run_experts, layout.matrices, twin, product=looped_product)  # copies no weights
     own = inspect.unwrap(type(twin).forward)  # without the choice among faster kernels
     try:
         with _plain_arithmetic(experts):
-            arguments = _experts_arguments(twin, own, matrices.down)
-            expected, actual = (f(twin, *arguments).float() for f in (own, layout.forward))
+            arguments = _experts_arguments(own, matrices.down, layout.takes_sequences)
+            expected = own(twin, *arguments).float()
+            actual = layout.call(run, twin, *arguments).float()
             is_sound = expected.isfinite() & actual.isfinite()
             gap, size = (t.where(is_sound, 0).norm() for t in (actual - expected, expected))
     except Exception as error:
@@ -63,14 +61,16 @@ def experts_disagreement(experts: Any, layout: Layout) -> str | None:
     return None
 
 
-def _experts_arguments(experts: Any, forward: Any, down: Tensor) -> list[Tensor]:
+def _experts_arguments(
+    forward: Callable[..., Tensor], down: Tensor, as_sequence: bool
+) -> list[Tensor]:
     generator, count = torch.Generator().manual_seed(0), len(down)
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device="cpu").to(down)
 
     x = random(_EXPERT_ROWS, down.shape[1])
-    x = x[None] if type(experts).__name__ in _TAKE_SEQUENCES else x
+    x = x[None] if as_sequence else x
     # Some route for themselves: JetMoE's from `x` alone, and Aria's from logits.
     if (others := len(inspect.signature(forward).parameters) - 2) < 2:
         return [x, *[random(_EXPERT_ROWS, count)] * others]
@@ -79,13 +79,13 @@ def _experts_arguments(experts: Any, forward: Any, down: Tensor) -> list[Tensor]
 
 
 @contextmanager
-def _plain_arithmetic(module: Any) -> Iterator[None]:
+def _plain_arithmetic(module: nn.Module) -> Iterator[None]:
     device = next(module.parameters()).device
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
 
 
-def _twin(router: Any) -> Any:
+def _twin(router: nn.Module) -> Any:
     """A copy of the router on which a right formula agrees with it, and a wrong one does not."""
     twin, generator = copy_tree(router), torch.Generator().manual_seed(1)
     for module in twin.modules():
@@ -120,7 +120,7 @@ def _telling(tensor: Tensor, generator: torch.Generator) -> Tensor:
     return tensor + noise * tensor.std().clamp(min=tensor.shape[-1] ** -0.5)
 
 
-def _arguments(router: Any, method: Any) -> list[Tensor]:
+def _arguments(router: Any, method: Callable[..., object], as_sequence: bool) -> list[Tensor]:
     matrix = next(parameter for parameter in router.parameters() if parameter.dim() > 1)
     generator = torch.Generator().manual_seed(0)
 
@@ -138,7 +138,7 @@ def _arguments(router: Any, method: Any) -> list[Tensor]:
             return random(1, _ROWS, len(matrix))
         # Logits near 1 in size, where no score saturates.
         rows: Tensor = random(_ROWS, matrix.shape[-1]) / matrix.norm(dim=-1).mean().clamp(min=1e-3)
-        return rows[None] if type(router).__name__ in _TAKE_SEQUENCES else rows
+        return rows[None] if as_sequence else rows
 
     return [argument(name) for name in list(inspect.signature(method).parameters)[1:]]
 

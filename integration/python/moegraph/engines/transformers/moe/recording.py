@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from moegraph import Routing
 from moegraph.engines.transformers.moe.routing_hooks import Choice
+from moegraph.results import Routing
 
 
 def compact(choices: list[Choice]) -> Tensor:

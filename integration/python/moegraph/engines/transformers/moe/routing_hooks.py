@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moegraph import Status
 from moegraph.engines.monitor import Monitor
+from moegraph.results import Alignment, Status
 
 
 class Choice(NamedTuple):
@@ -23,28 +23,27 @@ class Choice(NamedTuple):
     status: Tensor | None  # None from a router that stays the model's
 
 
-class _Tap(threading.local):
+class _Hooks(threading.local):
     def __init__(self) -> None:
         self.overrule: Callable[..., tuple[Tensor, Tensor]] | None = None  # stands in for `pick`
         self.choices: list[Choice] | None = None
-        self._gate_has_chosen = False
+        self.routed: tuple[Tensor, Alignment] | None = None  # from a gate to its experts
 
-    def listen(self) -> list[Choice]:
-        self.choices, self._gate_has_chosen = [], False
-        return self.choices
-
-    def gate_chose(self, choice: Choice) -> None:
+    def gate_chose(self, choice: Choice, alignment: Alignment) -> None:
         if self.choices is not None:
             self.choices.append(choice)
-            self._gate_has_chosen = True
+            self.routed = choice.ids, alignment
 
-    def experts_got(self, ids: Tensor, experts: int) -> None:
-        if self.choices is not None and not self._gate_has_chosen:
+    def experts_got(self, ids: Tensor, experts: int) -> Alignment | None:
+        """Gives the alignment of just these ids, if the gate's launch has made it."""
+        routed, self.routed = self.routed, None
+        if routed is None and self.choices is not None:
             self.choices.append(Choice(ids, experts, None))
-        self._gate_has_chosen = False
+        fits = routed and routed[0] is ids and len(routed[1].counts) == experts
+        return routed[1] if routed and fits else None
 
 
-tap = _Tap()
+hooks = _Hooks()
 
 
 @contextmanager
@@ -53,11 +52,12 @@ def counted(monitor: Monitor, live: Tensor, graphed: bool) -> Iterator[list[Choi
 
     Gives the layers' choices, in the order in which they are made.
     """
-    choices = tap.listen()
+    choices: list[Choice] = []
+    hooks.choices = choices
     try:
         yield choices
     finally:
-        tap.choices = None
+        hooks.choices = hooks.routed = None
     padding = ~live
     unrepaired = padding.view(torch.uint8)  # OK is 0 and PADDED is 1
     monitor.count_pass(unrepaired, graphed)

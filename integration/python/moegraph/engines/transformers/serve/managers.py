@@ -18,7 +18,7 @@ from transformers.cli.serving.utils import (  # type: ignore[attr-defined]
     GenerateManager,
 )
 
-import moegraph
+from moegraph.engines.transformers.generate.handle import attach
 from moegraph.engines.transformers.serve import settings
 from moegraph.engines.transformers.serve.engine import Engine
 
@@ -85,7 +85,7 @@ class OneAtATime(GenerateManager):  # type: ignore[misc]
     """Through `generate`, with `moegraph.enable`."""
 
     def __init__(self, model: Any) -> None:
-        self.handle = moegraph.enable(model)
+        self.handle = attach(model, None)
         super().__init__()
 
     def stats(self) -> dict[str, Any]:
@@ -105,7 +105,7 @@ class OneAtATime(GenerateManager):  # type: ignore[misc]
 
     def _admit(self, model: Any, inputs: Any, config: Any) -> dict[str, Any]:
         """Returns the arguments of `generate`."""
-        self.handle = moegraph.enable(model)  # After /reset, the server loads a new one.
+        self.handle = attach(model, None)  # After /reset, the server loads a new one.
         with bad_request():
             settings.normalize(config, model.config.get_text_config().vocab_size)
         arguments = dict(inputs)

@@ -1,17 +1,19 @@
 """Draws the next token of each request in a step, with that request's own settings."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-import moegraph
+from moegraph import ops
+from moegraph.engines.transformers.sampling import Sampler
 from moegraph.engines.transformers.serve.settings import Fractions, Settings
-
-Graphs = moegraph.Step[..., moegraph.Samples]
+from moegraph.results import History, Samples
 
 _FIRST_HISTORY_ROWS = 16
+_INTEGERS = ("seeds", "positions", "top_k", "requests")
 
 
 class Draw(NamedTuple):
@@ -30,79 +32,38 @@ class Draw(NamedTuple):
         return len(self.parts[0]) + len(self.parts[1]) - self.settings.prompt_length
 
 
-class Sampler:
-    """The model's head and `moegraph.sample`, as one step."""
+class BatchSampler:
+    """Gives `sampler` each step's settings, processors and history."""
 
-    def __init__(
-        self, head: Callable[[Tensor], Tensor], vocab_size: int, device: torch.device
-    ) -> None:
-        self._graphs: Graphs | None = None
-        self._head = head
-        self._history = moegraph.History.zeros(_FIRST_HISTORY_ROWS, vocab_size, device)
+    def __init__(self, vocab_size: int, device: torch.device) -> None:
+        self._history = History.zeros(_FIRST_HISTORY_ROWS, vocab_size, device)
         self._history_rows: dict[Settings, int] = {}
-        self._draws: Sequence[Draw] = ()
-        self._errors: dict[int, Exception] = {}
-        self._process_in_break = moegraph.eager(self._process)
+        self._device = device
+        self.sampler = Sampler()
+        self.sampler.history = self._history
 
-    def capture(self, row: Tensor, buckets: Sequence[int], pool: moegraph.Pool) -> Graphs:
-        """From now on replays graphs, for rows of the head's input that are like `row`."""
-        self._graphs = moegraph.graphed(self._run, buckets, pool=pool)
-        integers = row.new_zeros(1, 4, dtype=torch.int64)
-        fractions = row.new_zeros(1, len(Fractions._fields), dtype=torch.float32)
-        self._graphs.capture(row[None], integers, fractions, False, progress=False)
-        return self._graphs
+    def example_settings(self) -> dict[str, Tensor]:
+        return self._on_device([(0,) * len(_INTEGERS)], [(0,) * len(Fractions._fields)])
 
     def draw(
-        self, rows: Tensor, draws: Sequence[Draw]
-    ) -> tuple[moegraph.Samples, dict[int, Exception]]:
+        self, sample: Callable[..., Samples], draws: Sequence[Draw]
+    ) -> tuple[Samples, dict[int, Exception]]:
         """Returns the samples, and by row what a request's own logits processors raised."""
         self._assign_history(draws)
-        self._draws, self._errors = draws, {}
-        # The settings reach the device in two tensors, so that one graph serves any mix.
+        errors: dict[int, Exception] = {}
+        self.sampler.process = partial(_process, draws, errors)
         integers = [
             (d.settings.seed, d.position, d.settings.top_k, self._history_rows.get(d.settings, -1))
             for d in draws
         ]
-        fractions = [draw.settings.fractions for draw in draws]
-        samples = (self._graphs or self._run)(
-            rows,
-            torch.tensor(integers, dtype=torch.int64, device=rows.device),
-            torch.tensor(fractions, dtype=torch.float32, device=rows.device),
-            any(draw.settings.processors for draw in draws),
-        )
-        return samples, self._errors
+        settings = self._on_device(integers, [draw.settings.fractions for draw in draws])
+        return sample(any(draw.settings.processors for draw in draws), **settings), errors
 
-    def _run(
-        self, rows: Tensor, integers: Tensor, fractions: Tensor, has_processors: bool
-    ) -> moegraph.Samples:
-        logits = self._head(rows)
-        if has_processors:
-            logits = self._process_in_break(logits)
-        seeds, positions, top_k, requests = integers.unbind(1)
-        live = moegraph.live_rows()
-        samples: moegraph.Samples = moegraph.sample(  # type: ignore[call-overload]
-            logits,
-            seeds=seeds,
-            positions=positions,
-            top_k=top_k,
-            history=self._history,
-            requests=requests,
-            num_valid=live,
-            **dict(zip(Fractions._fields, fractions.unbind(1), strict=True)),
-        )
-        moegraph.remember(self._history, samples.tokens, requests=requests, num_valid=live)
-        return samples
-
-    def _process(self, logits: Tensor) -> Tensor:
-        logits = logits[: len(self._draws)].to(torch.float32, copy=True)
-        for row, draw in enumerate(self._draws):
-            if draw.settings.processors:
-                tokens = torch.tensor([draw.tokens], device=logits.device)
-                try:
-                    logits[row] = draw.settings.processors(tokens, logits[row : row + 1])[0]
-                except Exception as error:  # One request's must not end the batching loop.
-                    self._errors[row] = error
-        return logits
+    def _on_device(self, integers: object, fractions: object) -> dict[str, Tensor]:
+        """As tensors, so that one graph serves any mix, and in only two copies."""
+        columns = torch.tensor(integers, dtype=torch.int64, device=self._device).unbind(1)
+        columns += torch.tensor(fractions, dtype=torch.float32, device=self._device).unbind(1)
+        return dict(zip(_INTEGERS + Fractions._fields, columns, strict=True))
 
     def _assign_history(self, draws: Sequence[Draw]) -> None:
         """A request with penalties holds a row while it draws in every step.
@@ -112,12 +73,9 @@ class Sampler:
         """
         penalized = [draw for draw in draws if draw.settings.has_penalties]
         capacity, vocab_size = self._history.counts.shape
-        device = self._history.counts.device
         if len(penalized) > capacity:
-            if self._graphs:
-                self._graphs.reset()
             capacity = max(len(penalized), 2 * capacity)
-            self._history = moegraph.History.zeros(capacity, vocab_size, device)
+            self.sampler.history = self._history = History.zeros(capacity, vocab_size, self._device)
             self._history_rows = {}
         held = self._history_rows
         held = {d.settings: held[d.settings] for d in penalized if d.settings in held}
@@ -126,9 +84,20 @@ class Sampler:
             if draw.settings not in held:
                 row = held[draw.settings] = free.pop()
                 self._history.forget(row)
-                tokens = torch.tensor(draw.tokens, device=device)
+                tokens = torch.tensor(draw.tokens, device=self._device)
                 prompt, answer = tokens.tensor_split([draw.settings.prompt_length])
                 for part in (prompt, answer):
                     requests = torch.full_like(part, row)
-                    moegraph.remember(self._history, part, requests=requests, prompt=part is prompt)
+                    ops.remember(self._history, part, requests=requests, prompt=part is prompt)
         self._history_rows = held
+
+
+def _process(draws: Sequence[Draw], errors: dict[int, Exception], logits: Tensor) -> Tensor:
+    for row, draw in enumerate(draws):
+        if draw.settings.processors:
+            tokens: Any = torch.tensor([draw.tokens], device=logits.device)
+            try:
+                logits[row] = draw.settings.processors(tokens, logits[row : row + 1])[0]
+            except Exception as error:  # One request's must not end the batching loop.
+                errors[row] = error
+    return logits

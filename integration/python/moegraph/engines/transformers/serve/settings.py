@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from transformers import RepetitionPenaltyLogitsProcessor
+from transformers import LogitsProcessorList, RepetitionPenaltyLogitsProcessor
 
 from moegraph.engines.transformers.provenance import is_unpatched
 from moegraph.engines.transformers.sampling import checked_seeds, split_processors
@@ -48,8 +48,8 @@ class Settings:
     seed: int
     top_k: int
     fractions: Fractions
-    # A LogitsProcessorList of what the sampler has no setting for. It runs first, in a break.
-    processors: Any
+    # What the sampler has no setting for. It runs first, in a break.
+    processors: LogitsProcessorList
     stop_strings: tuple[str, ...]
 
     @property

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from moegraph import Status
 from moegraph.engines.monitor import Monitor
-from moegraph.engines.transformers.serve.forward import Batch, GraphedForward, OwnForward
+from moegraph.engines.transformers.attention.paged import Batch
+from moegraph.engines.transformers.serve.forward import Forward
 from moegraph.engines.transformers.serve.nan_isolation import NanIsolation
-from moegraph.engines.transformers.serve.sampler import Draw, Sampler
+from moegraph.engines.transformers.serve.sampler import BatchSampler, Draw
+from moegraph.results import Status
 
 # Where a request's `Settings` ride among its keywords for the logits processors.
 SETTINGS_KEY = "moegraph"
@@ -25,13 +27,18 @@ _logger = logging.getLogger("moegraph")
 
 
 class BatchStep:
-    """Runs on the batching thread. `forward` and `sampler` are set before the first request."""
+    """Runs on the batching thread."""
 
-    forward: GraphedForward | OwnForward
-    sampler: Sampler
-
-    def __init__(self, processor: Any, tokenizer: Any, monitor: Monitor) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        processor: Any,
+        tokenizer: PreTrainedTokenizerBase,
+        monitor: Monitor,
+    ) -> None:
         self.counts: Counter[str] = Counter(steps=0, failed_requests=0)
+        self.sampler = BatchSampler(model.config.get_text_config().vocab_size, model.device)
+        self.forward = Forward(model, monitor, self.sampler.sampler)
         self._monitor = monitor
         self._processor = processor
         self._tokenizer = tokenizer
@@ -39,7 +46,7 @@ class BatchStep:
         self.nan_isolation = NanIsolation(processor.cache) if is_masked else None
 
     def __call__(
-        self, model: Any, batch: Batch, carried: Tensor, previous: Tensor, output_ids: Tensor
+        self, model: object, batch: Batch, carried: Tensor, previous: Tensor, output_ids: Tensor
     ) -> None:
         """Writes a token to `output_ids` for each request that is due one and has not failed."""
         with _in_order_with_the_loop(output_ids.device):
@@ -50,8 +57,8 @@ class BatchStep:
         entries = self._processor.inputs_and_outputs.requests_in_batch
         due = [entry for entry in entries if entry.has_new_token]  # Not halfway through a prompt.
         draws = [_draw_of(entry.state) for entry in due]
-        rows = self.forward.rows(batch, len(due))
-        samples, errors = self.sampler.draw(rows, draws) if due else (None, {})
+        sample = self.forward(batch, len(due))
+        samples, errors = self.sampler.draw(sample, draws) if due else (None, {})
 
         failures = {due[row]: f"{type(error).__name__}: {error}" for row, error in errors.items()}
         if self.nan_isolation and (places := self.nan_isolation.collect()):
@@ -66,7 +73,7 @@ class BatchStep:
                 elif entry not in failures:
                     kept.append(tokens[row])
                     self._end_at_stop_string(entry.state, draws[row], tokens[row])
-            self._monitor.count_samples(status.to(rows.device))
+            self._monitor.count_samples(status.to(output_ids.device))
             output_ids[0, : len(kept)] = output_ids.new_tensor(kept)
         for entry, reason in failures.items():
             self._fail(entry, reason)
