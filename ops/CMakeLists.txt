@@ -10,16 +10,16 @@ endif()
 
 moegraph_add_layer(ops
   SOURCES
-    checks.cpp describe_plan.cpp tuning.cpp ${simd_sources}
+    common/checks.cpp common/describe_plan.cpp common/tuning.cpp ${simd_sources}
     gate/gate.cpp gate/cpu.cpp
     align/align.cpp align/cpu.cpp
     route/route.cpp
     dispatch/dispatch.cpp dispatch/cpu.cpp
-    sample/sample.cpp sample/cpu.cpp sample/cpu_mass.cpp sample/cpu_select.cpp
+    sample/sample.cpp sample/cpu/sample.cpp sample/cpu/mass.cpp sample/cpu/select.cpp
     history/history.cpp
     tally/tally.cpp
   CUDA_SOURCES
-    gate/cuda.cu align/cuda.cu route/cuda.cu dispatch/cuda.cu sample/cuda.cu history/cuda.cu
-    tally/cuda.cu
+    gate/cuda.cu align/cuda.cu route/cuda.cu dispatch/cuda.cu sample/cuda/sample.cu
+    history/cuda.cu tally/cuda.cu
   DEPENDS runtime)
 target_include_directories(moegraph_ops_host SYSTEM PRIVATE ${MOEGRAPH_HIGHWAY_INCLUDE_DIR})

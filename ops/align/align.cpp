@@ -3,8 +3,8 @@
 #include <limits>
 
 #include "align/params.h"
-#include "checks.h"
-#include "submit.h"
+#include "common/checks.h"
+#include "common/submit.h"
 
 namespace moegraph {
 namespace detail {

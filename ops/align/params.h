@@ -8,9 +8,9 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "common/row_mask.h"
 #include "moegraph/align.h"
 #include "moegraph/detail/strided.h"
-#include "row_mask.h"
 
 namespace moegraph::detail {
 

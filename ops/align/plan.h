@@ -4,8 +4,8 @@
 #include <bit>
 
 #include "align/params.h"
+#include "common/tuning.h"
 #include "moegraph/detail/gpu.h"
-#include "tuning.h"
 
 namespace moegraph::detail {
 

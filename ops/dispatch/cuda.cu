@@ -2,10 +2,10 @@
 #include <array>
 #include <cstdint>
 
+#include "common/run.cuh"
+#include "common/tuning.h"
 #include "dispatch/params.h"
 #include "moegraph/detail/launch.cuh"
-#include "run.cuh"
-#include "tuning.h"
 
 namespace moegraph::detail {
 namespace {

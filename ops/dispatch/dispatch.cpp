@@ -1,8 +1,8 @@
 #include "moegraph/dispatch.h"
 
-#include "checks.h"
+#include "common/checks.h"
+#include "common/submit.h"
 #include "dispatch/params.h"
-#include "submit.h"
 
 namespace moegraph {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "checks.h"
+#include "common/checks.h"
+#include "common/submit.h"
 #include "gate/params.h"
-#include "submit.h"
 
 namespace moegraph {
 namespace detail {

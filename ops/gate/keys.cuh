@@ -4,8 +4,8 @@
 
 #include <array>
 
+#include "common/row_reader.cuh"
 #include "gate/params.h"
-#include "row_reader.cuh"
 
 namespace moegraph::detail {
 

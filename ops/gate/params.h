@@ -4,11 +4,11 @@
 
 #include <cstdint>
 
+#include "common/row_mask.h"
 #include "math/mass.h"
 #include "math/scores.h"
 #include "moegraph/detail/strided.h"
 #include "moegraph/gate.h"
-#include "row_mask.h"
 
 namespace moegraph::detail {
 

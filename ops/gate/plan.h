@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <bit>
 
+#include "common/tuning.h"
 #include "gate/params.h"
 #include "moegraph/detail/gpu.h"
-#include "tuning.h"
 
 namespace moegraph::detail {
 

@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <utility>
 
+#include "common/row_reader.cuh"
 #include "gate/keys.cuh"
 #include "gate/plan.h"
 #include "gate/team.cuh"
-#include "row_reader.cuh"
 
 namespace moegraph::detail {
 

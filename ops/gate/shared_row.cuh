@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "common/row_reader.cuh"
 #include "gate/keys.cuh"
 #include "gate/plan.h"
 #include "gate/team.cuh"
-#include "row_reader.cuh"
 
 namespace moegraph::detail {
 

@@ -4,10 +4,10 @@
 #include <array>
 #include <cstdint>
 
+#include "common/row_reader.cuh"
 #include "gate/keys.cuh"
 #include "gate/plan.h"
 #include "gate/team.cuh"
-#include "row_reader.cuh"
 
 namespace moegraph::detail {
 

@@ -1,8 +1,8 @@
 #include "moegraph/history.h"
 
-#include "checks.h"
+#include "common/checks.h"
+#include "common/submit.h"
 #include "history/params.h"
-#include "submit.h"
 
 namespace moegraph {
 namespace detail {

@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <optional>
 
+#include "common/row_mask.h"
 #include "moegraph/detail/strided.h"
 #include "moegraph/history.h"
-#include "row_mask.h"
 
 namespace moegraph::detail {
 

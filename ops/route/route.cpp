@@ -1,8 +1,8 @@
 #include "moegraph/route.h"
 
-#include "checks.h"
+#include "common/checks.h"
+#include "common/submit.h"
 #include "route/params.h"
-#include "submit.h"
 
 namespace moegraph {
 

@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "common/row_mask.h"
 #include "history/params.h"
 #include "moegraph/detail/strided.h"
 #include "moegraph/sample.h"
-#include "row_mask.h"
 
 namespace moegraph::detail {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "common/tuning.h"
 #include "moegraph/detail/gpu.h"
 #include "moegraph/detail/portable.h"
-#include "tuning.h"
 
 namespace moegraph::detail {
 

@@ -3,9 +3,9 @@
 #include <cmath>
 #include <limits>
 
-#include "checks.h"
+#include "common/checks.h"
+#include "common/submit.h"
 #include "sample/params.h"
-#include "submit.h"
 
 namespace moegraph {
 namespace detail {

@@ -1,7 +1,7 @@
 #include "moegraph/tally.h"
 
-#include "checks.h"
-#include "submit.h"
+#include "common/checks.h"
+#include "common/submit.h"
 #include "tally/params.h"
 
 namespace moegraph {

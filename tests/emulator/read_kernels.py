@@ -106,7 +106,7 @@ def main() -> None:
     for operation in arguments.operations:
         with tempfile.TemporaryDirectory() as folder:
             cubin = Path(folder) / "kernels.cubin"
-            source = ROOT / "ops" / operation / "cuda.cu"
+            (source,) = (ROOT / "ops" / operation).rglob("*.cu")
             target = f"-arch={arguments.architecture}"
             log = run(
                 "nvcc", *FLAGS, *INCLUDES, target, "-cubin", "-Xptxas=-v", source, "-o", cubin

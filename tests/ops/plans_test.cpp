@@ -1,10 +1,10 @@
 // The least that reaches every kernel on every launch plan: what ThreadSanitizer has time for.
 
+#include "common/tuning.h"
 #include "ops/adjusted_calls.h"
 #include "ops/verify.h"
 #include "support/backend_test.h"
 #include "support/overridden_thresholds.h"
-#include "tuning.h"
 
 namespace moegraph::test {
 namespace {

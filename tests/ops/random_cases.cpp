@@ -6,12 +6,12 @@
 #include <cmath>
 #include <utility>
 
+#include "common/tuning.h"
 #include "moegraph/detail/gpu.h"
 #include "moegraph/dispatch.h"
 #include "ops/adjusted_calls.h"
 #include "ops/verify.h"
 #include "simd/row_kernels.h"
-#include "tuning.h"
 
 namespace moegraph::test {
 namespace {

@@ -1,4 +1,4 @@
-#include "tuning.h"
+#include "common/tuning.h"
 
 #include <algorithm>
 #include <mutex>

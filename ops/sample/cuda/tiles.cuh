@@ -3,8 +3,8 @@
 #include <array>
 #include <cstdint>
 
+#include "common/row_reader.cuh"
 #include "math/summary.h"
-#include "row_reader.cuh"
 #include "sample/adjust.h"
 #include "sample/race.h"
 

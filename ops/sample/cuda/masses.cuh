@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "sample/tiles.cuh"
+#include "sample/cuda/tiles.cuh"
 
 namespace moegraph::detail {
 

@@ -1,6 +1,6 @@
 #include <atomic>
 
-#include "sample/cpu_row.h"
+#include "sample/cpu/row.h"
 
 namespace moegraph::detail {
 

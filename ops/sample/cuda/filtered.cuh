@@ -4,8 +4,8 @@
 #include <array>
 #include <cstdint>
 
-#include "run.cuh"
-#include "sample/tiles.cuh"
+#include "common/run.cuh"
+#include "sample/cuda/tiles.cuh"
 
 namespace moegraph::detail {
 

@@ -5,14 +5,14 @@
 #include <span>
 #include <vector>
 
-#include "sample/cpu_cut.h"
-#include "sample/cpu_logits.h"
-#include "sample/cpu_shortlist.h"
+#include "sample/cpu/cut.h"
+#include "sample/cpu/logits.h"
+#include "sample/cpu/shortlist.h"
 
 namespace moegraph::detail {
 
 // The Row of policy.h. The first pass keeps each tile's peak, and the others skip the tiles that
-// cannot matter. cpu_mass.cpp has the passes that weigh, and cpu_select.cpp those that cut.
+// cannot matter. mass.cpp has the passes that weigh, and select.cpp those that cut.
 class HostRow {
  public:
   // With `helpers`, the passes over the whole row are shared among them.

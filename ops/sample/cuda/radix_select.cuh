@@ -3,8 +3,8 @@
 #include <array>
 #include <cstdint>
 
+#include "sample/cuda/tiles.cuh"
 #include "sample/plan.h"
-#include "sample/tiles.cuh"
 
 namespace moegraph::detail {
 

@@ -1,5 +1,5 @@
 #include "moegraph/detail/launch.cuh"
-#include "sample/device_row.cuh"
+#include "sample/cuda/row.cuh"
 
 namespace moegraph::detail {
 namespace {

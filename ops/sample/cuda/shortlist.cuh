@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "sample/crew.cuh"
-#include "sample/masses.cuh"
+#include "sample/cuda/crew.cuh"
+#include "sample/cuda/masses.cuh"
 
 namespace moegraph::detail {
 

@@ -4,10 +4,10 @@
 #include <array>
 #include <cstdint>
 
-#include "sample/filtered.cuh"
+#include "sample/cuda/filtered.cuh"
+#include "sample/cuda/radix_select.cuh"
+#include "sample/cuda/shortlist.cuh"
 #include "sample/policy.h"
-#include "sample/radix_select.cuh"
-#include "sample/shortlist.cuh"
 
 namespace moegraph::detail {
 

@@ -5,9 +5,9 @@
 #include <array>
 #include <cstdint>
 
+#include "common/row_mask.h"
 #include "moegraph/detail/checker.h"
 #include "moegraph/rows.h"
-#include "row_mask.h"
 
 namespace moegraph::detail {
 

@@ -5,7 +5,7 @@
 #include <functional>
 #include <span>
 
-#include "sample/cpu_race.h"
+#include "sample/cpu/race.h"
 #include "sample/policy.h"
 #include "simd/row_kernels.h"
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "sample/cpu_row.h"
+#include "sample/cpu/row.h"
 
 namespace moegraph::detail {
 namespace {
