@@ -75,13 +75,13 @@ Outputs Call::capture(const Step& step) {
 void Call::replay() {
   for (std::size_t i = 0; i < graph_.segments.size(); ++i) {
     if (graph_.segments[i]) graph_.segments[i]->launch();
-    if (i == graph_.gaps.size()) break;
-    const Gap& gap = graph_.gaps[i];
-    const std::vector<Value> results = run_break(gap.work);
-    if (results.empty() && gap.buffers.empty()) continue;
+    if (i == graph_.breaks.size()) break;
+    const RecordedBreak& recorded = graph_.breaks[i];
+    const std::vector<Value> results = run_break(recorded.work);
+    if (results.empty() && recorded.buffers.empty()) continue;
     check_break_results(results, i, graph_.live_rows.device, rows(), live_);
-    check_same_layout(Name("break {}", i).view(), gap.buffers, results);
-    store_break_results(results, gap.buffers, i);
+    check_same_layout(Name("break {}", i).view(), recorded.buffers, results);
+    store_break_results(results, recorded.buffers, i);
   }
 }
 
@@ -109,9 +109,9 @@ void Call::record(const Step& step) {
     refuse("the step did something that CUDA cannot capture; move it into a break ({})",
            error.what());
   }
-  if (breaks_reached_ != graph_.gaps.size() || graph_.segments.size() != breaks_reached_ + 1) {
+  if (breaks_reached_ != graph_.breaks.size() || graph_.segments.size() != breaks_reached_ + 1) {
     refuse("the step reached {} breaks while recording; expected {}, as in the warm-up",
-           breaks_reached_, graph_.gaps.size());
+           breaks_reached_, graph_.breaks.size());
   }
 }
 
@@ -132,26 +132,26 @@ std::vector<Tensor> Call::eager(Break work) {
   const std::size_t index = breaks_reached_++;
   if (pass_ == Pass::kEager) return tensors_of(run_first_break(work, index));
   if (pass_ == Pass::kWarmUp) {
-    graph_.gaps.push_back({.buffers = run_first_break(work, index)});
-    std::vector<Tensor> results = tensors_of(graph_.gaps.back().buffers);
+    graph_.breaks.push_back({.buffers = run_first_break(work, index)});
+    std::vector<Tensor> results = tensors_of(graph_.breaks.back().buffers);
     // The recording needs only their layouts.
-    for (Value& buffer : graph_.gaps.back().buffers) buffer.tensor.owner.reset();
+    for (Value& buffer : graph_.breaks.back().buffers) buffer.tensor.owner.reset();
     return results;
   }
-  if (index >= graph_.gaps.size()) {
+  if (index >= graph_.breaks.size()) {
     refuse("the step reached more breaks while recording than the {} of its warm-up",
-           graph_.gaps.size());
+           graph_.breaks.size());
   }
-  return record_break(graph_.gaps[index], std::move(work));
+  return record_break(graph_.breaks[index], std::move(work));
 }
 
 // A break's results are intermediates like any other, so layers and buckets share their memory.
-std::vector<Tensor> Call::record_break(Gap& gap, Break work) {
+std::vector<Tensor> Call::record_break(RecordedBreak& recorded, Break work) {
   end_segment();
-  gap.work = std::move(work);
+  recorded.work = std::move(work);
   begin_segment();
   std::vector<Tensor> results;
-  for (Value& buffer : gap.buffers) {
+  for (Value& buffer : recorded.buffers) {
     results.push_back(backend_.allocate_intermediate(buffer.tensor.dtype, buffer.tensor.shape));
     buffer.tensor = backend_.pin(results.back());
   }

@@ -42,7 +42,7 @@ class Call final : public Frame {
   void begin_segment();
   void end_segment();
 
-  std::vector<Tensor> record_break(Gap& gap, Break work);
+  std::vector<Tensor> record_break(RecordedBreak& recorded, Break work);
   std::vector<Value> run_break(const Break& work);
   std::vector<Value> run_first_break(const Break& work, std::size_t index);
   void store_break_results(std::span<const Value> results, std::span<const Value> buffers,

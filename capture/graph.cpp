@@ -18,8 +18,8 @@ Dims padded_shape(const Value& value, std::int64_t rows) {
 Graph::Graph(Backend& backend, std::span<const Value> given, std::int64_t bucket, bool is_static,
              Buffers buffers)
     : rows(bucket),
-      capacity(buffers.donor != nullptr ? buffers.donor->capacity
-                                        : std::max(bucket, buffers.capacity)),
+      capacity(buffers.larger_graph != nullptr ? buffers.larger_graph->capacity
+                                               : std::max(bucket, buffers.capacity)),
       has_static_arguments(is_static),
       written(given.size()),
       live_rows(backend.allocate(DType::kInt32, {1})) {
@@ -29,8 +29,8 @@ Graph::Graph(Backend& backend, std::span<const Value> given, std::int64_t bucket
       arguments.push_back(value.tensor);
       continue;
     }
-    if (buffers.donor != nullptr) {
-      arguments.push_back(buffers.donor->arguments[arguments.size()]);
+    if (buffers.larger_graph != nullptr) {
+      arguments.push_back(buffers.larger_graph->arguments[arguments.size()]);
     } else {
       const Dims shape = padded_shape(value, capacity);
       arguments.push_back(backend.allocate(value.tensor.dtype, shape));

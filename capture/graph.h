@@ -11,7 +11,7 @@
 
 namespace moegraph::detail {
 
-struct Gap {
+struct RecordedBreak {
   Break work;
   std::vector<Value> buffers;  // in the pool: where its results go, for the next segment to read
 };
@@ -20,8 +20,9 @@ struct Graph;
 
 // Where a graph's static arguments come from.
 struct Buffers {
-  const Graph* donor = nullptr;  // for the same arguments and with room: its first rows are taken
-  std::int64_t capacity = 0;     // else new ones are made, with at least so many rows
+  // For the same arguments and with room: its first rows are taken.
+  const Graph* larger_graph = nullptr;
+  std::int64_t capacity = 0;  // else new ones are made, with at least so many rows
 };
 
 // All that a replay needs. An eager run makes one for itself, without segments.
@@ -46,8 +47,8 @@ struct Graph {
   std::vector<Tensor> arguments;
   std::vector<bool> written;
   Tensor live_rows;
-  std::vector<std::unique_ptr<Segment>> segments;  // around and between the gaps; null if empty
-  std::vector<Gap> gaps;
+  std::vector<std::unique_ptr<Segment>> segments;  // around and between the breaks; null if empty
+  std::vector<RecordedBreak> breaks;
   Outputs outputs;
   std::int64_t bytes = 0;  // what it added to the memory that was held before
 

@@ -11,7 +11,7 @@ namespace moegraph::detail {
 Buffers Family::buffers_for(std::int64_t bucket, std::int64_t most_rows) const {
   std::int64_t largest = 0;
   for (const auto& [rows, graph] : graphs) {
-    if (graph.capacity >= bucket) return {.donor = &graph};
+    if (graph.capacity >= bucket) return {.larger_graph = &graph};
     largest = std::max(largest, graph.capacity);
   }
   return {.capacity = std::min(2 * largest, most_rows)};

@@ -7,7 +7,7 @@
 #include "common/row_reader.cuh"
 #include "gate/keys.cuh"
 #include "gate/plan.h"
-#include "gate/team.cuh"
+#include "gate/row_lanes.cuh"
 
 namespace moegraph::detail {
 
@@ -45,20 +45,20 @@ MOEGRAPH_DEVICE void sort_descending(std::array<std::uint64_t, N>& values) {
   }
 }
 
-// A row in a team's registers, N consecutive experts a lane. Each lane sorts its own; then k rounds
-// pop the best head. An expert is popped once at most and the row has k or more, so the picks are
-// distinct and in range whatever the logits are.
+// A row in its lanes' registers, N consecutive experts a lane. Each lane sorts its own; then k
+// rounds pop the best head. An expert is popped once at most and the row has k or more, so the
+// picks are distinct and in range whatever the logits are.
 template <int N>
 class RegisterRow {
  public:
-  MOEGRAPH_DEVICE static Team team(const GatePlan& plan) { return {plan.lanes_per_row}; }
+  MOEGRAPH_DEVICE static RowLanes row_lanes(const GatePlan& plan) { return {plan.lanes_per_row}; }
 
   // Waits for no load, so the logits and the bias arrive together.
   MOEGRAPH_DEVICE RegisterRow(const GateParams& params, const GatePlan& plan, std::int64_t row,
                               Key* /*scratch*/)
       : p_(params),
         plan_(plan),
-        first_(team(plan).lane() * N),
+        first_(row_lanes(plan).lane() * N),
         row_(reader_of<N>(params, row)),
         bias_(params.bias, params.bias ? params.experts : 0) {
     bias_.load(pending_bias_, first_);
@@ -81,7 +81,7 @@ class RegisterRow {
   }
 
   MOEGRAPH_DEVICE void pick_best(const Scorer& scorer, int* picks) const {
-    const Team lanes = team(plan_);
+    const RowLanes lanes = row_lanes(plan_);
     BestTwo best;
     const std::array<Key, N> keys =
         keys_of_run(p_, scorer, first_, logits_,

@@ -6,7 +6,7 @@
 #include "common/row_reader.cuh"
 #include "gate/keys.cuh"
 #include "gate/plan.h"
-#include "gate/team.cuh"
+#include "gate/row_lanes.cuh"
 
 namespace moegraph::detail {
 
@@ -14,7 +14,7 @@ namespace moegraph::detail {
 // each pick, taking the best rank below the last one: distinct and in range by construction.
 class SharedRow {
  public:
-  MOEGRAPH_DEVICE static Team team(const GatePlan& /*plan*/) { return {kWarpSize}; }
+  MOEGRAPH_DEVICE static RowLanes row_lanes(const GatePlan& /*plan*/) { return {kWarpSize}; }
 
   MOEGRAPH_DEVICE SharedRow(const GateParams& params, const GatePlan& /*plan*/, std::int64_t row,
                             Key* scratch)

@@ -1,9 +1,9 @@
 #pragma once
 
 // A draw is an exponential race: the entrant with the greatest mass / Exp(1) wins, which happens in
-// proportion to its mass. A whole row races in two levels, tiles and then the winning tile's
-// tokens, so noise is needed for few of them. Unlike an inverse CDF, the winner rarely changes
-// when the logits change slightly.
+// proportion to its mass. This is the Gumbel-max trick without its outer logarithm. A whole row
+// races in two levels, tiles and then the winning tile's tokens, so noise is needed for few of
+// them. Unlike an inverse CDF, the winner rarely changes when the logits change slightly.
 
 #include <array>
 #include <cstdint>

@@ -12,25 +12,26 @@
 namespace moegraph::detail {
 
 struct SampleShared {
-  Crew::Shared crew;
+  RowThreads::Shared threads;
   std::array<Key, kSampleMaxThreads> peaks;  // of each thread's tokens
   Gathered gathered;
   DeviceShortlist::Shared shortlist;
   RadixHistogram histogram;
 };
 
-// The passes of policy.h for a crew. Every thread gets each result, so all take the same branches.
-// Those that the policy calls from many places are out of line, which keeps the kernel small.
+// The passes of policy.h for a row's threads. Every thread gets each result, so all take the same
+// branches. Those that the policy calls from many places are out of line, which keeps the kernel
+// small.
 class DeviceRow {
  public:
   MOEGRAPH_DEVICE DeviceRow(const SampleParams& params, int row, Cluster cluster)
-      : crew_(cluster, shared().crew),
+      : threads_(cluster, shared().threads),
         tiles_{&params, LaneReader(params.logits, row, params.vocabulary), row,
-               crew_.thread() * kTokensPerLane, crew_.threads() * kTokensPerLane} {
+               threads_.index() * kTokensPerLane, threads_.count() * kTokensPerLane} {
     if (thread_id() == 0) shared().gathered.sizes = {};
   }
 
-  MOEGRAPH_DEVICE bool is_writer() const { return crew_.thread() == 0; }
+  MOEGRAPH_DEVICE bool is_writer() const { return threads_.index() == 0; }
   MOEGRAPH_DEVICE float logit(int token) const { return tiles_.at(token); }
   MOEGRAPH_DEVICE void set_softmax(Softmax softmax) {
     softmax_ = softmax;
@@ -44,7 +45,7 @@ class DeviceRow {
     tiles_.peaks = own.peaks;
     const Key peak = key_of(own.peaks.best);
     shared().peaks[thread_id()] = peak;
-    const auto all = crew_.reduce<2>(std::array<Key, 2>{peak, own.non_finite ? 1U : 0U});
+    const auto all = threads_.reduce<2>(std::array<Key, 2>{peak, own.non_finite ? 1U : 0U});
     const bool may_hold_infinity = value_of(all[0]) == kLargest;
     tiles_.plain_end = adjusted || may_hold_infinity ? 0 : tiles_.reader.dense();
     return {value_of(all[0]), all[1] != 0};
@@ -55,25 +56,25 @@ class DeviceRow {
     Rank own = 0;
     tiles_.for_each_in(Prefix(rank_of(peak, kLastIndex)),
                        [&](int token, float) { own = std::max(own, rank_of(peak, token)); });
-    return crew_.max(own);
+    return threads_.max(own);
   }
 
   MOEGRAPH_DEVICE Mass mass(Rank last) {
-    return last == raced_last_ ? raced_mass_ : crew_.sum(own_mass(tiles_, softmax_, last));
+    return last == raced_last_ ? raced_mass_ : threads_.sum(own_mass(tiles_, softmax_, last));
   }
 
   MOEGRAPH_DEVICE Rank last_by_count(int k) const {
-    return select_cut(tiles_, crew_.cluster, softmax_, false, kLastFinite, k);
+    return select_cut(tiles_, threads_.cluster, softmax_, false, kLastFinite, k);
   }
 
   MOEGRAPH_DEVICE Rank last_by_mass(Mass needed, Rank last) const {
-    return select_cut(tiles_, crew_.cluster, softmax_, true, last, needed);
+    return select_cut(tiles_, threads_.cluster, softmax_, true, last, needed);
   }
 
   // Ties can put more above the bound than there are threads; then the exact cut is found first.
   MOEGRAPH_DEVICE DeviceShortlist shortlist(int k) {
-    Gathered& gathered = *crew_.cluster.peer(&shared().gathered, 0);
-    if (attempts_ > 0) crew_.cluster.sync();  // another block may still be copying the last list
+    Gathered& gathered = *threads_.cluster.peer(&shared().gathered, 0);
+    if (attempts_ > 0) threads_.cluster.sync();  // another block may still be copying the last list
     Rank last = bound_for(k);
     MOEGRAPH_NO_UNROLL
     while (true) {
@@ -82,7 +83,7 @@ class DeviceRow {
         const int slot = atomicAdd(&size, 1);
         if (slot < block_size()) gathered.ranks[slot] = rank_of(key_of(logit), token);
       });
-      crew_.cluster.sync();
+      threads_.cluster.sync();
       const Rank rank = gathered.ranks[thread_id()];
       if (size <= block_size()) return {shared().shortlist, softmax_, rank, size, k};
       last = last_by_count(k);
@@ -91,7 +92,7 @@ class DeviceRow {
 
   MOEGRAPH_DEVICE Candidates race(Rank last, int races, const Noise& noise) {
     const TileRace own = race_tiles(tiles_, softmax_, last, noise);
-    const auto tiles = crew_.reduce<kRaces>(by_race<kRaces + 1>(own.leader, own.mass));
+    const auto tiles = threads_.reduce<kRaces>(by_race<kRaces + 1>(own.leader, own.mass));
     raced_last_ = last;
     raced_mass_ = tiles[kRaces];
 
@@ -100,13 +101,14 @@ class DeviceRow {
     const int end = own_race() < races ? std::min(first + kTileSize, tiles_.reader.size()) : 0;
     Rank leader = 0;
     MOEGRAPH_NO_UNROLL
-    for (int token = first + crew_.thread() / kRaces; token < end;
-         token += crew_.threads() / kRaces) {
+    for (int token = first + threads_.index() / kRaces; token < end;
+         token += threads_.count() / kRaces) {
       const float logit = tiles_.at(token);
       const Mass mass = prefix.holds(logit, token) ? softmax_.mass(logit) : 0;
       leader = std::max(leader, entry_of(noise, Noise::kToken, own_race(), token, mass));
     }
-    const int token = index_in(select(crew_.reduce<kRaces>(by_race<kRaces>(leader)), own_race()));
+    const int token =
+        index_in(select(threads_.reduce<kRaces>(by_race<kRaces>(leader)), own_race()));
     const Rank winner = own_race() < races ? rank_of(key_of(tiles_.at(token)), token) : 0;
     Candidates winners;
     MOEGRAPH_UNROLL
@@ -119,7 +121,7 @@ class DeviceRow {
     MOEGRAPH_UNROLL
     for (int race = 0; race < kRaces; ++race) just_above[race] = candidates[race] + 1;
     const Rank own = select(candidates, own_race());
-    const auto ahead = crew_.reduce<0>(own_masses(tiles_, softmax_, just_above));
+    const auto ahead = threads_.reduce<0>(own_masses(tiles_, softmax_, just_above));
     const unsigned within = __ballot_sync(kFullWarp, select(ahead, own_race()) < needed);
     return within != 0 ? __shfl_sync(kFullWarp, own, lowest_bit(within)) : 0;
   }
@@ -166,8 +168,8 @@ class DeviceRow {
     Key group_peak = 0;
     MOEGRAPH_UNROLL
     for (int block = 0; block < kMaxClusterSize; ++block) {
-      const int peer = block < crew_.cluster.size ? block : 0;  // no branch between the loads
-      group_peak = std::max(group_peak, *crew_.cluster.peer(&shared().peaks[thread_id()], peer));
+      const int peer = block < threads_.cluster.size ? block : 0;  // no branch between the loads
+      group_peak = std::max(group_peak, *threads_.cluster.peer(&shared().peaks[thread_id()], peer));
     }
     // 16-bit logits have nothing in the 13 low bits to tell ties apart by.
     const bool narrow = !tiles_.reader.holds(DType::kFloat32) && !tiles_.adjusts;
@@ -185,7 +187,7 @@ class DeviceRow {
     return std::max(rank_of(bound, kLastIndex), Rank{kLastFinite});
   }
 
-  Crew crew_;
+  RowThreads threads_;
   Tiles tiles_;
   int attempts_ = 0;
   Softmax softmax_{};

@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "sample/cuda/crew.cuh"
 #include "sample/cuda/masses.cuh"
+#include "sample/cuda/row_threads.cuh"
 
 namespace moegraph::detail {
 
@@ -26,7 +26,7 @@ class DeviceShortlist {
   };
   struct Shared {
     std::array<Entry, kSampleMaxThreads> entries;
-    Crew::Shared block;
+    RowThreads::Shared block;
   };
 
   // The first `size` threads each bring a rank.
@@ -61,7 +61,7 @@ class DeviceShortlist {
   }
 
  private:
-  Crew block_;
+  RowThreads block_;
   Entry own_{};  // zeros without an entry
   Mass ahead_ = 0;
 };

@@ -39,7 +39,7 @@ struct RunPeaks {
   }
 };
 
-// Walks a row. The crew's warps take tiles in turn, and a lane has the same run of each of them.
+// Walks a row. Warps take tiles in turn, and a lane has the same run of each of them.
 // Past the vocabulary, logits are -Inf.
 struct Tiles {
   const SampleParams* p;

@@ -10,19 +10,19 @@
 namespace moegraph::detail {
 
 // All the threads that share a row: one block, or a cluster of them.
-class Crew {
+class RowThreads {
  public:
   // Two sets in turn: a fast warp may write the next while a slow one still reads the last.
   using Shared = std::array<std::array<std::array<std::uint64_t, kSampleMaxWarps>, kRaces + 1>, 2>;
 
-  MOEGRAPH_DEVICE Crew(Cluster blocks, Shared& shared)
-      : cluster(blocks), shared_(shared), thread_(blocks.rank() * block_size() + thread_id()) {}
+  MOEGRAPH_DEVICE RowThreads(Cluster blocks, Shared& shared)
+      : cluster(blocks), shared_(shared), index_(blocks.rank() * block_size() + thread_id()) {}
 
-  MOEGRAPH_DEVICE int thread() const { return thread_; }
-  MOEGRAPH_DEVICE int threads() const { return cluster.size * block_size(); }
+  MOEGRAPH_DEVICE int index() const { return index_; }
+  MOEGRAPH_DEVICE int count() const { return cluster.size * block_size(); }
 
   // The maximum of each of the first `Maxima` values and the sum of each other. Every thread gets
-  // the result, through one barrier over the whole crew.
+  // the result, through one barrier over all of them.
   template <int Maxima, class T, std::size_t N>
   MOEGRAPH_DEVICE std::array<T, N> reduce(std::array<T, N> values) {
     constexpr int kValues = N;
@@ -63,7 +63,7 @@ class Crew {
 
  private:
   Shared& shared_;
-  int thread_;
+  int index_;
   int turn_ = 0;
 };
 

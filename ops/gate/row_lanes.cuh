@@ -16,19 +16,19 @@ MOEGRAPH_DEVICE BestTwo merge_best_two(BestTwo best, int width) {
   return best;
 }
 
-// The lanes that share a row. The teams of a warp stay in step, so collectives use the full mask.
-struct Team {
+// The lanes that share a row. The rows of a warp stay in step, so collectives use the full mask.
+struct RowLanes {
   int width;
 
   MOEGRAPH_DEVICE int lane() const { return lane_id() & (width - 1); }
 
-  // Bit i is the vote of the team's lane i.
+  // Bit i is the vote of the row's lane i.
   MOEGRAPH_DEVICE unsigned ballot(bool vote) const {
     const unsigned votes = __ballot_sync(kFullWarp, vote) >> (lane_id() - lane());
     return votes & (kFullWarp >> (kWarpSize - width));
   }
 
-  // Whether this is the team's lowest lane to vote yes.
+  // Whether this is the row's lowest lane to vote yes.
   MOEGRAPH_DEVICE bool is_first(bool vote) const {
     const unsigned own = 1U << lane_id();
     const unsigned up_to_own = 2 * own - (own >> lane());
