@@ -1,11 +1,16 @@
 set(simd_sources simd/portable.cpp simd/row_kernels.cpp)
+set(simd_options "")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  list(APPEND simd_sources simd/avx2.cpp)
   # Below -O2, g++ leaves out vzeroupper, and the scalar code around these loops crawls.
-  set_source_files_properties(simd/avx2.cpp PROPERTIES COMPILE_OPTIONS
-    "-O3;-mavx2;-mfma;-mf16c;-mbmi;-mbmi2;-maes;-mpclmul")
-  # Highway's assertions call into its library, which is not linked.
-  set_source_files_properties(simd/avx2.cpp PROPERTIES COMPILE_DEFINITIONS HWY_IS_DEBUG_BUILD=0)
+  set(simd_options -O3 -mavx2 -mfma -mf16c -mbmi -mbmi2 -maes -mpclmul)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  # Highway declares its NEON functions with +crypto, though those used here need none of it.
+  # Naming the architecture also rules out SVE, whose vectors cannot be members of an array.
+  set(simd_options -O3 -march=armv8-a+crypto)
+endif()
+if(simd_options)
+  list(APPEND simd_sources simd/vectorized.cpp)
+  set_source_files_properties(simd/vectorized.cpp PROPERTIES COMPILE_OPTIONS "${simd_options}")
 endif()
 
 moegraph_add_layer(ops

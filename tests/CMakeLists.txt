@@ -40,6 +40,7 @@ set(helper_sources
   ops/sampling_calls.cpp
   ops/stage.cpp
   ops/verify.cpp
+  ops/widths/widths.cpp
   reference/align.cpp
   reference/gate.cpp
   reference/penalties.cpp
@@ -74,6 +75,17 @@ endforeach()
 
 # Optimising GoogleTest's templates any further takes longer than the tests do.
 target_compile_options(moegraph_test_objects PRIVATE $<$<CONFIG:Release>:-O1>)
+
+# The product's vector loops again, at the widths that it does not have on x86.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  get_directory_property(avx2 DIRECTORY ../ops DEFINITION simd_options)
+  set_source_files_properties(ops/widths/four_lanes.cpp PROPERTIES COMPILE_OPTIONS "${avx2}")
+  set_source_files_properties(ops/widths/sixteen_lanes.cpp PROPERTIES
+    COMPILE_OPTIONS "${avx2};-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl")
+  target_sources(moegraph_test_helpers PRIVATE
+    ops/widths/four_lanes.cpp ops/widths/sixteen_lanes.cpp)
+  target_include_directories(moegraph_test_helpers SYSTEM PRIVATE ${MOEGRAPH_HIGHWAY_INCLUDE_DIR})
+endif()
 
 # FILTER lists GoogleTest patterns. Of an inline function, the first object's copy is linked, so
 # LINK comes first: its copy may be the one that a sanitizer watches.

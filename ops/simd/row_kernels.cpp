@@ -16,10 +16,12 @@ std::atomic<const RowKernels*>& chosen() {
 
 // Highway's own run-time dispatch needs its shared library; this needs the headers alone.
 std::vector<const RowKernels*> supported_row_kernels() {
-#ifdef __x86_64__
+#if defined(__aarch64__)
+  return {&kVectorKernels, &kPortableKernels};
+#elif defined(__x86_64__)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
       __builtin_cpu_supports("bmi2")) {
-    return {&kAvx2Kernels, &kPortableKernels};
+    return {&kVectorKernels, &kPortableKernels};
   }
 #endif
   return {&kPortableKernels};

@@ -17,8 +17,9 @@ namespace moegraph::detail {
 // The most values that `mass` takes at once.
 inline constexpr int kMaxMassRun = 4096;
 
-// A kernel that keeps some of its input may write this many elements past those that it keeps.
-inline constexpr int kSpill = 8;
+// A kernel that keeps some of its input may write this many elements past those that it keeps:
+// the widest vector.
+inline constexpr int kSpill = 16;
 
 struct Sides {
   int above;
@@ -67,7 +68,7 @@ struct RowKernels {
 };
 
 extern const RowKernels kPortableKernels;
-extern const RowKernels kAvx2Kernels;  // on x86-64 only
+extern const RowKernels kVectorKernels;  // on x86-64 and aarch64 only
 
 // Those that this processor can run, fastest first.
 std::vector<const RowKernels*> supported_row_kernels();

@@ -1,4 +1,5 @@
-// Each SIMD routine against the portable one, at every length around its steps, misaligned.
+// Each SIMD routine against the portable one: at every width, at every length around its steps,
+// and misaligned.
 
 #include "simd/row_kernels.h"
 
@@ -7,6 +8,7 @@
 #include <numeric>
 
 #include "ops/stage.h"
+#include "ops/widths/widths.h"
 
 namespace moegraph::test {
 namespace {
@@ -14,6 +16,12 @@ namespace {
 using detail::Key;
 using detail::kPortableKernels;
 using detail::RowKernels;
+
+std::vector<const RowKernels*> vector_kernels() {
+  std::vector<const RowKernels*> all = row_kernels_of_every_width();
+  std::erase(all, &kPortableKernels);
+  return all;
+}
 
 class RowKernelsTest : public testing::Test {
  protected:
@@ -27,10 +35,9 @@ class RowKernelsTest : public testing::Test {
       for (int round = 0; round < 24; ++round) {
         const Floats values = hostile_logits(random_, 1, size + 1);
         const std::span<const float> misaligned = std::span(values).subspan(1);
-        for (const RowKernels* kernels : detail::supported_row_kernels()) {
-          if (kernels == &kPortableKernels) continue;
-          ASSERT_EQ(run(*kernels, misaligned.data(), size),
-                    run(kPortableKernels, misaligned.data(), size))
+        const auto expected = run(kPortableKernels, misaligned.data(), size);
+        for (const RowKernels* kernels : vector_kernels()) {
+          ASSERT_EQ(run(*kernels, misaligned.data(), size), expected)
               << kernels->name << " on " << testing::PrintToString(values);
         }
       }
@@ -53,6 +60,11 @@ class RowKernelsTest : public testing::Test {
   Random random_{12};
 };
 
+#ifdef __aarch64__
+// Without it, the tests below would compare nothing.
+TEST(RowKernels, NeonIsTheDefault) { EXPECT_STREQ(detail::row_kernels().name, "neon"); }
+#endif
+
 TEST(RowKernels, WidenEveryHalf) {
   std::vector<std::uint16_t> halves(65536 + 3);
   std::iota(halves.begin(), halves.end(), 0);
@@ -63,7 +75,7 @@ TEST(RowKernels, WidenEveryHalf) {
       for (float& value : out) value = detail::from_float<float>(value);
       return bits_of(out);
     };
-    for (const RowKernels* kernels : detail::supported_row_kernels()) {
+    for (const RowKernels* kernels : row_kernels_of_every_width()) {
       EXPECT_EQ(widened(*kernels), widened(kPortableKernels)) << kernels->name;
     }
   }
@@ -82,8 +94,10 @@ TEST(RowKernels, NarrowAroundEveryTie) {
       kernels.narrow(values.data(), static_cast<int>(values.size()), dtype, out.data());
       return out;
     };
-    EXPECT_TRUE(narrowed(*detail::supported_row_kernels().front()) == narrowed(kPortableKernels))
-        << name_of(dtype);
+    const auto expected = narrowed(kPortableKernels);
+    for (const RowKernels* kernels : vector_kernels()) {
+      EXPECT_TRUE(narrowed(*kernels) == expected) << kernels->name << " to " << name_of(dtype);
+    }
   }
 }
 
@@ -93,7 +107,7 @@ TEST(RowKernels, NoiseIsPhilox) {
     const detail::Noise noise{random.bits(), random.bits(), static_cast<std::uint32_t>(size % 3)};
     const auto level = size % 2 == 0 ? detail::Noise::kTile : detail::Noise::kToken;
     const int first = random.integer(0, detail::kLastIndex);
-    for (const RowKernels* kernels : detail::supported_row_kernels()) {
+    for (const RowKernels* kernels : row_kernels_of_every_width()) {
       std::vector<detail::RandomWords> words(size + detail::kSpill);
       kernels->noise(noise, level, first, size, words.data());
       for (int i = 0; i < size; ++i) ASSERT_EQ(words[i], noise.words(level, first + i));
@@ -120,9 +134,25 @@ TEST(RowKernels, ScoreFloatsOfEveryMagnitude) {
     }
     return sums;
   };
-  const RowKernels& fastest = *detail::supported_row_kernels().front();
-  EXPECT_TRUE(scores(fastest) == scores(kPortableKernels));
-  EXPECT_TRUE(masses(fastest) == masses(kPortableKernels));
+  const auto expected_scores = scores(kPortableKernels);
+  const auto expected_masses = masses(kPortableKernels);
+  for (const RowKernels* kernels : vector_kernels()) {
+    EXPECT_TRUE(scores(*kernels) == expected_scores) << kernels->name;
+    EXPECT_TRUE(masses(*kernels) == expected_masses) << kernels->name;
+  }
+}
+
+// The vector loops sum masses in 32-bit halves. The peak fills one, and just under 2^-20 the other.
+TEST(RowKernels, MassOfTheLongestRunDoesNotOverflow) {
+  for (const float logit : {0.0F, -13.8631F}) {
+    const Floats logits(detail::kMaxMassRun, logit);
+    const detail::Softmax softmax{0.0F};
+    for (const RowKernels* kernels : row_kernels_of_every_width()) {
+      EXPECT_EQ(kernels->mass(logits.data(), detail::kMaxMassRun, softmax),
+                detail::kMaxMassRun * softmax.mass(logit))
+          << kernels->name << " at " << logit;
+    }
+  }
 }
 
 TEST_F(RowKernelsTest, SummarizeAndMass) {

@@ -3,9 +3,10 @@
 // The kernels that rank a row of experts.
 
 #include "moegraph/rows.h"
-#include "simd/avx2_lanes.h"
+#include "simd/lanes.h"
 
-namespace moegraph::detail::avx2 {
+namespace moegraph::detail::simd {
+namespace {
 
 HWY_INLINE Words key_of(Floats x) {
   const auto bits = hn::BitCast(kI, capped(x) + splat(0));
@@ -40,7 +41,8 @@ inline TwoKeys best_two(const Key* keys, int size) {
     first = hn::Max(first, other_first);
   };
   for (int i = 0; i < size; i += kLanes) merge(load(keys + i), second);
-  merge(hn::SwapAdjacentBlocks(first), hn::SwapAdjacentBlocks(second));
+  if (kLanes > 8) merge(hn::Reverse(kU, first), hn::Reverse(kU, second));
+  if (kLanes > 4) merge(hn::SwapAdjacentBlocks(first), hn::SwapAdjacentBlocks(second));
   merge(hn::Shuffle1032(first), hn::Shuffle1032(second));
   merge(hn::Shuffle2301(first), hn::Shuffle2301(second));
   return {hn::GetLane(first), hn::GetLane(second)};
@@ -96,9 +98,9 @@ HWY_INLINE int find_keys(const Key* keys, int size, Words bound, int* indices) {
   Ints first = hn::Zero(kI);
   HWY_UNROLL(4)
   for (int i = 0; i < end; i += kLanes) {
-    const unsigned set = lanes_set(kU, hn::Min(load(keys + i), bound) == bound);
-    hn::StoreU(first + packed_lanes(set), kI, indices + count);
-    count += __builtin_popcountll(set);
+    const Choice reach = hn::RebindMask(kF, hn::Min(load(keys + i), bound) == bound);
+    hn::StoreU(first + packed_lanes(reach), kI, indices + count);
+    count += hn::CountTrue(kF, reach);
     first += hn::Set(kI, kLanes);
   }
   for (int i = end; i < size; ++i) {
@@ -114,10 +116,7 @@ HWY_INLINE void top_among(const Key* keys, int* indices, int count, int k, int* 
   Array<Words, kSize / kLanes> chosen;
   for (int i = 0; i < kSize; i += kLanes) hn::StoreU(hn::Zero(kI), kI, indices + count + i);
   for (int i = 0; i < kSize; i += kLanes) {
-    const auto key = [&](int lane) { return static_cast<int>(keys[indices[i + lane]]); };
-    // Faster than the gather instruction, on AMD's processors by far.
-    const Words gathered{
-        _mm256_setr_epi32(key(0), key(1), key(2), key(3), key(4), key(5), key(6), key(7))};
+    const Words gathered = gather(keys, indices + i);
     const auto live = hn::Iota(kI, i) < hn::Set(kI, count);
     chosen[i / kLanes] = hn::IfThenElseZero(hn::RebindMask(kU, live), gathered);
   }
@@ -146,6 +145,7 @@ inline void top_one_by_one(Key* keys, int size, int k, int* picks) {
 }
 
 inline void top(Key* keys, int size, int k, int* picks) {
+  constexpr int kFewest = HWY_MAX(kLanes, 8);
   constexpr int kFew = 16;
   constexpr int kMost = 32;
   if (k > kFew && size > kMost) return top_one_by_one(keys, size, k, picks);
@@ -157,10 +157,11 @@ inline void top(Key* keys, int size, int k, int* picks) {
   }
   Array<int, kMaxExperts + kSpill> indices;
   const int count = find_keys(keys, size, bound, indices);
-  if (size <= kLanes) return top_among<kLanes>(keys, indices, count, k, picks);
+  if (size <= kFewest) return top_among<kFewest>(keys, indices, count, k, picks);
   if (count <= kFew) return top_among<kFew>(keys, indices, count, k, picks);
   if (count <= kMost) return top_among<kMost>(keys, indices, count, k, picks);
   top_one_by_one(keys, size, k, picks);
 }
 
-}  // namespace moegraph::detail::avx2
+}  // namespace
+}  // namespace moegraph::detail::simd

@@ -2,9 +2,10 @@
 
 // The kernels that read a run of values and compare them.
 
-#include "simd/avx2_lanes.h"
+#include "simd/lanes.h"
 
-namespace moegraph::detail::avx2 {
+namespace moegraph::detail::simd {
+namespace {
 
 inline void widen(DType dtype, const void* source, int size, float* out) {
   const auto* halves = static_cast<const std::uint16_t*>(source);
@@ -46,19 +47,18 @@ inline void narrow(const float* values, int size, DType dtype, void* out) {
 inline Summary summarize(const float* values, int size) {
   Floats even = splat(-kInfinity);
   Floats odd = even;
-  Floats nans = splat(0);
+  Choice nans = hn::FirstN(kF, 0);
   const auto add = [&](Floats a, Floats b) {
-    nans = hn::Or(nans, Floats{_mm256_cmp_ps(a.raw, b.raw, _CMP_UNORD_Q)});
-    even = hn::Max(a, even);
-    odd = hn::Max(b, odd);
+    nans = hn::Or(nans, either_is_nan(a, b));
+    even = larger(even, a);
+    odd = larger(odd, b);
   };
   int i = 0;
   HWY_UNROLL(4)
   for (; i + 2 * kLanes <= size; i += 2 * kLanes) add(load(values + i), load(values + i + kLanes));
   for (; i + kLanes <= size; i += kLanes) add(load(values + i), odd);
   if (i < size) add(load_tail(values + i, size - i), odd);
-  return {hn::GetLane(hn::MaxOfLanes(kF, hn::Max(even, odd))),
-          lanes_set(kF, hn::MaskFromVec(nans)) != 0};
+  return {hn::GetLane(hn::MaxOfLanes(kF, hn::Max(even, odd))), !hn::AllFalse(kF, nans)};
 }
 
 inline int find(const float* values, int size, float floor, int* indices) {
@@ -68,7 +68,7 @@ inline int find(const float* values, int size, float floor, int* indices) {
   for (; i + kStep <= size; i += kStep) {
     std::uint64_t hits = 0;
     for (int at = 0; at < kStep; at += kLanes) {
-      hits |= std::uint64_t{lanes_set(kF, load(values + i + at) >= splat(floor))} << at;
+      hits |= std::uint64_t{lanes_set(load(values + i + at) >= splat(floor))} << at;
     }
     for (; hits != 0; hits &= hits - 1) indices[count++] = i + __builtin_ctzll(hits);
   }
@@ -109,4 +109,5 @@ inline Sides partition(float* values, int size, float pivot, float* above) {
   return sides;
 }
 
-}  // namespace moegraph::detail::avx2
+}  // namespace
+}  // namespace moegraph::detail::simd

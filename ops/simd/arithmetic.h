@@ -2,9 +2,10 @@
 
 // The kernels that compute. They mirror their namesakes in math/, rounding for rounding.
 
-#include "simd/avx2_lanes.h"
+#include "simd/lanes.h"
 
-namespace moegraph::detail::avx2 {
+namespace moegraph::detail::simd {
+namespace {
 
 // Several vectors in step: one exp is too long a chain for the processor to overlap with the next.
 template <int kCount>
@@ -13,7 +14,7 @@ struct Bundle {
 
   HWY_INLINE static Bundle splat(float value) {
     Bundle all;
-    for (Floats& part : all.parts) part = avx2::splat(value);
+    for (Floats& part : all.parts) part = simd::splat(value);
     return all;
   }
   HWY_INLINE static Bundle fma(Bundle a, const Bundle& b, const Bundle& c) {
@@ -63,16 +64,17 @@ HWY_INLINE Floats log_one_plus(Floats x) {
   return hn::IfThenElse(near_zero, log, splat(kLn2High) + (splat(kLn2Low) + log));
 }
 
-// AVX2 cannot convert to 64-bit integers, so masses are summed as two limbs.
+// Masses are summed as two limbs: 64-bit lanes are half as many, and AVX2 cannot convert to them.
 class MassSum {
  public:
   template <int kCount>
   HWY_INLINE void add(Bundle<kCount> logits, Softmax softmax) {
-    for (Floats& x : logits.parts) x = hn::Max(exponent(x, softmax), splat(kMassless));
+    for (Floats& x : logits.parts) x = larger(splat(kMassless), exponent(x, softmax));
     for (const Floats scaled : scaled_exp<kHighBits>(logits).parts) {
       const Ints whole = truncated(scaled);
-      high_ += whole;
-      low_ += truncated((scaled - hn::ConvertTo(kF, whole)) * splat(1 << kLowBits));
+      high_ += hn::BitCast(kU, whole);
+      const Floats fraction = scaled - hn::ConvertTo(kF, whole);
+      low_ += hn::BitCast(kU, truncated(fraction * splat(1 << kLowBits)));
     }
   }
 
@@ -81,22 +83,20 @@ class MassSum {
   }
 
  private:
-  static constexpr int kHighBits = 22;
-  static constexpr int kLowBits = 20;
+  static constexpr int kHighBits = 20;
+  static constexpr int kLowBits = 22;
   static constexpr float kMassless = -40.0F;  // stands in for NaN and all lower exponents
   static_assert(Mass{1} << (kHighBits + kLowBits) == static_cast<Mass>(kPeakMass));
-  static_assert(kMaxMassRun / kLanes < 1 << (32 - kHighBits));
+  // No lane overflows: a high limb can reach 2^kHighBits, and a low one stays below 2^kLowBits.
+  static_assert(kHighBits < kLowBits && kMaxMassRun / kLanes <= 1 << (32 - kLowBits));
 
-  // Highway's conversion spends three more instructions on overflow.
-  HWY_INLINE static Ints truncated(Floats x) { return {_mm256_cvttps_epi32(x.raw)}; }
-
-  HWY_INLINE static hn::Vec<decltype(kWide)> pairs(Ints limbs) {
+  HWY_INLINE static hn::Vec<decltype(kWide)> pairs(Words limbs) {
     const auto both = hn::BitCast(kWide, limbs);
     return hn::ShiftRight<32>(both) + (both & hn::Set(kWide, 0xFFFFFFFFU));
   }
 
-  Ints high_ = hn::Zero(kI);
-  Ints low_ = hn::Zero(kI);
+  Words high_ = hn::Zero(kU);
+  Words low_ = hn::Zero(kU);
 };
 
 inline Mass mass(const float* values, int size, Softmax softmax) {
@@ -143,4 +143,5 @@ inline void accumulate(const float* values, int size, float weight, float* sums)
   if (end < size) kTail.accumulate(values + end, size - end, weight, sums + end);
 }
 
-}  // namespace moegraph::detail::avx2
+}  // namespace
+}  // namespace moegraph::detail::simd
