@@ -1,15 +1,51 @@
 // The other tests run the fastest SIMD target on three threads. These tie every other target and
-// thread count to those bits.
+// thread count to those bits, and every architecture to the same digests of them.
+//
+// A digest changes with the results and with the random problems. After a deliberate change to
+// either, take the new one from the failure, and confirm it with `make test-aarch64`.
 
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include "moegraph/dispatch.h"
+#include "ops/adjusted_calls.h"
 #include "ops/routing_calls.h"
 #include "ops/sampling_calls.h"
-#include "simd/row_kernels.h"
+#include "ops/widths/widths.h"
 
 namespace moegraph::test {
 namespace {
+
+using Scored = std::pair<Sampled, Floats>;
+
+// FNV-1a, over the bytes of each number from the lowest on.
+class Digest {
+ public:
+  void add(std::uint64_t number) {
+    for (int shift = 0; shift < 64; shift += 8) {
+      value_ = (value_ ^ (number >> shift & 0xFF)) * 0x100000001B3;
+    }
+  }
+  void add(const Ints& numbers) {
+    for (const std::int64_t number : numbers) add(number);
+  }
+  void add(const Floats& numbers) {
+    for (const std::uint32_t bits : bits_of(numbers)) add(bits);
+  }
+  void add(const reference::Gated& gated) { add_all(gated.ids, gated.weights, gated.status); }
+  void add(const reference::Aligned& a) {
+    add_all(a.sorted_ids, a.block_experts, a.total, a.counts, a.offsets, a.slots, a.invalid);
+  }
+  void add(const Sampled& sampled) { add_all(sampled.tokens, sampled.status); }
+  void add(const Scored& scored) { add_all(scored.first, scored.second); }
+
+  std::string hex() const { return fmt::format("{:016x}", value_); }
+
+ private:
+  void add_all(const auto&... fields) { (add(fields), ...); }
+
+  std::uint64_t value_ = 0xCBF29CE484222325;
+};
 
 class CpuVariants : public testing::Test {
  protected:
@@ -20,7 +56,8 @@ class CpuVariants : public testing::Test {
     detail::use_row_kernels(*usual_);
     Rig usual;
     const auto expected = run(usual);
-    for (const detail::RowKernels* kernels : detail::supported_row_kernels()) {
+    digest.add(expected);
+    for (const detail::RowKernels* kernels : row_kernels_of_every_width()) {
       detail::use_row_kernels(*kernels);
       ASSERT_EQ(&detail::row_kernels(), kernels);
       for (const int threads : {1, 2, 7}) {
@@ -38,6 +75,7 @@ class CpuVariants : public testing::Test {
   }
 
   Random random{9};
+  Digest digest;  // of every result so far
 
  private:
   const detail::RowKernels* usual_ = &detail::row_kernels();
@@ -46,6 +84,10 @@ class CpuVariants : public testing::Test {
 constexpr auto kSameFields = [](const auto& a, const auto& b) { expect_same(a, b); };
 constexpr auto kSameBits = [](const Floats& a, const Floats& b) {
   EXPECT_EQ(bits_of(a), bits_of(b));
+};
+constexpr auto kSameDraws = [](const Sampled& a, const Sampled& b) {
+  EXPECT_EQ(a.tokens, b.tokens);
+  EXPECT_EQ(a.status, b.status);
 };
 
 TEST_F(CpuVariants, Gate) {
@@ -60,12 +102,14 @@ TEST_F(CpuVariants, Gate) {
       expect_invariant<GateCall>(problem, kSameFields);
     }
   }
+  EXPECT_EQ(digest.hex(), "26466662e3470d87");
 }
 
 TEST_F(CpuVariants, Align) {
   for (const int experts : {8, 4096}) {
     expect_invariant<AlignCall>(AlignProblem::random(random, 12000, experts, 8), kSameFields);
   }
+  EXPECT_EQ(digest.hex(), "7d0145ab6963cf5e");
 }
 
 TEST_F(CpuVariants, Combine) {
@@ -85,6 +129,7 @@ TEST_F(CpuVariants, Combine) {
     };
     expect_invariant(run, kSameBits);
   }
+  EXPECT_EQ(digest.hex(), "48b2ce6a24101c90");
 }
 
 // A row on its own is shared among the threads, and one in a batch is not.
@@ -104,11 +149,26 @@ TEST_F(CpuVariants, SampleAndFilterLogits) {
        {std::pair{300, 7}, {300, 41}, {200, 263}, {90, 4101}, {1, 70001}, {3, 70001}}) {
     const SampleProblem problem = SampleProblem::random(random, rows, columns);
     expect_invariant<FilterCall>(problem, kSameBits);
-    expect_invariant<SampleCall>(problem, [](const Sampled& a, const Sampled& b) {
-      EXPECT_EQ(a.tokens, b.tokens);
-      EXPECT_EQ(a.status, b.status);
+    expect_invariant<SampleCall>(problem, kSameDraws);
+  }
+  EXPECT_EQ(digest.hex(), "a68b4da5cb48d0c4");
+}
+
+TEST_F(CpuVariants, PenaltiesMaskAndLogProbabilities) {
+  for (const int columns : {7, 41, 263, 1029, 4101, 9001}) {
+    const AdjustedProblem problem = AdjustedProblem::random(random, 18, columns);
+    SCOPED_TRACE(problem.base);
+    const auto run = [&](Rig& rig) {
+      const ScoredCall call(rig, problem);
+      call.launch();
+      return Scored(call.read(), call.logprobs());
+    };
+    expect_invariant(run, [](const Scored& a, const Scored& b) {
+      kSameDraws(a.first, b.first);
+      kSameBits(a.second, b.second);
     });
   }
+  EXPECT_EQ(digest.hex(), "08e3ed581dbca5a4");
 }
 
 }  // namespace
