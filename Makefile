@@ -17,7 +17,7 @@ export PATH := $(BIN):$(PATH)
 # uv compiles no bytecode, and without it each import of torch or an engine is several times slower.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest test-engines operator-walk soak readings lint lint-quick tidy format
+.PHONY: demo test test-all test-oldest test-aarch64 test-engines operator-walk soak readings lint lint-quick tidy format
 .PHONY: gpu-bundle gpu-rehearsal clean configure module
 .DEFAULT_GOAL := module
 .NOTPARALLEL:
@@ -59,10 +59,18 @@ test: module build/oldest/installed
 	$(if $(HAS_GPU)$(HAS_STANDIN),,@echo 'The cuda tests were skipped. $(STANDIN_NEEDS)')
 
 test-all:
-	$(MAKE) PRESET=all MARKS= SECOND_DEVICE_TESTS= lint test test-oldest
+	$(MAKE) PRESET=all MARKS= SECOND_DEVICE_TESTS= lint test test-oldest test-aarch64
 
 test-oldest: module build/oldest/installed
 	$(call pytest,$(OLDEST),$(TESTS)/transformers $(TESTS)/tools/test_demo.py)
+
+test-aarch64: $(ENVIRONMENT)
+	@$(PACKAGES) libraries
+	@$(PACKAGES) aarch64-linux-gnu-g++ g++-aarch64-linux-gnu
+	@$(PACKAGES) qemu-aarch64 qemu-user
+	$(BIN)/cmake --preset aarch64
+	$(BIN)/cmake --build --preset aarch64 --parallel $(JOBS)
+	$(BIN)/ctest --preset aarch64 --parallel $(JOBS)
 
 # It shadows the transformers in .venv, and shares that torch.
 build/oldest/installed: pyproject.toml | $(ENVIRONMENT)

@@ -26,8 +26,8 @@ endif()
 run(log ${CMAKE_COMMAND} -S ${EXAMPLE} -B ${WORK}/example -G ${GENERATOR}
   -DCMAKE_CXX_COMPILER=${COMPILER} -DCMAKE_PREFIX_PATH=${prefix})
 run(log ${CMAKE_COMMAND} --build ${WORK}/example)
-run(installed ${WORK}/example/decode_loop)
-run(in_tree ${IN_TREE})
+run(installed ${LAUNCHER} ${WORK}/example/decode_loop)
+run(in_tree ${LAUNCHER} ${IN_TREE})
 
 # Four requests, of which one ends every second step, in buckets of 4 and 2.
 set(token "[0-9]+ ")
