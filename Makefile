@@ -38,6 +38,7 @@ SERVER_TESTS := $(wildcard $(TESTS)/transformers/test_serve*.py) $(TESTS)/transf
 # What `make test` runs, and `make test-all` widens. The second device repeats the tests in which a
 # stream, a pool or the choice of a kernel depends on the device.
 MARKS := not exhaustive
+TIDY_BATCH := 8
 SECOND_DEVICE_TESTS := $(TESTS)/ops $(wildcard $(TESTS)/capture/test_graphed_cuda*.py) \
   $(TESTS)/capture/test_graphed.py $(addprefix $(TESTS)/transformers/test_,transformers_models.py monitor.py)
 # One thread a worker, or the workers' threads would spin on each other's cores.
@@ -59,7 +60,7 @@ test: module build/oldest/installed
 	$(if $(HAS_GPU)$(HAS_STANDIN),,@echo 'The cuda tests were skipped. $(STANDIN_NEEDS)')
 
 test-all:
-	$(MAKE) PRESET=all MARKS= SECOND_DEVICE_TESTS= lint test test-oldest test-aarch64
+	$(MAKE) PRESET=all MARKS= TIDY_BATCH=1 SECOND_DEVICE_TESTS= lint test test-oldest test-aarch64
 
 test-oldest: module build/oldest/installed
 	$(call pytest,$(OLDEST),$(TESTS)/transformers $(TESTS)/tools/test_demo.py)
@@ -115,7 +116,7 @@ lint-quick: $(ENVIRONMENT)
 
 tidy: configure
 	@$(PACKAGES) clang-tidy-19
-	$(BIN)/python .ci/tidy.py --jobs $(JOBS) $(BUILD) $(FILES)
+	$(BIN)/python .ci/tidy.py --jobs $(JOBS) --batch $(TIDY_BATCH) $(BUILD) $(FILES)
 
 format: $(ENVIRONMENT)
 	@$(PACKAGES) clang-format-19

@@ -7,7 +7,6 @@
 #include <string>
 
 #include "moegraph/detail/format.h"
-#include "places.h"
 
 namespace moegraph::python {
 namespace {
@@ -87,10 +86,8 @@ bool is_lazy_view(nb::handle tensor, DType dtype) {
          (dtype >= DType::kComplex64 && tensor.attr(torch.is_conj)().is(Py_True));
 }
 
-TensorView view_of(nb::handle tensor, DType dtype) {
-  if (const std::optional<Place> place = find_place(tensor)) {
-    return {place->data, dtype, place->device, Dims(place->shape), Dims(place->strides)};
-  }
+TensorView view_of(nb::handle tensor, DType dtype, const std::optional<Place>& place) {
+  if (place) return {place->data, dtype, place->device, Dims(place->shape), Dims(place->strides)};
   return {PyLong_AsVoidPtr(tensor.attr(torch.data_ptr)().ptr()), dtype,
           to_device(tensor.attr(torch.device)), to_dims(tensor.attr(torch.shape)),
           to_dims(tensor.attr(torch.stride)())};
@@ -111,7 +108,7 @@ Tensor to_tensor(nb::handle tensor, References& references) {
         "moegraph.graphed: a tensor is a lazily conjugated or negated view; expected the result "
         "of resolve_conj() and resolve_neg()");
   }
-  return {view_of(tensor, *dtype), references.hold(tensor)};
+  return {view_of(tensor, *dtype, find_place(tensor)), references.hold(tensor)};
 }
 
 std::vector<Value> to_values(nb::handle items, References& references) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "moegraph/frame.h"
+#include "places.h"
 #include "references.h"
 
 namespace moegraph::python {
@@ -20,7 +21,7 @@ std::optional<DType> find_dtype(nb::handle dtype);
 
 // Whether torch negates or conjugates its elements as they are read: its bytes are not its values.
 bool is_lazy_view(nb::handle tensor, DType dtype);
-TensorView view_of(nb::handle tensor, DType dtype);
+TensorView view_of(nb::handle tensor, DType dtype, const std::optional<Place>& place);
 Tensor to_tensor(nb::handle tensor, References& references);
 
 // Each item is a tensor, or (tensor, whole, pad value).

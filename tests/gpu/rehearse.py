@@ -10,8 +10,9 @@ from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from moegraph.tools import cli, demo
+from moegraph.tools import cli
 from moegraph.tools.bench import command, generation, machine, routing, sampling, sweep, timing
+from moegraph.tools.demo import comparison
 
 
 def replace(module, **values):
@@ -22,7 +23,7 @@ def replace(module, **values):
 def count_instead_of_timing():
     clock = partial(next, itertools.count())
     replace(command, Stopwatch=partial(timing.Stopwatch, clock=clock))
-    replace(demo, time=SimpleNamespace(perf_counter=clock))
+    replace(comparison, time=SimpleNamespace(perf_counter=clock))
     # Its servers are processes of their own, with real clocks.
     replace(command, SUITES=[suite for suite in command.SUITES if suite != "serving"])
 

@@ -138,43 +138,21 @@ class Backend:
         """Forwards to ``recorder``, one of capture/backends. A CUDA ``device`` needs its index."""
 
 class Frame:
-    """Valid until the step or break that received it returns; after that it raises."""
+    """As in moegraph/frame.h. It raises once the step or break that received it has returned."""
 
-    @property
-    def kind(self) -> Pass: ...
-    @property
-    def arguments(self) -> list[torch.Tensor]:
-        """The padded static buffers; the caller's own in an eager run without a forced bucket.
+    kind: Pass
+    arguments: list[torch.Tensor]  # one that a larger bucket shares has more than ``rows`` rows
+    rows: int
+    live_rows: torch.Tensor
+    live_count: int
 
-        A buffer that is shared with a larger bucket has more than ``rows`` rows.
-        """
+    def eager(self, work: Callable[[Frame], Sequence[_Value]], /) -> list[torch.Tensor]: ...
+    def mark_written(self, argument: int, /) -> None: ...
 
-    @property
-    def rows(self) -> int:
-        """Dimension 0 of the arguments that have rows, padding included."""
-
-    @property
-    def live_rows(self) -> torch.Tensor:
-        """The count of real rows, int32 ``[1]``."""
-
-    @property
-    def live_count(self) -> int:
-        """The same on the host. Outside a break it raises ``CaptureError``."""
-
-    def eager(self, work: Callable[[Frame], Sequence[_Value]], /) -> list[torch.Tensor]:
-        """Runs a break and returns its results in static buffers of ``rows`` rows.
-
-        The recording pass ends its segment, keeps ``work`` for replays without calling it, returns
-        buffers from the pool and begins a segment. Results have ``rows`` or ``live_count`` rows or
-        are whole, and never change in number, dtype or other dimensions; else ``CaptureError``.
-        Within a break, it just calls ``work``.
-        """
-
-    def mark_written(self, argument: int, /) -> None:
-        """Has that argument copied back, after this and every later call of the graph."""
+_Step: TypeAlias = Callable[[Frame], tuple[Sequence[_Value], _C]]
 
 class Manager:
-    """The cycle collector sees all that it holds: segments, breaks, companions, keys, tensors."""
+    """As in moegraph/manager.h, with any hashable key. The cycle collector sees what it holds."""
 
     def __init__(
         self,
@@ -183,39 +161,27 @@ class Manager:
         max_graphs: int,
         memory_budget: int | None,
         debug: bool,
-        warn: Callable[[LimitWarning, Any, list[Any]], None],
-    ) -> None:
-        """``warn`` also gets the call's key, and those of the graphs."""
-
+        warn: Callable[
+            [LimitWarning, Any, list[Any]], None
+        ],  # with the call's key, and the graphs'
+    ) -> None: ...
     def run(
         self,
-        step: Callable[[Frame], tuple[Sequence[_Value], _C]],
+        step: _Step[_C],
         arguments: Sequence[_Value],
         key: Hashable,
         bucket: int | None,
         borrow: bool,
-    ) -> tuple[list[torch.Tensor], _C]:
-        """Returns the results' live rows, and the companion from the pass that produced them.
-
-        A graph's first call runs ``step`` twice, returns what the warm-up gave and keeps what the
-        recording gave; ``step`` itself is never kept. Graphs are selected by ``key`` (by hash and
-        equality), the bucket, and the arguments' dtypes and other dimensions.
-        """
-
+    ) -> tuple[list[torch.Tensor], _C]: ...
     def capture(
         self,
-        step: Callable[[Frame], tuple[Sequence[_Value], object]],
+        step: _Step[_C],
         examples: Sequence[_Value],
         key: Hashable,
         progress: Callable[[int, int], None],
-    ) -> None:
-        """Captures the missing buckets, largest first. ``progress`` gets (done, total)."""
-
-    def stats(self) -> dict[str, Any]:
-        """The fields of the C++ ``Stats``."""
-
-    def reset(self) -> None:
-        """Frees the graphs; the counts of calls stay."""
+    ) -> None: ...
+    def stats(self) -> dict[str, Any]: ...
+    def reset(self) -> None: ...
 
 class GpuSupport:
     driver_version: int

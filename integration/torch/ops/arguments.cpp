@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 #include <sys/mman.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
@@ -136,7 +137,7 @@ TensorView Arguments::tensor(const char* name, nb::handle value, Use use) {
   check_no_gradient(name, value);
   if (mode_ == Mode::kEager && is_subclass(value)) mode_ = Mode::kCheck;
   if (!will_run()) return {};
-  const std::optional<Place> place = find_place(value);
+  std::optional<Place> place = find_place(value);
   if (mode_ == Mode::kEager && !place && !has_memory(value)) {
     mode_ = Mode::kCheck;
     return {};
@@ -156,14 +157,15 @@ TensorView Arguments::tensor(const char* name, nb::handle value, Use use) {
   if (is_lazy_view(value, *dtype)) {
     if (use == Use::kWritten)
       refuse(name, "is a lazily negated or conjugated view; expected a plain tensor");
-    const nb::object copy = value.attr("resolve_conj")().attr("resolve_neg")();
-    copies_.append(copy);
+    const nb::object& copy =
+        copies_.emplace_back(value.attr("resolve_conj")().attr("resolve_neg")());
     value = copy;
+    place = find_place(copy);
   }
-  const TensorView view = view_of(value, *dtype);
+  const TensorView view = view_of(value, *dtype, place);
   if (!first_) std::tie(first_, device_) = std::pair(value, view.device);
   operands_.add(name, view, use);
-  if (use == Use::kWritten) written_.append(value);
+  if (use == Use::kWritten) written_.push_back(value);
   return view;
 }
 
@@ -188,7 +190,9 @@ ScalarOrTensor<std::int64_t> Arguments::integer_or_tensor(const char* name) {
 }
 
 ScalarOrTensor<float> Arguments::real_or_tensor(const char* name) {
-  if (is_tensor((*this)[name])) return input(name);
+  const nb::handle value = (*this)[name];
+  if (PyFloat_CheckExact(value.ptr())) return static_cast<float>(PyFloat_AS_DOUBLE(value.ptr()));
+  if (is_tensor(value)) return tensor(name, value, Use::kRead);
   return real(name, "a float or a tensor");
 }
 
@@ -206,14 +210,14 @@ std::pair<nb::object, TensorView> Arguments::output(const char* name, nb::handle
       device_.is_cuda() || imports.empty_on_cpu.is_none() || view.numel() == 0
           ? first_.attr(key("new_empty"))(to_python(shape), nb::arg("dtype") = to_python(dtype))
           : imports.empty_on_cpu(to_python(shape), to_python(view.strides), to_python(dtype));
-  view.data = view_of(made, dtype).data;
+  view.data = PyLong_AsVoidPtr(made.attr(key("data_ptr"))().ptr());
   if (!device_.is_cuda()) ask_for_huge_pages(view.data, view.numel() * size_of(dtype));
   return {std::move(made), view};
 }
 
 // Autograd and breaks both need to know.
 void Arguments::note_writes() const {
-  if (written_.size() > 0) imports.increment_version(written_);
+  if (!written_.empty()) imports.increment_version(written_);
 }
 
 void Arguments::refuse_type(const char* name, nb::handle value, std::string_view expected) const {

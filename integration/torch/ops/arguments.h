@@ -5,6 +5,7 @@
 #include <optional>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "current_stream.h"
 #include "moegraph/rows.h"
@@ -88,8 +89,8 @@ class Arguments {
   nb::handle first_;
   Device device_;
   Operands operands_;
-  nb::list written_;
-  nb::list copies_;
+  std::vector<nb::handle> written_;
+  std::vector<nb::object> copies_;
 };
 
 }  // namespace moegraph::python

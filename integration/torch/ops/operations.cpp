@@ -18,39 +18,41 @@ namespace {
 using Use = Arguments::Use;
 
 // The classes of results.py, kept for the life of the process.
+struct Kind {
+  nb::handle type;
+  Py_ssize_t fields;
+};
 struct Kinds {
-  nb::handle gating, alignment, samples, scored_samples, history, tally;
+  Kind gating, alignment, samples, scored_samples, history, tally;
 } kinds;
 
 // A result tuple, filled field by field from `out=` or with new tensors.
 class Result {
  public:
-  Result(Arguments& args, nb::handle kind, nb::handle out)
-      : args_(args), kind_(kind), out_(out.is_none() ? out : args.tuple("out", out, kind)) {}
-
-  nb::object given() const {
-    return out_.is_none() ? nb::none() : nb::object(out_[fields_.size()]);
+  Result(Arguments& args, const Kind& kind, nb::handle out)
+      : args_(args), out_(out.is_none() ? out : args.tuple("out", out, kind.type)) {
+    // As tuple.__new__ does it. The named tuple's own constructor is Python, and slow.
+    auto* type = reinterpret_cast<PyTypeObject*>(kind.type.ptr());
+    fields_ = nb::steal(type->tp_alloc(type, kind.fields));
+    if (!fields_) nb::raise_python_error();
   }
 
+  nb::object given() const { return out_.is_none() ? nb::none() : nb::object(out_[filled_]); }
+
   TensorView next(const char* name, DType dtype, const Dims& shape) {
-    const auto [tensor, view] = args_.output(name, given(), dtype, shape);
-    fields_.append(tensor);
+    auto [tensor, view] = args_.output(name, given(), dtype, shape);
+    PyTuple_SET_ITEM(fields_.ptr(), filled_++, tensor.release().ptr());
     return view;
   }
 
-  // tuple.__new__(kind, fields), without the named tuple's constructor in Python.
-  nb::object finish() const {
-    PyObject* result = PyTuple_Type.tp_new(reinterpret_cast<PyTypeObject*>(kind_.ptr()),
-                                           nb::make_tuple(fields_).ptr(), nullptr);
-    if (result == nullptr) nb::raise_python_error();
-    return nb::steal(result);
-  }
+  // Once every field is filled.
+  nb::object finish() const { return fields_; }
 
  private:
   Arguments& args_;
-  nb::handle kind_;
   nb::handle out_;
-  nb::list fields_;
+  nb::object fields_;
+  Py_ssize_t filled_ = 0;
 };
 
 // Outputs are made before the operation checks its arguments. So sizes are kept within the limits,
@@ -84,7 +86,7 @@ GateOptions read_gate_options(Arguments& args) {
 }
 
 History read_history(Arguments& args, Use use) {
-  const nb::handle history = args.tuple("history", args["history"], kinds.history);
+  const nb::handle history = args.tuple("history", args["history"], kinds.history.type);
   return {args.tensor("history.seen", history[0], use),
           args.tensor("history.counts", history[1], use)};
 }
@@ -108,9 +110,10 @@ Filters read_filters(Arguments& args) {
 
 // All that dispatch and combine need of an alignment.
 Alignment read_places(Arguments& args) {
-  const nb::handle tuple = args.tuple("alignment", args["alignment"], kinds.alignment);
+  constexpr int kSlots = 5;
+  const nb::handle tuple = args.tuple("alignment", args["alignment"], kinds.alignment.type);
   return {.sorted_ids = args.tensor("alignment.sorted_ids", tuple[0], Use::kRead),
-          .slots = args.tensor("alignment.slots", tuple.attr("slots"), Use::kRead)};
+          .slots = args.tensor("alignment.slots", tuple[kSlots], Use::kRead)};
 }
 
 DType read_index_dtype(Arguments& args, nb::handle ids) {
@@ -267,7 +270,7 @@ nb::object call_remember(Arguments& args) {
 }
 
 nb::object call_tally(Arguments& args) {
-  const nb::handle tuple = args.tuple("totals", args["totals"], kinds.tally);
+  const nb::handle tuple = args.tuple("totals", args["totals"], kinds.tally.type);
   const Tally totals{args.tensor("totals.rows", tuple[0], Use::kWritten),
                      args.tensor("totals.picks", tuple[1], Use::kWritten),
                      args.tensor("totals.invalid", tuple[2], Use::kWritten)};
@@ -281,11 +284,12 @@ nb::object call_tally(Arguments& args) {
 nb::object by_name(const nb::dict& defaults, std::size_t positional, const nb::tuple& args,
                    const nb::dict& kwargs) {
   const auto named = nb::steal<nb::dict>(PyDict_Copy(defaults.ptr()));
-  if (args.size() > positional || PyDict_Update(named.ptr(), kwargs.ptr()) != 0) return nb::none();
+  if (args.size() > positional) return nb::none();
+  for (const auto [name, value] : kwargs) named[name] = value;  // `update` would resize it first
   auto parameter = defaults.begin();
   for (std::size_t at = 0; at < positional; ++at, ++parameter) {
     const auto [name, default_value] = *parameter;
-    const bool is_named = kwargs.contains(name);
+    const bool is_named = kwargs.size() > 0 && kwargs.contains(name);
     if (at < args.size() ? is_named : !is_named && default_value.is(Py_Ellipsis)) return nb::none();
     if (at < args.size()) named[name] = args[at];
   }
@@ -297,7 +301,10 @@ nb::object by_name(const nb::dict& defaults, std::size_t positional, const nb::t
 void bind_operations(nb::module_& module) {
   import_argument_types();
   const nb::module_ results = nb::module_::import_("moegraph.results");
-  const auto kind = [&](const char* name) { return nb::object(results.attr(name)).release(); };
+  const auto kind = [&](const char* name) {
+    const nb::handle type = nb::object(results.attr(name)).release();
+    return Kind{type, static_cast<Py_ssize_t>(nb::len(nb::getattr(type, "_fields")))};
+  };
   kinds = {kind("Gating"),        kind("Alignment"), kind("Samples"),
            kind("ScoredSamples"), kind("History"),   kind("Tally")};
 

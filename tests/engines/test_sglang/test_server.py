@@ -13,7 +13,7 @@ import transformers
 import tiny_checkpoint
 from moegraph.tools import cli
 from moegraph.tools.compare.engines import ENGINES
-from moegraph.tools.compare.server import serving
+from moegraph.tools.compare.server import Server
 
 ARGUMENTS = [
     *("--device", "cpu", "--attention-backend", "torch_native", "--dtype", "float32"),
@@ -63,7 +63,7 @@ def generate(checkpoint, log):
     engine = replace(ENGINES["sglang"], body=lambda body: body, tokens=lambda response: response)
     # With the overlap, SGLang's penalties lag a token behind.
     arguments = [*ARGUMENTS, "--enable-moegraph", "--tp-size", "2", "--disable-overlap-schedule"]
-    with serving(engine, checkpoint, arguments, log, SECONDS_TO_START) as server:
+    with Server(engine, checkpoint, arguments, log, SECONDS_TO_START) as server:
 
         def generate(**settings):
             settings = {"max_new_tokens": 12, "ignore_eos": True} | settings

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import moegraph
-from moegraph.tools import demo
 from moegraph.tools.cli import main
+from moegraph.tools.demo import comparison
 from tiny_models import build, word_tokenizer
 
 
@@ -30,7 +30,7 @@ def test_the_default_demo_agrees_and_replays(device, capsys):
 @pytest.mark.parametrize(("dtype", "status"), [("float32", 1), ("bfloat16", 0)])
 def test_differing_tokens_fail_in_float32_only(device, monkeypatch, capsys, dtype, status):
     sample = moegraph.sample
-    monkeypatch.setattr(moegraph, "sample", lambda logits, **options: sample(-logits, **options))
+    monkeypatch.setattr(moegraph.ops, "sample", lambda logits, **options: sample(-logits, **options))
     assert main(["demo", "--device", device.type, "--new-tokens", "8", "--dtype", dtype]) == status
     lines = report(capsys)
     assert lines["greedy tokens agree"] == "NO"
@@ -38,7 +38,7 @@ def test_differing_tokens_fail_in_float32_only(device, monkeypatch, capsys, dtyp
 
 
 def test_a_tie_is_named_as_one(device, monkeypatch, capsys):
-    subject = demo.load(None, None, "float32", device.type)
+    subject = comparison.load(None, None, "float32", device.type)
     # Each token gets a twin with the same logit, and the sampler is made to take the later one.
     head, sample = subject.model.lm_head.weight.data, moegraph.sample
     head[1::2] = head[::2]
@@ -48,8 +48,8 @@ def test_a_tie_is_named_as_one(device, monkeypatch, capsys):
         samples.tokens.bitwise_or_(1)
         return samples
 
-    monkeypatch.setattr(moegraph, "sample", later_twin)
-    assert demo.compare(subject, 4) == 1
+    monkeypatch.setattr(moegraph.ops, "sample", later_twin)
+    assert comparison.compare(subject, 4) == 1
     assert report(capsys)["first difference"].startswith("token 1, a near tie")
 
 
@@ -80,7 +80,7 @@ def test_a_checkpoint_prints_its_text(device, tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--new-tokens", "0"], "not a positive integer"),
+        (["--new-tokens", "0"], "not an integer of 1 or more"),
         (["--prompt", "hello"], "--prompt needs --model"),
         (["--model", "{empty}"], "{empty}"),
         (["--report", "{empty}/load.txt"], "ends in none of .png"),

@@ -10,9 +10,10 @@ import pytest
 
 from moegraph.engines.status import Part, by_layers, graphs_part, table, verify_device, verify_hooks
 from moegraph.tools import cli
+from moegraph.tools.child_server import ServerError
 from moegraph.tools.compare.command import report
 from moegraph.tools.compare.engines import ENGINES
-from moegraph.tools.compare.server import ServerError, serving
+from moegraph.tools.compare.server import Server
 from moegraph.tools.compare.workload import Measurement
 
 
@@ -109,7 +110,7 @@ def test_compare_reports_a_server_that_does_not_start(tmp_path, program, timeout
     engine = replace(ENGINES["vllm"], command=lambda model: [sys.executable, "-c", program])
     with (
         pytest.raises(ServerError, match=message),
-        serving(engine, "model", [], tmp_path / "log", timeout),
+        Server(engine, "model", [], tmp_path / "log", timeout),
     ):
         pass
 

@@ -14,8 +14,8 @@ from transformers.integrations import hub_kernels
 import moegraph
 from moegraph.engines.transformers.module_copy import copy_tree
 from moegraph.engines.transformers.moe.patch import Patch
-from moegraph.tools import demo
 from moegraph.tools.cli import main
+from moegraph.tools.demo import comparison
 from tiny_families import build_family
 from tiny_models import build, graph_calls, greedy, prompts, word_tokenizer
 
@@ -256,8 +256,8 @@ def test_the_demo_goes_on_if_a_kernel_cannot_be_fetched(
         hub_kernels.get_kernel_mapping_transformers()["SiLU"] = {device.type: Refused(None)}
         return subject
 
-    load = demo._checkpoint
-    monkeypatch.setattr(demo, "_checkpoint", refuse_from_now_on)
+    load = comparison._checkpoint
+    monkeypatch.setattr(comparison, "_checkpoint", refuse_from_now_on)
     printed = run_demo(device, tmp_path, capsys)
     assert "going on without the hub's kernels: no answer" in printed.err
     assert "the hub's" not in printed.out

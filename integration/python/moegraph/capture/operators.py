@@ -139,9 +139,9 @@ def fixed(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     return part if storage.nbytes() else storage
 
 
-def generator_id(generator: Any) -> int:
-    """Each operator gets another Python object for the same generator."""
-    return int(generator._cdata)
+def address_of(item: Any) -> int:
+    """Of a storage or a generator, which may have several Python objects."""
+    return int(item._cdata)
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -2,16 +2,13 @@
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 
 from moegraph._native import Frame
 from moegraph.capture.errors import Fault, refusal
 from moegraph.capture.operators import Args, Kwargs
-
-if TYPE_CHECKING:
-    from moegraph.capture.tracing.observer import Observer
 
 
 class Pass(Protocol):
@@ -20,6 +17,13 @@ class Pass(Protocol):
     live_rows: torch.Tensor
 
     def run_break(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any: ...
+
+
+class Observer(Protocol):
+    """Follows a pass, and the first run of each of its breaks."""
+
+    def take_charge(self) -> None: ...
+    def run_step(self, serve: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> Any: ...
 
 
 class _Scope(threading.local):
@@ -58,5 +62,5 @@ def live_count() -> int | None:
 
 
 def _take_charge() -> None:
-    if scope.observer and scope.observer.rows:
-        scope.observer.rows.take_charge()
+    if scope.observer:
+        scope.observer.take_charge()

@@ -1,11 +1,12 @@
 """`graphed`: a function whose calls replay graphs."""
 
+import dataclasses
 import functools
 import itertools
 import types
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 import torch
 from torch.autograd.graph import increment_version
@@ -41,18 +42,8 @@ _CPU = torch.device("cpu")
 class Step(Generic[P, R]):
     """What `graphed` returns. Call it as you would the function, from any thread."""
 
-    def __init__(
-        self,
-        fn: Callable[P, R],
-        buckets: Sequence[int],
-        pad_values: Mapping[str, float],
-        max_graphs: int,
-        pool: Pool,
-        borrow: bool,
-        memory_budget: int | None = None,
-        debug: bool = False,
-        bare: bool = False,
-    ) -> None:
+    def __init__(self, definition: Definition, pool: Pool) -> None:
+        fn, memory_budget = definition.fn, definition.memory_budget
         if not callable(fn):
             raise TypeError(f"moegraph.graphed: fn is {type(fn).__name__}; expected a callable")
         if not isinstance(pool, Pool):
@@ -62,12 +53,9 @@ class Step(Generic[P, R]):
                 f"moegraph.graphed: memory_budget is {memory_budget!r}; expected an int of bytes"
             )
         functools.update_wrapper(self, fn, updated=())
-        self._fn = fn
-        self._definition = Definition(fn, tuple(buckets), dict(pad_values), bool(debug), bare)
-        self._options = self._definition.buckets, max_graphs, memory_budget, bool(debug)
-        self._pads = pads_by_place(fn, pad_values)
-        self._pool = pool
-        self._borrow = borrow
+        self._fn: Callable[P, R] = fn
+        self._definition, self._pool, self._borrow = definition, pool, definition.borrow
+        self._pads = pads_by_place(fn, definition.pad_values)
         self._managers: dict[torch.device, tuple[Backend, _native.Manager]] = {}
         self._of_instances: weakref.WeakSet[Step[..., R]] = weakref.WeakSet()  # if it is a method
         self._manager(_CPU)  # has the options checked now
@@ -107,9 +95,10 @@ class Step(Generic[P, R]):
         return self if instance is None else step_of(instance, self, self._bound_to)
 
     def _bound_to(self, instance: object) -> "Step[..., R]":
-        buckets, max_graphs, memory_budget, debug = self._options
-        fn, pads = types.MethodType(self._fn, instance), self._definition.pad_values
-        step = Step(fn, buckets, pads, max_graphs, self._pool, self._borrow, memory_budget, debug)
+        fn = types.MethodType(self._fn, instance)
+        step: Step[..., R] = Step(
+            dataclasses.replace(self._definition, fn=fn, keepers=set()), self._pool
+        )
         self._of_instances.add(step)
         return step
 
@@ -180,12 +169,10 @@ class Step(Generic[P, R]):
 
     def _manager(self, device: torch.device) -> tuple[Backend, _native.Manager]:
         backend, native = self._pool._backend(device)
-        manager = _native.Manager(native, *self._options, functools.partial(warn, self._fn))
+        of = self._definition
+        options = of.buckets, of.max_graphs, of.memory_budget, of.debug
+        manager = _native.Manager(native, *options, functools.partial(warn, self._fn))
         return self._managers.setdefault(device, (backend, manager))
-
-
-def definition_of(step: Step[..., Any]) -> Definition:
-    return step._definition
 
 
 def _in_own_scope(method: Callable[..., R], *args: Any) -> R:
@@ -213,33 +200,23 @@ def _add_up(counts: list[dict[Any, Any]]) -> dict[Any, Any]:
     return totals
 
 
+class _Options(TypedDict, total=False):
+    pad_values: Mapping[str, float] | None
+    max_graphs: int
+    pool: Pool | None
+    borrow: bool
+    memory_budget: int | None
+    debug: bool
+
+
 @overload
 def graphed(
-    fn: Callable[P, R],
-    buckets: Sequence[int] = ...,
-    *,
-    pad_values: Mapping[str, float] | None = ...,
-    max_graphs: int = ...,
-    pool: Pool | None = ...,
-    borrow: bool = ...,
-    memory_budget: int | None = ...,
-    debug: bool = ...,
+    fn: Callable[P, R], buckets: Sequence[int] = ..., **options: Unpack[_Options]
 ) -> Step[P, R]: ...
-
-
 @overload
 def graphed(
-    *,
-    buckets: Sequence[int] = ...,
-    pad_values: Mapping[str, float] | None = ...,
-    max_graphs: int = ...,
-    pool: Pool | None = ...,
-    borrow: bool = ...,
-    memory_budget: int | None = ...,
-    debug: bool = ...,
+    *, buckets: Sequence[int] = ..., **options: Unpack[_Options]
 ) -> Callable[[Callable[P, R]], Step[P, R]]: ...
-
-
 def graphed(
     fn: Callable[..., Any] | None = None,
     buckets: Sequence[int] = _native.DEFAULT_BUCKETS,
@@ -268,7 +245,7 @@ def graphed(
     """
 
     def wrap(fn: Callable[P, R]) -> Step[P, R]:
-        pads = pad_values or {}
-        return Step(fn, buckets, pads, max_graphs, pool or Pool(), borrow, memory_budget, debug)
+        options = dict(pad_values or {}), max_graphs, borrow, memory_budget, bool(debug)
+        return Step(Definition(fn, tuple(buckets), *options), pool or Pool())
 
     return wrap if fn is None else wrap(fn)

@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from moegraph.capture.operators import address_of
 from moegraph.checking.comparison import Difference
 from moegraph.checking.runs import Outcome, Run
-from moegraph.checking.snapshot import address_of
 from moegraph.checking.watcher import Event
 
 

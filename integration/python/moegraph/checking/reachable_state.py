@@ -13,11 +13,14 @@ import torch
 
 from moegraph.capture.pool import Pool
 from moegraph.capture.step import Step
+from moegraph.capture.tracing.reading.bytecode import names_in
+from moegraph.capture.tracing.reading.objects import in_cell
+from moegraph.capture.tracing.reading.values import ATOMS
+from moegraph.capture.tracing.state import MODULE_TABLES
 from moegraph.checking.text import shown
 
 Named = tuple[str, Any]
 
-_ATOMS = {type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device}
 INSTALLED = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     str(Path(torch.__file__).parents[1]),
@@ -25,7 +28,6 @@ INSTALLED = (
 )
 # Loggers, queues, threads and the test runner belong to the process, and are not rolled back.
 _FOREIGN = (sys.stdlib_module_names | {"_pytest", "pluggy"}) - {"types", "collections", "argparse"}
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 
 
 class Variables:
@@ -47,7 +49,7 @@ def reachable(roots: Iterable[Named]) -> Iterator[Named]:
     uses: Counter[str] = Counter()
     while queue:
         name, node = queue.popleft()
-        if type(node) not in _ATOMS and id(node) not in seen and node is not sys.modules:
+        if type(node) not in ATOMS and id(node) not in seen and node is not sys.modules:
             seen[id(node)] = node
             if isinstance(node, torch.Tensor):  # two functions may each have a `cache`
                 uses[name] += 1
@@ -92,7 +94,7 @@ def _children(name: str, node: Any) -> Iterator[Named]:
     elif isinstance(node, list | tuple | deque | set | frozenset):
         yield from ((f"{name}[{at}]", item) for at, item in enumerate(node))
     elif isinstance(node, types.CellType):
-        yield from ((name, item) for item in contents_of(node))
+        yield name, in_cell(node)
     elif isinstance(node, types.FunctionType):
         yield from _used_by(node)
     elif isinstance(node, types.MethodType | types.BuiltinMethodType):
@@ -109,16 +111,9 @@ def _children(name: str, node: Any) -> Iterator[Named]:
     if has_own_state(node):
         yield name, type(node)
         for key, item in (attributes_of(node) | slots_of(node)).items():
-            if key in _MODULE_TABLES and isinstance(item, dict):
+            if key in MODULE_TABLES and isinstance(item, dict):
                 yield from ((f"{name}.{inner}", entry) for inner, entry in item.items())
             yield f"{name}.{key}", item
-
-
-def contents_of(cell: types.CellType) -> list[Any]:
-    try:
-        return [cell.cell_contents]
-    except ValueError:  # not assigned yet
-        return []
 
 
 def _used_by(fn: types.FunctionType) -> Iterator[Named]:
@@ -131,17 +126,12 @@ def _used_by(fn: types.FunctionType) -> Iterator[Named]:
     )
     yield from (fn.__kwdefaults__ or {}).items()
     if not code.co_filename.startswith((*INSTALLED, "<frozen ")):
-        names = sorted(_names_in(code))
+        names = sorted(names_in(code))
         variables = Variables(fn.__globals__, names)
         yield "", variables
         for name, value in variables.read().items():
             if isinstance(value, types.ModuleType) and _is_users(value):
                 yield name, Variables(value, names)
-
-
-def _names_in(code: types.CodeType) -> set[str]:
-    inner = (item for item in code.co_consts if isinstance(item, types.CodeType))
-    return set(code.co_names).union(*map(_names_in, inner))
 
 
 def _is_users(module: types.ModuleType | None) -> bool:

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from moegraph._native import CaptureError
 from moegraph.capture.errors import Fault, Refusal, refusal_of, user_line
+from moegraph.capture.operators import address_of
 from moegraph.checking.blame import Drift, drifts, has_new_generator
 from moegraph.checking.comparison import Comparison, Difference
 from moegraph.checking.report import Finding, Kind
 from moegraph.checking.runs import Run
-from moegraph.checking.snapshot import address_of
 
 _REMEDIES: dict[Kind, str] = {
     "host read": "use torch.where, or move it into a @moegraph.eager function",

@@ -14,13 +14,15 @@ from typing import Any
 
 import torch
 
-from moegraph.capture.operators import is_plain, storage_id
+from moegraph.capture.operators import address_of, is_plain, storage_id
 from moegraph.capture.pytree import alias
+from moegraph.capture.tracing.reading.objects import in_cell
+from moegraph.capture.tracing.reading.values import generator_state, is_array, is_generator
+from moegraph.capture.tracing.state import ABSENT
 from moegraph.checking.reachable_state import (
     Named,
     Variables,
     attributes_of,
-    contents_of,
     has_own_state,
     reachable,
     slots_of,
@@ -31,11 +33,6 @@ Undo = Callable[[], object]
 
 def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
-def address_of(item: Any) -> int:
-    """Of a storage or a generator, which may have several Python objects."""
-    return int(item._cdata)
 
 
 class Snapshot:
@@ -124,7 +121,6 @@ class Snapshot:
         return self._tensors[name]
 
     def _save(self, name: str, node: Any) -> None:
-        numpy = sys.modules.get("numpy")
         if is_plain(node):
             self._undo.append(functools.partial(_rebind, node, self._remember(name, node)))
             if not isinstance(node, torch.nn.Parameter):
@@ -134,15 +130,10 @@ class Snapshot:
             self._undo.append(functools.partial(_reclass, node, type(node)))
         elif isinstance(node, torch.Generator):
             self.save_generator(node)
-        elif isinstance(node, random.Random) and not isinstance(node, random.SystemRandom):
-            self._save_host_generator(node.getstate, node.setstate)
-        elif numpy and isinstance(node, numpy.random.RandomState):
-            self._save_host_generator(node.get_state, node.set_state)
-        elif numpy and isinstance(node, numpy.random.Generator):
-            bits = node.bit_generator
-            self._save_host_generator(lambda: bits.state, functools.partial(setattr, bits, "state"))
-        elif numpy and isinstance(node, numpy.ndarray) and node.flags.writeable:
-            self._undo.append(functools.partial(numpy.copyto, node, node.copy()))
+        elif is_generator(node):
+            self._save_host_generator(*generator_state(node))
+        elif is_array(node) and node.flags.writeable:
+            self._undo.append(functools.partial(node.__setitem__, ..., node.copy()))
         else:
             self._undo.extend(_undo_changes(node))
 
@@ -169,9 +160,8 @@ def _undo_changes(node: Any) -> Iterator[Undo]:
         yield functools.partial(_refill_dict, node, _entries(node))
     elif isinstance(node, list | deque | set | bytearray):
         yield functools.partial(_refill, node, list(node))
-    elif isinstance(node, types.CellType):
-        for content in contents_of(node):
-            yield functools.partial(setattr, node, "cell_contents", content)
+    elif isinstance(node, types.CellType) and in_cell(node) is not ABSENT:
+        yield functools.partial(setattr, node, "cell_contents", in_cell(node))
     elif isinstance(node, Variables):
         yield functools.partial(_reassign, node, node.read())
     if has_own_state(node):

@@ -6,13 +6,13 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from moegraph._native import DEFAULT_MAX_GRAPHS
 from moegraph.capture.errors import definition_line
 from moegraph.capture.operators import Args, Kwargs
 from moegraph.capture.parameters import body_of, name_of, pads_by_place, positional_names
 from moegraph.capture.pool import Pool
 from moegraph.capture.pytree import Value, has_rows, split, split_call
-from moegraph.capture.step import Step, definition_of
+from moegraph.capture.step import Step
+from moegraph.capture.tracing.passes.call import Definition
 from moegraph.checking.reachable_state import Named
 
 _SMALL_BUCKETS = (1, 2, 4, 8)
@@ -49,7 +49,7 @@ class Subject:
             fn = fn.__func__
         self.pad_values = dict(pad_values or {})
         if isinstance(fn, Step):
-            definition = definition_of(fn)
+            definition = fn._definition
             fn = definition.fn
             buckets = definition.buckets if buckets is None else buckets
             self.pad_values = definition.pad_values | self.pad_values
@@ -83,8 +83,7 @@ class Subject:
 
     def new_step(self) -> Step[..., Any]:
         """Without what keeps a step right, since an engine's own graphs have none of that."""
-        options = self.buckets, self.pad_values, DEFAULT_MAX_GRAPHS, Pool()
-        return Step(self.fn, *options, borrow=False, bare=True)
+        return Step(Definition(self.fn, self.buckets, self.pad_values, is_bare=True), Pool())
 
     def rows_of(self, at: int, batch: Batch, filling: Filling) -> torch.Tensor:
         """Argument `at`, padded to the bucket.

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from moegraph.capture.backends.cpu_calls import UNINITIALISED
 from moegraph.capture.errors import user_line
+from moegraph.capture.modes import DispatchMode
 from moegraph.capture.operators import (
     COMPOSITE,
     Args,
@@ -54,13 +54,13 @@ class Event:
     digests: dict[int, int] = field(default_factory=dict)  # of the live rows, by storage written
 
 
-class Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class Watcher(DispatchMode):  # type: ignore[no-untyped-call]
     """One run of several calls. Fresh buffers are zeroed, but poisoned at the lines `poisoned`."""
 
     def __init__(
         self, snapshot: Snapshot, device: torch.device, poisoned: frozenset[str], detailed: bool
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.in_break = False
         self.events: list[Event] = []
         self.allocations: dict[str, None] = {}  # the lines that made fresh buffers, in order
@@ -72,10 +72,6 @@ class Watcher(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self._batch = Batch(0, 0, 0)
         self._of_run: weakref.WeakSet[Any] = weakref.WeakSet()  # the storages that it made
         self._of_call: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import the compiler, which takes seconds
 
     def begin_call(self, batch: Batch, arguments: list[torch.Tensor]) -> None:
         self._batch, self.events = batch, []

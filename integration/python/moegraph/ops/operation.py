@@ -153,8 +153,8 @@ class Operation:
 
 def is_observed() -> bool:
     """Whether something would miss a call that goes around torch's dispatcher."""
-    return bool(
-        _len_torch_dispatch_stack()
+    return (
+        _len_torch_dispatch_stack() > 0
         or _is_torch_function_mode_enabled()
         or _are_functorch_transforms_active()
         or _is_tracing()

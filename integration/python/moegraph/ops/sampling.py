@@ -17,7 +17,6 @@ from moegraph.results import History, Samples, ScoredSamples
 TopPOver = Literal["top_k", "top_k_min_p", "all"]
 LogprobsOf = Literal["raw", "processed"]
 
-_INTEGERS = int, Integral
 _P = ParamSpec("_P")
 
 
@@ -37,11 +36,13 @@ def _typed_by_logprobs(function: Callable[_P, Samples | ScoredSamples]) -> _Samp
 
 
 def _with_seeds(named: Named) -> Named:
-    logits, seeds = named["logits"], named["seeds"]
-    if seeds is None and isinstance(logits, Tensor):
+    seeds = named["seeds"]
+    if type(seeds) is Tensor or (type(seeds) is int and seeds < 2**63):
+        return named
+    if seeds is None and isinstance(logits := named["logits"], Tensor):
         named["seeds"] = torch.randint(2**63 - 1, (outputs.size(logits, 0),), device=logits.device)
         named["positions"] = 0 if named["positions"] is None else named["positions"]
-    elif type(seeds) is not Tensor and isinstance(seeds, _INTEGERS) and 2**63 <= int(seeds) < 2**64:
+    elif isinstance(seeds, Integral) and 2**63 <= int(seeds) < 2**64:
         named["seeds"] = int(seeds) - 2**64  # a seed is 64 bits, signed or not
     return named
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from moegraph.capture.backends.base import Backend
 from moegraph.capture.backends.cuda_pool import GraphPool, Graphs, LastCall, end_graph, on_stream
 from moegraph.capture.backends.cuda_turns import between_recordings, generator_turn, recording_turn
 from moegraph.capture.errors import refusal
+from moegraph.capture.modes import DispatchMode
 from moegraph.capture.operators import Args, Kwargs, Operator, fixed
 from moegraph.capture.pytree import alias
 
@@ -82,7 +82,7 @@ class CudaBackend(Backend):
                 tensor.record_stream(caller)
 
     def eager_pass(self) -> AbstractContextManager[object]:
-        return _DrawsBetweenRecordings() if self._has_drawn else nullcontext()  # type: ignore[no-untyped-call]
+        return _DrawsBetweenRecordings() if self._has_drawn else nullcontext()
 
     def begin_capture(self) -> None:
         # The others have no pools that keep what one graph allocates mapped for the next.
@@ -186,11 +186,7 @@ def _run_between_recordings(op: Operator, args: Args, kwargs: Kwargs) -> Any:
         return op(*args, **kwargs)
 
 
-class _DrawsBetweenRecordings(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import the compiler, which takes seconds
-
+class _DrawsBetweenRecordings(DispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(
         self, func: Operator, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from moegraph.capture.operators import generator_id, is_plain
+from moegraph.capture.operators import address_of, is_plain
 from moegraph.capture.pytree import alias
 
 _MOST_BYTES = 32 << 20  # a copy of a large cache might not fit beside it
@@ -36,8 +36,8 @@ class Journal:
             self._undos.append(functools.partial(setattr, tensor, "data", tensor.data))
 
     def save_generator(self, generator: torch.Generator) -> None:
-        if self.is_complete and generator_id(generator) not in self._generators:
-            self._generators.add(generator_id(generator))
+        if self.is_complete and address_of(generator) not in self._generators:
+            self._generators.add(address_of(generator))
             self._undos.append(functools.partial(generator.set_state, generator.get_state()))
 
     def give_up(self) -> None:

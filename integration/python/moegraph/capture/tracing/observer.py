@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from moegraph.capture.errors import Fault, refusal
+from moegraph.capture.modes import DispatchMode, never_compiled
 from moegraph.capture.operators import (
     COMPOSITE,
     Args,
@@ -22,7 +22,6 @@ from moegraph.capture.operators import (
 )
 from moegraph.capture.tracing.journal import Journal
 from moegraph.capture.tracing.ledger import Block, Kind, Ledger
-from moegraph.capture.tracing.modes import never_compiled
 from moegraph.capture.tracing.padding.counts import READERS
 from moegraph.capture.tracing.padding.narrowing import Launch
 from moegraph.capture.tracing.padding.watch import RowWatch, Serve
@@ -78,6 +77,10 @@ class Observer:
             return self.rows.run_step(serve, args, kwargs) if self.rows else serve(args, kwargs)[0]
         finally:
             self.is_paused = False
+
+    def take_charge(self) -> None:
+        if self.rows:
+            self.rows.take_charge()
 
     def before_lasting_effect(self) -> None:
         if self.rows:
@@ -150,19 +153,15 @@ class Observer:
             self.journal.save_generator(kwargs.get("generator") or _generator_of(self._device))
 
 
-class ObservedOperators(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class ObservedOperators(DispatchMode):  # type: ignore[no-untyped-call]
     """Where no tracer runs. It forbids nothing."""
 
     supports_higher_order_operators = True
 
     def __init__(self, observer: Observer, device: torch.device) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._observer = observer
         self._device_type = device.type
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import the compiler, which takes seconds
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

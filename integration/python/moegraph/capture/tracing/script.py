@@ -11,7 +11,7 @@ from moegraph.capture.operators import (
     Args,
     Kwargs,
     Operator,
-    generator_id,
+    address_of,
     is_plain,
     map_leaves,
     on_meta,
@@ -130,7 +130,7 @@ def are_identical(one: Entry, other: Entry) -> bool:
 
 def _kept(leaf: Any) -> Any:
     if isinstance(leaf, torch.Generator):
-        return generator_id(leaf)
+        return address_of(leaf)
     if isinstance(leaf, torch.Tensor):
         return on_meta(leaf)
     return type(leaf) if isinstance(leaf, torch.ScriptObject | torch.UntypedStorage) else leaf

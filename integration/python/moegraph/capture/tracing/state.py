@@ -14,7 +14,7 @@ from moegraph.capture.operators import is_plain
 
 ABSENT: Any = object()
 CONTAINERS = (dict, list, set, deque)
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _IMMUTABLE_TYPE = 1 << 8
 
 
@@ -179,4 +179,4 @@ def _in_classes(owner: Any, attribute: str) -> Any:
 
 def module_tables(owner: Any) -> dict[str, dict[str, Any]]:
     own = vars(owner) if isinstance(owner, torch.nn.Module) else {}
-    return {part: own[part] for part in _MODULE_TABLES if isinstance(own.get(part), dict)}
+    return {part: own[part] for part in MODULE_TABLES if isinstance(own.get(part), dict)}

@@ -8,10 +8,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 
 from moegraph._native import unfollowed
 from moegraph.capture.errors import USE_A_BREAK, Fault, refusal, user_line
+from moegraph.capture.modes import DispatchMode, never_compiled
 from moegraph.capture.operators import (
     COMPOSITE,
     Args,
@@ -23,13 +24,12 @@ from moegraph.capture.operators import (
 )
 from moegraph.capture.tracing.guard import Guard
 from moegraph.capture.tracing.ledger import Block, Kind, Ledger
-from moegraph.capture.tracing.modes import never_compiled
 from moegraph.capture.tracing.observer import Observer, call_operator
 from moegraph.capture.tracing.rewrites import REWRITES, without_uploads
 from moegraph.capture.tracing.rules import FunctionRules, check_operator, reshaped
 
 
-class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
+class Tracer(DispatchMode):  # type: ignore[no-untyped-call]
     """One pass over a step's function. `launch` gets the operators that do work on `device`."""
 
     def __init__(
@@ -39,7 +39,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
         observer: Observer,
         guard: Guard | None = None,
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._device = device
         self._launch = launch
         self._observer = observer
@@ -48,10 +48,6 @@ class Tracer(TorchDispatchMode):  # type: ignore[no-untyped-call]
         self._is_host_constant = functools.partial(_is_host_constant, self._ledger, device)
         self._function_rules = FunctionRules(device, self._is_host_constant)
         self._seen: dict[int, tuple[weakref.ref[torch.Tensor], str]] = {}  # with their lines
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import the compiler, which takes seconds
 
     @contextmanager
     def tracing(self) -> Iterator[None]:

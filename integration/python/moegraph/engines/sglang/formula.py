@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from sglang.kernels.ops.moe.router import fused_moe_router_shim
-from sglang.srt.layers.moe.topk import fused_shared_expert_weight
+from sglang.srt.layers.moe.topk import TopKConfig, fused_shared_expert_weight
 from torch import Tensor
 
 from moegraph import ops
@@ -19,7 +19,7 @@ class Formula(NamedTuple):
     """Set for Grok's router, which is handed its weight matrix in the place of logits."""
 
 
-def formula_of(config: Any) -> Formula | str:
+def formula_of(config: TopKConfig) -> Formula | str:
     """What SGLang computes on an NVIDIA GPU for a `TopKConfig`, or why moegraph cannot."""
     custom, bias = config.custom_routing_function, config.correction_bias
     scale = config.routed_scaling_factor if config.apply_routed_scaling_factor_on_output else None
@@ -51,7 +51,7 @@ def formula_of(config: Any) -> Formula | str:
 
 def route(
     formula: Formula,
-    config: Any,
+    config: TopKConfig,
     live_rows: Tensor | None,
     *,
     hidden_states: Tensor,

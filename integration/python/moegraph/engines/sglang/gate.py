@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.layers.moe.topk import TopKConfig
 from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
@@ -18,7 +19,7 @@ def select_experts(
     original: Callable[..., Any],
     hidden_states: Tensor,
     router_logits: Tensor,
-    topk_config: Any,
+    topk_config: TopKConfig,
     **options: Any,
 ) -> Any:
     """Hands SGLang our gate as a routing function, so that all that follows it stays SGLang's.
@@ -55,7 +56,7 @@ def select_experts(
     )
 
 
-def _with_our_gate(config: Any, formula: Formula, live_rows: Tensor | None) -> Any:
+def _with_our_gate(config: TopKConfig, formula: Formula, live_rows: Tensor | None) -> TopKConfig:
     ours = copy.copy(config)
     ours.use_grouped_topk = False
     ours.custom_routing_function = functools.partial(route, formula, config, live_rows)

@@ -6,7 +6,6 @@ alone: SGLang's routers would write -1, and its fused backends would change kern
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from sglang.srt.model_executor import forward_batch_info
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch
@@ -30,7 +29,9 @@ class LiveRows:
         """Around `enable_num_token_non_padded`."""
         return original() or self.is_ours()
 
-    def hide(self, original: Callable[[Any], Tensor | None], batch: Any) -> Tensor | None:
+    def hide(
+        self, original: Callable[[ForwardBatch], Tensor | None], batch: ForwardBatch
+    ) -> Tensor | None:
         """Around `ForwardBatch.moe_num_token_non_padded`."""
         return None if self.is_ours() else original(batch)
 

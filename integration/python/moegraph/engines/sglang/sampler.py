@@ -4,6 +4,7 @@ from typing import Any
 
 from sglang.srt.layers import sampler as sglang_sampler
 from sglang.srt.runtime_context import get_exec
+from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from torch import Tensor
 
 from moegraph import ops
@@ -22,7 +23,7 @@ class Sampler(sglang_sampler.Sampler):  # type: ignore[misc]
     def forward(
         self,
         logits_output: Any,
-        sampling_info: Any,
+        sampling_info: SamplingBatchInfo,
         return_logprob: bool,
         top_logprobs_nums: list[int],
         token_ids_logprobs: list[list[int]],
@@ -54,7 +55,7 @@ class Sampler(sglang_sampler.Sampler):  # type: ignore[misc]
             logits_output.sampling_mask_output = self._masks(logits, sampling_info, tokens)
         return tokens
 
-    def _masks(self, logits: Tensor, batch: Any, tokens: Tensor) -> Any:
+    def _masks(self, logits: Tensor, batch: SamplingBatchInfo, tokens: Tensor) -> Any:
         """What each request that asks for it could have drawn."""
         rows = batch.sampling_mask_batch_indices
         with_logprobs = batch.sampling_support_logprobs_capture_indices
@@ -70,7 +71,7 @@ class Sampler(sglang_sampler.Sampler):  # type: ignore[misc]
         return self._build_sampling_mask_output(tokens, capture, with_logprobs)
 
 
-def draw(logits: Tensor, batch: Any, positions: Tensor) -> Samples:
+def draw(logits: Tensor, batch: SamplingBatchInfo, positions: Tensor) -> Samples:
     """Samples a `SamplingBatchInfo`.
 
     Without seeds the noise comes from torch's generator, which SGLang seeds alike on all ranks.
@@ -84,11 +85,11 @@ def draw(logits: Tensor, batch: Any, positions: Tensor) -> Samples:
     return samples
 
 
-def _is_greedy(batch: Any) -> bool:
+def _is_greedy(batch: SamplingBatchInfo) -> bool:
     return bool(batch.is_all_greedy if BEFORE_1_0 else batch.facts.all_greedy)
 
 
-def _settings(batch: Any, rows: Tensor | None = None) -> dict[str, Any]:
+def _settings(batch: SamplingBatchInfo, rows: Tensor | None = None) -> dict[str, Any]:
     settings = {
         "temperature": batch.temperatures.view(-1),
         "top_k": batch.top_ks,

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from sglang.srt.layers import sampler as sglang_sampler
-from sglang.srt.layers.moe.topk import TopK, TopKOutputFormat
+from sglang.srt.layers.moe.topk import TopK, TopKConfig, TopKOutputFormat
 from sglang.srt.layers.moe.utils import is_moe_input_scattered_across_dp_ranks
+from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 
@@ -59,17 +60,17 @@ def _matches_a_trainer() -> bool:
     return get_exec().deterministic.rl_on_policy_target is not None
 
 
-def _initialize(original: Callable[[Any], None], runner: Any) -> None:
+def _initialize(original: Callable[[ModelRunner], None], runner: ModelRunner) -> None:
     verify_device(ENGINE, "rocm" if torch.version.hip else runner.device)
     original(runner)
 
 
-def _routers(runner: Any) -> list[Any]:
+def _routers(runner: ModelRunner) -> list[TopK]:
     return [layer for layer in runner.model.modules() if isinstance(layer, TopK)]
 
 
 @contextlib.contextmanager
-def _monitored_afterwards(runner: Any) -> Iterator[None]:
+def _monitored_afterwards(runner: ModelRunner) -> Iterator[None]:
     """Graphs that are captured within hold the counting; what runs within is not counted."""
     routers = [] if runner.is_draft_worker else _routers(runner)
     monitor = Monitor(len(routers), runner.device, _logger)
@@ -86,7 +87,9 @@ class _Report:
         self._live_rows = live_rows
         self._aligner = aligner
 
-    def __call__(self, capture: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(
+        self, capture: Callable[..., Any], runner: ModelRunner, *args: Any, **kwargs: Any
+    ) -> Any:
         """Around `ModelRunner.init_cuda_graphs`, which shows what the model really calls."""
         with _monitored_afterwards(runner):
             result = capture(runner, *args, **kwargs)
@@ -100,7 +103,7 @@ class _Report:
             )
         return result
 
-    def _gate_part(self, runner: Any, phases: list[str]) -> Part:
+    def _gate_part(self, runner: ModelRunner, phases: list[str]) -> Part:
         routers = _routers(runner)
         if not routers:
             return Part(False, "this worker has none of SGLang's TopK layers")
@@ -126,7 +129,7 @@ def _sglang_marks_padding() -> bool:
     return bool(parallel.moe_ep_size > 1 and not gathered)
 
 
-def _obstacle(config: Any, has_run: bool) -> str | None:
+def _obstacle(config: TopKConfig, has_run: bool) -> str | None:
     formula = getattr(config, "moegraph_formula", None)
     if formula is None:
         if config.output_format not in (None, TopKOutputFormat.STANDARD):
@@ -137,7 +140,7 @@ def _obstacle(config: Any, has_run: bool) -> str | None:
     return f"stay SGLang's: {formula}" if isinstance(formula, str) else None
 
 
-def _captured_phases(runner: Any) -> list[str]:
+def _captured_phases(runner: ModelRunner) -> list[str]:
     """A phase without graphs has no runner, or the eager one."""
     return [
         phase
@@ -146,7 +149,7 @@ def _captured_phases(runner: Any) -> list[str]:
     ]
 
 
-def _sampler_part(runner: Any) -> Part:
+def _sampler_part(runner: ModelRunner) -> Part:
     if isinstance(runner.sampler, Sampler):
         detail = "launched directly, since its settings have no fixed address"
         if get_spec().speculative_algorithm is not None:

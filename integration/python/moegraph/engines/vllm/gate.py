@@ -5,11 +5,12 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+from vllm.model_executor.layers.fused_moe.router.base_router import BaseRouter, get_moe_padding_mask
 from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import FusedTopKBiasRouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from moegraph import ops
 from moegraph.results import Gating
@@ -24,7 +25,7 @@ class Gate:
 
     def __init__(
         self,
-        router: Any,
+        router: BaseRouter,
         pad: Literal["mirror", "skip"] = "mirror",
         num_experts: int | None = None,
     ) -> None:
@@ -62,7 +63,7 @@ class Gate:
         return gating.weights, gating.ids
 
 
-def gate_for(layer: Any) -> Gate:
+def gate_for(layer: MoERunner) -> Gate:
     """The gate of a `MoERunner`. Raises ValueError, with the reason, if it cannot have one."""
     if layer.is_monolithic:
         raise ValueError("the expert backend routes inside its own kernel")
@@ -73,7 +74,7 @@ def gate_for(layer: Any) -> Gate:
     )
 
 
-def _relies_on_minus_one(layer: Any) -> bool:
+def _relies_on_minus_one(layer: MoERunner) -> bool:
     """Whether vLLM marks this layer's padded rows with -1 for a consumer that acts on the mark.
 
     All-to-all dispatch would otherwise send those rows to other ranks, and a scale taken over a
@@ -88,7 +89,7 @@ def _relies_on_minus_one(layer: Any) -> bool:
     return bool(layer.router.masks_padding and (dispatches or shares_a_scale))
 
 
-def _formula_of(router: Any, num_experts: int) -> tuple[bool, dict[str, Any]]:
+def _formula_of(router: BaseRouter, num_experts: int) -> tuple[bool, dict[str, Any]]:
     """Whether the router applies a bias, and the other arguments of `moegraph.gate`."""
     routing = getattr(type(router), "_compute_routing", None)
     on_cpu = routing is CPURouter._compute_routing

@@ -21,7 +21,7 @@ class Draw:
     Raises ValueError, with the reason, for a sampler that draws in a way of its own.
     """
 
-    def __init__(self, sampler: Any) -> None:
+    def __init__(self, sampler: Sampler) -> None:
         for method in ("sample", "apply_sampling_params", "_sample_random"):
             if getattr(type(sampler), method, None) is not getattr(Sampler, method):
                 raise ValueError(f"{type(sampler).__qualname__} draws in a way of its own")
@@ -83,7 +83,7 @@ class Draw:
             logits = _filtered_and_scaled(logits, temperature, filters)
         return tokens, logits
 
-    def _edited(self, logits: Tensor, context: Any) -> Tensor:
+    def _edited(self, logits: Tensor, context: LogitsContext) -> Tensor:
         """A copy, since raw logprobs are taken from the logits afterwards."""
         logits = logits.to(torch.float32, copy=True)
         for processor in self._sampler.logits_processors:

@@ -7,6 +7,7 @@ from typing import Any
 from vllm import _custom_ops
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.v1.worker.worker_base import WorkerBase
 
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.status import ALIGNS, Part, by_layers, graphs_part, table, verify_device
@@ -19,7 +20,7 @@ from moegraph.engines.vllm.sampler import Draw
 _logger = init_logger("vllm.moegraph")
 
 
-def attach(worker: Any) -> None:
+def attach(worker: WorkerBase) -> None:
     """Called when a worker has been made, before it has a device or a model."""
     platform = worker.current_platform
     verify_device(ENGINE, platform.device_name)
@@ -41,7 +42,7 @@ def _followed_by(method: Callable[..., Any], sequel: Callable[[], None]) -> Call
 class _Adapter:
     _monitor: Monitor  # once the model is loaded
 
-    def __init__(self, worker: Any) -> None:
+    def __init__(self, worker: WorkerBase) -> None:
         self._worker = worker
         self._aligner = Aligner()
         # Each is what was installed, or else the reason why not.
@@ -113,7 +114,7 @@ class _Adapter:
         return graphs_part("vLLM", captured, holds_moegraph)
 
 
-def _install_gate(layer: Any) -> Gate | str:
+def _install_gate(layer: MoERunner) -> Gate | str:
     try:
         gate = gate_for(layer)
     except ValueError as reason:

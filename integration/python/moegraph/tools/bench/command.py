@@ -14,14 +14,64 @@ from moegraph import _native
 from moegraph.tools.bench import harness, machine, plot, report, sweep
 from moegraph.tools.bench.cases import Case, Setup, Tier
 from moegraph.tools.bench.outcomes import Outcome
-from moegraph.tools.bench.timing import Stopwatch, record_cuda_graph
+from moegraph.tools.bench.timing import LEAST_ROUNDS, Stopwatch, record_cuda_graph
+from moegraph.tools.usage import UsageError, at_least
 
 # Modules of this package. Each has `cases(setup)`, and imports an engine only to build a case.
 SUITES = ("routing", "sampling", "replay", "generation", "serving")
 
 
-class UsageError(Exception):
-    """The options ask for what cannot be."""
+def add_options(parser: argparse.ArgumentParser) -> None:
+    size = parser.add_mutually_exclusive_group()
+    size.add_argument("--quick", action="store_true", help="the headline cases only")
+    size.add_argument("--full", action="store_true", help="also the cases that are slow on a CPU")
+    size.add_argument(
+        "--sweep", action="store_true", help="refit the CUDA launch thresholds instead, on a GPU"
+    )
+    add = parser.add_argument
+    add(
+        "--only",
+        action="append",
+        metavar="WORDS",
+        help="the cases of the whole grid whose names have all these words, which may hold "
+        "wildcards: 'sample top-p B=1'; repeat it for more",
+    )
+    add(
+        "--peers",
+        nargs="*",
+        metavar="NAME",
+        help="only the peers whose names start so; with no name, none",
+    )
+    add("--strict", action="store_true", help="exit with 1 also if a peer could not be timed")
+    add("--list", action="store_true", help="print the cases' names and run nothing")
+    add("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
+    add(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="default: bfloat16 on a GPU, else float32",
+    )
+    add("--threads", type=at_least(1), metavar="N", help="default: torch's")
+    add(
+        "--rounds",
+        type=at_least(LEAST_ROUNDS),
+        default=Stopwatch.rounds,
+        metavar="N",
+        help="turns that a side gets at most (default: %(default)s)",
+    )
+    add(
+        "--model",
+        default=Setup.model,
+        metavar="NAME_OR_PATH",
+        help="gives the real logits: a checkpoint, or a saved tensor (default: %(default)s)",
+    )
+    add("--llama-library", metavar="PATH", help="libllama.so (default: the loader's search)")
+    add(
+        "--out",
+        type=Path,
+        default=Path("moegraph-bench"),
+        metavar="FOLDER",
+        help="receives bench.md, bench.json and bench.png (default: %(default)s)",
+    )
 
 
 def run(options: argparse.Namespace) -> int:

@@ -37,10 +37,10 @@ _QWEN3: dict[str, Any] = {
 }
 
 
-def _demo_model(setup: Setup) -> Any:
-    from moegraph.tools import demo
+def demo_model(setup: Setup) -> Any:
+    from moegraph.tools.demo.comparison import load
 
-    return demo.load(None, None, str(setup.dtype).removeprefix("torch."), setup.device.type).model
+    return load(None, None, str(setup.dtype).removeprefix("torch."), setup.device.type).model
 
 
 def _qwen3_layers(setup: Setup) -> Any:
@@ -139,9 +139,9 @@ def cases(setup: Setup) -> Iterator[Case]:
         )
 
     on_cpu = [] if setup.on_gpu else [Target(1.5, EAGER)]
-    yield case("demo", _demo_model, 1, Tier.QUICK, *on_cpu)
-    yield case("demo", _demo_model, 16, Tier.DEFAULT)
-    yield case("demo+compile", _demo_model, 1, Tier.FULL)
+    yield case("demo", demo_model, 1, Tier.QUICK, *on_cpu)
+    yield case("demo", demo_model, 16, Tier.DEFAULT)
+    yield case("demo+compile", demo_model, 1, Tier.FULL)
     for batch in (1, 16):
         targets = Target(4, EAGER), Target(10, COMPILED, of="ready")
         yield case("qwen3-30b-8-layers", _qwen3_layers, batch, Tier.DEFAULT, *targets)

@@ -115,13 +115,12 @@ def trial(
 
 def _build(setup: Setup, settings: str, clients: int) -> Trial:
     from moegraph.engines.transformers.serve import hooks
-    from moegraph.tools import demo
 
     try:
         hooks.verify()
     except hooks.Unservable as error:
         raise Missing(error) from None
-    model = demo.load(None, None, str(setup.dtype).removeprefix("torch."), setup.device.type).model
+    model = generation.demo_model(setup)
     cleanup = ExitStack()
     folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
     save_with_words(model, folder)

@@ -136,4 +136,4 @@ def markdown(fits: Sequence[Fit]) -> str:
         for one in fits
     ]
     fields = "".join(f"  int {one.name} = {one.value};\n" for one in fits)
-    return f"{report.table(rows)}\n\nFor `Tuning`, in ops/tuning.h:\n\n```cpp\n{fields}```\n"
+    return f"{report.table(rows)}\n\nFor `Tuning`, in ops/common/tuning.h:\n\n```cpp\n{fields}```\n"

@@ -7,11 +7,31 @@ import sys
 import tempfile
 from pathlib import Path
 
+from moegraph.tools.child_server import ServerError
 from moegraph.tools.compare.engines import ENGINES
-from moegraph.tools.compare.server import ServerError, serving
+from moegraph.tools.compare.server import Server
 from moegraph.tools.compare.workload import Measurement, measure
+from moegraph.tools.usage import at_least
 
 _TABLE_LINE = re.compile(r"moegraph in .*:$|  (?:gate|alignment|sampler|graphs) +(?:in)?active.*")
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("engine", choices=ENGINES)
+    parser.add_argument("model", metavar="NAME_OR_PATH")
+    for option, default, meaning in (
+        ("--requests", 32, "requests sent at once"),
+        ("--new-tokens", 128, "tokens of each request"),
+        ("--timeout", 1800, "seconds for a server to start, or to answer"),
+    ):
+        text = f"{meaning} (default: {default})"
+        parser.add_argument(option, type=at_least(1), default=default, metavar="N", help=text)
+    parser.add_argument(
+        "--server-args",
+        nargs=argparse.REMAINDER,
+        default=[],
+        help="everything after it goes to both servers",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -26,11 +46,11 @@ def run(options: argparse.Namespace) -> int:
 
         # First, so that an adapter that cannot start costs no wait for the other run.
         print("Running with the flag on", flush=True)
-        with serving(engine, model, switched_on, logs / "on.log", timeout) as server:
-            print(_status_table(logs / "on.log"), flush=True)
+        with Server(engine, model, switched_on, logs / "on.log", timeout) as server:
+            print(_status_table(server.log()), flush=True)
             on = measure(server, options.requests, options.new_tokens)
         print("Running with the flag off", flush=True)
-        with serving(engine, model, options.server_args, logs / "off.log", timeout) as server:
+        with Server(engine, model, options.server_args, logs / "off.log", timeout) as server:
             off = measure(server, options.requests, options.new_tokens)
     except (ValueError, ServerError) as error:
         print(f"moegraph compare: {error}", file=sys.stderr)
@@ -38,9 +58,9 @@ def run(options: argparse.Namespace) -> int:
     return report(off, on)
 
 
-def _status_table(log: Path) -> str:
+def _status_table(log: str) -> str:
     """The workers' tables, without their prefixes and with each line once."""
-    matches = map(_TABLE_LINE.search, log.read_text(errors="replace").splitlines())
+    matches = map(_TABLE_LINE.search, log.splitlines())
     lines = dict.fromkeys(match[0] for match in matches if match)
     if not lines:
         raise ServerError(

@@ -1,5 +1,6 @@
 """`moegraph doctor`: what is installed, and whether the kernels work on this machine."""
 
+import argparse
 import time
 
 import torch
@@ -7,7 +8,11 @@ import torch
 from moegraph.tools.doctor import inventory, probes
 
 
-def run() -> int:
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(options: argparse.Namespace) -> int:
     """Prints the findings. Returns 1 if a test fails or torch sees an unusable GPU, else 0."""
     gpus = inventory.gpus()
     for label, text in inventory.describe(gpus):

@@ -4,20 +4,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from moegraph._native import DEFAULT_MAX_GRAPHS
 from moegraph.capture.backends.base import Backend
 from moegraph.capture.pytree import Structure, Value, has_rows
 
 
 @dataclass(frozen=True)
 class Definition:
-    """What is known of a step before any call."""
+    """What is known of a step before any call: the arguments of `graphed`."""
 
     fn: Callable[..., Any]
     buckets: tuple[int, ...]
     pad_values: dict[str, float]
-    debug: bool
+    max_graphs: int = DEFAULT_MAX_GRAPHS
+    borrow: bool = False
+    memory_budget: int | None = None
+    debug: bool = False
     # As an engine's own graphs would run it: padding, Python values and keepers are its business.
-    is_bare: bool
+    is_bare: bool = False
     keepers: set[str] = field(default_factory=set)  # the lines of breaks that were caught keeping
 
 

@@ -60,8 +60,8 @@ class _PaddedPass(RealPass):
     def __init__(self, call: Call, frame: _native.Frame) -> None:
         super().__init__(call, frame)
         self.receive(static_arguments(call, frame), frame.live_rows, watch=True)
-        if call.definition.debug and self.observer.rows:  # it is there to show the padded rows
-            self.observer.rows.take_charge()
+        if call.definition.debug:  # it is there to show the padded rows
+            self.observer.take_charge()
 
     def run_observed(self) -> tuple[Structure, list[Value]]:
         with ObservedOperators(self.observer, self.call.backend.device):

@@ -5,9 +5,9 @@ import traceback
 
 from moegraph import _native
 from moegraph.capture.errors import interrupt_behind, refusal, user_line
+from moegraph.capture.modes import SavedModes
 from moegraph.capture.pytree import Value
 from moegraph.capture.tracing.companion import Companion
-from moegraph.capture.tracing.modes import SavedModes
 from moegraph.capture.tracing.passes.call import Call
 from moegraph.capture.tracing.passes.eager import run_eagerly
 from moegraph.capture.tracing.passes.recording import Recording

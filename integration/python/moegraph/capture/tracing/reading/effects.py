@@ -1,6 +1,7 @@
 """What a run of a step's Python has changed, and how to take that back."""
 
 import contextvars
+import functools
 import operator
 import types
 from collections.abc import Callable
@@ -13,10 +14,10 @@ from moegraph.capture.tracing.reading.objects import Fact, Node, Objects, Source
 from moegraph.capture.tracing.reading.values import (
     ATOMS,
     UNKNOWN,
+    generator_state,
     is_array,
     is_mutable,
     item_of,
-    rewinder,
 )
 from moegraph.capture.tracing.state import (
     ABSENT,
@@ -88,7 +89,8 @@ class Effects:
     def on_draw(self, generator: Any, line: str) -> None:
         self._cause = self._cause or f"the generator of random numbers at {line}"
         if id(generator) not in self._rewinders:
-            self._rewinders[id(generator)] = rewinder(generator)
+            get, put = generator_state(generator)
+            self._rewinders[id(generator)] = functools.partial(put, get())
 
     def on_iteration(self, source: Source, *, is_used: bool) -> None:
         self.has_iterated = True

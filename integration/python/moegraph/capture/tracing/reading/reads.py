@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from moegraph import _native
-from moegraph.capture.tracing.modes import never_compiled
+from moegraph.capture.modes import never_compiled
 from moegraph.capture.tracing.reading import libraries
 from moegraph.capture.tracing.reading.bytecode import Path
 from moegraph.capture.tracing.reading.effects import Effects, Touched

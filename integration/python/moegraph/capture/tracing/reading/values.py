@@ -140,16 +140,16 @@ def is_generator(value: Any) -> bool:
     return issubclass(type(value), kinds)
 
 
-def rewinder(generator: Any) -> Callable[[], object]:
-    """What takes it back to its present state."""
-    if isinstance(generator, random.SystemRandom):
-        return lambda: None
+def generator_state(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    """What reads its state, and what sets it."""
+    is_torchs = isinstance(generator, torch.Generator)
+    if isinstance(generator, random.SystemRandom) or (is_torchs and generator.device.type != "cpu"):
+        return int, id  # It has none, or torch refuses to seed it in a capture.
     if isinstance(generator, random.Random):
-        return functools.partial(generator.setstate, generator.getstate())
-    if isinstance(generator, torch.Generator):
-        is_host = generator.device.type == "cpu"  # torch refuses to seed a GPU's in a capture
-        return functools.partial(generator.set_state, generator.get_state()) if is_host else int
+        return generator.getstate, generator.setstate
     if hasattr(generator, "set_state"):
-        return functools.partial(generator.set_state, generator.get_state(legacy=False))
+        return functools.partial(
+            generator.get_state, **{} if is_torchs else {"legacy": False}
+        ), generator.set_state
     bits = generator.bit_generator
-    return functools.partial(setattr, bits, "state", bits.state)
+    return lambda: bits.state, functools.partial(setattr, bits, "state")

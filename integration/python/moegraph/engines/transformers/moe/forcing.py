@@ -159,7 +159,9 @@ class _Force:
         mask = self._mask[:, : given.shape[1]].to(given.device)
         found = given[mask]
         if found.dim() > 1:
-            found = _tokens_of(found, recorded, cast(Tensor, decoder.get_input_embeddings().weight).detach())
+            found = _tokens_of(
+                found, recorded, cast(Tensor, decoder.get_input_embeddings().weight).detach()
+            )
         if len(others := (found != recorded).nonzero()):
             at = int(others[0])
             raise _misfit(

@@ -18,6 +18,15 @@ def never_compiled(fn: F) -> F:
     return fn
 
 
+class DispatchMode(_python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import the compiler, which takes seconds
+
+
 class SavedModes:
     """For after a Ctrl-C, which can strike halfway into a `with`."""
 

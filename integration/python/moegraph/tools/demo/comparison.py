@@ -1,4 +1,4 @@
-"""`moegraph demo`: one greedy generation with the flag off and on."""
+"""Loads the demo's model, generates both ways, and prints how they compare."""
 
 import sys
 import time
@@ -180,7 +180,7 @@ def compare(subject: Subject, new_tokens: int, report: Path | None = None) -> in
     _show("flag off", f"{stock_rate:.1f} tokens/s")
     _show("flag on", f"{rate:.1f} tokens/s ({rate / stock_rate:.2f}x)")
     if report is not None:
-        from moegraph.tools import load_report
+        from moegraph.tools.demo import load_report
 
         name = subject.description.partition(", built in")[0]
         load_report.draw(load, f"{load['tokens']} tokens through {name}", report)
