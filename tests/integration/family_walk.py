@@ -1,7 +1,11 @@
-"""Runs transformers' MoE families against stock. As a script, it rewrites the docs' table."""
+"""Runs transformers' MoE families against stock.
+
+As a script, it rewrites the docs' rows of the families that it is given, or of all.
+"""
 
 import importlib.util
 import re
+import sys
 import warnings
 from pathlib import Path
 
@@ -90,6 +94,7 @@ def documented_rows():
 
 
 if __name__ == "__main__":
-    rows = [walk(family, torch.device("cpu")) for family in moe_families()]
-    old, new = (HEADER + "\n".join(each) for each in (documented_rows(), rows))
-    DOCS.write_text(DOCS.read_text().replace(old, new))
+    rows = {row.split("`")[1]: row for row in documented_rows()}
+    rows |= {family: walk(family, torch.device("cpu")) for family in sys.argv[1:] or moe_families()}
+    new = HEADER + "\n".join(rows[family] for family in moe_families() if family in rows)
+    DOCS.write_text(DOCS.read_text().replace(HEADER + "\n".join(documented_rows()), new))

@@ -30,7 +30,9 @@ def test_the_default_demo_agrees_and_replays(device, capsys):
 @pytest.mark.parametrize(("dtype", "status"), [("float32", 1), ("bfloat16", 0)])
 def test_differing_tokens_fail_in_float32_only(device, monkeypatch, capsys, dtype, status):
     sample = moegraph.sample
-    monkeypatch.setattr(moegraph.ops, "sample", lambda logits, **options: sample(-logits, **options))
+    monkeypatch.setattr(
+        moegraph.ops, "sample", lambda logits, **options: sample(-logits, **options)
+    )
     assert main(["demo", "--device", device.type, "--new-tokens", "8", "--dtype", dtype]) == status
     lines = report(capsys)
     assert lines["greedy tokens agree"] == "NO"

@@ -47,10 +47,10 @@ class BatchSampler:
 
     def draw(
         self, sample: Callable[..., Samples], draws: Sequence[Draw]
-    ) -> tuple[Samples, dict[int, Exception]]:
+    ) -> tuple[Samples, dict[int, str]]:
         """Returns the samples, and by row what a request's own logits processors raised."""
         self._assign_history(draws)
-        errors: dict[int, Exception] = {}
+        errors: dict[int, str] = {}
         self.sampler.process = partial(_process, draws, errors)
         integers = [
             (d.settings.seed, d.position, d.settings.top_k, self._history_rows.get(d.settings, -1))
@@ -92,12 +92,12 @@ class BatchSampler:
         self._history_rows = held
 
 
-def _process(draws: Sequence[Draw], errors: dict[int, Exception], logits: Tensor) -> Tensor:
+def _process(draws: Sequence[Draw], errors: dict[int, str], logits: Tensor) -> Tensor:
     for row, draw in enumerate(draws):
         if draw.settings.processors:
             tokens: Any = torch.tensor([draw.tokens], device=logits.device)
             try:
                 logits[row] = draw.settings.processors(tokens, logits[row : row + 1])[0]
             except Exception as error:  # One request's must not end the batching loop.
-                errors[row] = error
+                errors[row] = f"{type(error).__name__}: {error}"
     return logits

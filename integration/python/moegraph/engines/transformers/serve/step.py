@@ -60,7 +60,7 @@ class BatchStep:
         sample = self.forward(batch, len(due))
         samples, errors = self.sampler.draw(sample, draws) if due else (None, {})
 
-        failures = {due[row]: f"{type(error).__name__}: {error}" for row, error in errors.items()}
+        failures = {due[row]: error for row, error in errors.items()}
         if self.nan_isolation and (places := self.nan_isolation.collect()):
             ends = list(accumulate(entry.query_length for entry in entries))
             failures |= {entries[bisect_right(ends, place)]: _NOT_FINITE for place in places}
