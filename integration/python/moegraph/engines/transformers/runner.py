@@ -87,7 +87,7 @@ class Runner:
         return self.counted_tokens(self._run_head(hidden, processes, **settings), live), ids
 
     def counted_tokens(self, result: Samples | Tensor, live: Tensor | None) -> Tensor:
-        """Of the head's result. Logits stay as they are."""
+        """Counts the head's draws and gives their tokens, or else passes its logits on."""
         if isinstance(result, Tensor):
             return result
         self.monitor.count_samples(result.status, live)

@@ -17,7 +17,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from moegraph.engines.transformers.attention.dynamic import CACHE
 from moegraph.engines.transformers.generate.kv_cache import KVCache
-from moegraph.engines.transformers.generate.steps import Steps
+from moegraph.engines.transformers.generate.runner import GenerateRunner
 from moegraph.engines.transformers.moe.recording import Recording
 from moegraph.engines.transformers.provenance import is_unpatched
 from moegraph.engines.transformers.sampling import Chooser, keep_outputs
@@ -46,7 +46,7 @@ class Call(NamedTuple):
     """What the loop needs of a call, besides what transformers hands it."""
 
     model: Any
-    runner: Steps
+    runner: GenerateRunner
     turn: AbstractContextManager[Any]  # is held while this call uses the runner
     step: Callable[..., Tensor]  # the runner's, when it is this call's turn
     change: Callable[[], str | None]  # names what has changed in the model since the call began
@@ -67,7 +67,7 @@ def decode(
     tokenizer: object = None,
     **inputs: Any,
 ) -> Any:
-    """Greedy or sampled decoding on `Steps.step`, with the results of transformers' own loop."""
+    """Greedy or sampled decoding on the runner, with the results of transformers' own loop."""
     config, runner, model = generation_config, call.runner, call.model
     batch, device = len(input_ids), input_ids.device
     processors, kept = keep_outputs(logits_processor, config)

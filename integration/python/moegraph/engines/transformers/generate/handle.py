@@ -18,7 +18,7 @@ from moegraph.capture.tracing.state import State
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.status import Part, table
 from moegraph.engines.transformers.generate.decoding import Call, decode, generate_with
-from moegraph.engines.transformers.generate.steps import Steps
+from moegraph.engines.transformers.generate.runner import GenerateRunner
 from moegraph.engines.transformers.models.parts import check_is_mixture, runs_on_graphs
 from moegraph.engines.transformers.moe.forcing import check_routers_are_whole, forcible_routers
 from moegraph.engines.transformers.moe.recording import Recording
@@ -41,7 +41,7 @@ class Handle:
         capture.graphed(len, self.buckets)  # has them checked now
         self._model = model
         self._is_listed = runs_on_graphs(model)
-        self._runner: Steps | None = None
+        self._runner: GenerateRunner | None = None
         self._copied: State | None = None  # what the runner took from the model
         self._watch: Watch | None = None
         self._is_enabled = True
@@ -108,7 +108,7 @@ class Handle:
         elif self._runner:
             self._warn_of_kept_parts(self._runner)
 
-    def _warn_of_kept_parts(self, runner: Steps) -> None:
+    def _warn_of_kept_parts(self, runner: GenerateRunner) -> None:
         patch, start = runner.network.patch, f"moegraph: {type(self._model).__name__} keeps its"
         for part, kept in (("router", patch.kept), ("experts", patch.kept_experts)):
             if reasons := "; ".join(f"{name}, because {why}" for name, why in kept.items()):
@@ -166,14 +166,14 @@ class Handle:
             self._counts["stock_calls"] += 1
         self._warn_once(f"moegraph cannot serve {reason}; generate takes transformers' own path")
 
-    def _follow_model(self) -> tuple[Steps, Watch]:
+    def _follow_model(self) -> tuple[GenerateRunner, Watch]:
         """Starts afresh if the model was moved, cast or edited since it was copied."""
         with self._lock:
             assert self._watch is not None
             old = self._runner
             if old and self._copied and self._copied.holds() and old.network.patch.still_fits():
                 return old, self._watch
-            runner = Steps(self._model, self.buckets)
+            runner = GenerateRunner(self._model, self.buckets)
             if old:
                 old.free_graphs()
                 self._counts += old.counters()
@@ -181,7 +181,7 @@ class Handle:
             self._runner, self._copied = runner, self._watch.copied
             return runner, self._watch
 
-    def _step(self, runner: Steps, *args: Any) -> Tensor:
+    def _step(self, runner: GenerateRunner, *args: Any) -> Tensor:
         with self._lock:
             self._counts["steps"] += 1
             return runner.step(*args)

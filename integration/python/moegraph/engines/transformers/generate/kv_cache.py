@@ -5,14 +5,24 @@ from torch import Tensor
 from transformers import Cache
 
 from moegraph.engines.transformers.attention.static import StaticKVCache
-from moegraph.engines.transformers.generate.steps import Steps
+from moegraph.engines.transformers.generate.runner import GenerateRunner
 
 
 class KVCache:
-    """One call's. While it decodes, the contents lie in a static cache if one is to be had."""
+    """The keys and values of one call of `generate`.
+
+    They start and end in transformers' cache. For decoding they move to a static cache, which a
+    graph can hold, unless the model does not suit one or another call is using it.
+    """
 
     def __init__(
-        self, runner: Steps, cache: Cache, padding: Tensor, *, has_mask: bool, has_users_code: bool
+        self,
+        runner: GenerateRunner,
+        cache: Cache,
+        padding: Tensor,
+        *,
+        has_mask: bool,
+        has_users_code: bool,
     ) -> None:
         """`padding` is the attention mask of the cached tokens and those of the first step.
 

@@ -16,7 +16,9 @@ from moegraph.engines.transformers.runner import Runner
 from moegraph.engines.transformers.sampling import Sampler, sampler_part
 
 
-class Steps(Runner):
+class GenerateRunner(Runner):
+    """The runner of one model, with the static KV caches that its calls of `generate` share."""
+
     def __init__(self, model: PreTrainedModel, buckets: Sequence[int]) -> None:
         patch, logger = Patch(model), logging.getLogger("moegraph")
         monitor = Monitor(patch.layers, model.device, logger, seconds_between_warnings=0)
