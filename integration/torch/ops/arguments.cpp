@@ -21,7 +21,8 @@ using detail::formatted;
 
 // Kept for the life of the process.
 struct Imports {
-  nb::handle tensor, parameter, symbolic_int, integral, real, increment_version, empty_on_cpu;
+  nb::handle tensor, parameter, strided, symbolic_int, integral, real, increment_version,
+      empty_on_cpu;
 } imports;
 
 // The interned form of a string literal, by its address. Literals that collide take turns.
@@ -79,6 +80,7 @@ void import_argument_types() {
   }
   imports = {.tensor = keep(torch.attr("Tensor")),
              .parameter = keep(torch.attr("nn").attr("Parameter")),
+             .strided = keep(torch.attr("strided")),
              .symbolic_int = keep(torch.attr("SymInt")),
              .integral = keep(numbers.attr("Integral")),
              .real = keep(numbers.attr("Real")),
@@ -143,6 +145,9 @@ TensorView Arguments::tensor(const char* name, nb::handle value, Use use) {
     return {};
   }
 
+  if (!place && !nb::getattr(value, key("layout")).is(imports.strided)) {
+    refuse(name, formatted("has layout {}; expected torch.strided", shown(value.attr("layout"))));
+  }
   const nb::object torch_dtype = value.attr(key("dtype"));
   const std::optional<DType> dtype = find_dtype(torch_dtype);
   if (!dtype) {

@@ -280,7 +280,9 @@ nb::object call_tally(Arguments& args) {
   return nb::none();
 }
 
-// In Python, this would be a fifth of a small call's time.
+// A call's arguments by name, or None if it does not fit the signature. `defaults` holds each
+// parameter in order, with Ellipsis for a required one. In Python, this would be a fifth of a
+// small call's time.
 nb::object by_name(const nb::dict& defaults, std::size_t positional, const nb::tuple& args,
                    const nb::dict& kwargs) {
   const auto named = nb::steal<nb::dict>(PyDict_Copy(defaults.ptr()));

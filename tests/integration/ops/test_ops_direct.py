@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -109,6 +110,49 @@ def test_compiled_code_drops_no_gradient_in_silence():
         compiled(torch.zeros(3, 8, requires_grad=True))
 
 
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: moegraph.gate(x, 2, renormalize=None), "gate: renormalize is None"),
+        (lambda x: moegraph.gate(x, True), "gate: k is True"),
+        (lambda x: moegraph.sample(x, logprobs=False), "sample: logprobs is False"),
+    ],
+)
+def test_compiled_code_takes_nothing_else_for_a_flag(call, message):
+    with pytest.raises(TypeError, match=message):
+        torch.compile(call, backend="aot_eager")(torch.zeros(3, 8))
+
+
+def test_each_function_has_its_own_allowance_of_recompilations():
+    torch.compiler.reset()
+    logits = torch.randn(3, 8)
+    calls = {moegraph.gate: (2,), moegraph.route: (2, 4), moegraph.filter_logits: ()}
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for function, others in calls.items():
+            compiled = torch.compile(function, fullgraph=True, backend="eager")
+            assert_same(compiled(logits, *others), function(logits, *others))
+
+
+def test_a_wrapper_s_gradient_is_refused_and_its_version_moves():
+    logits = torch.randn(3, 8)
+    out = Gating(*(TwoTensor(each, each.clone()) for each in moegraph.gate(logits, 2)))
+    wrapped, version = TwoTensor(logits, logits.clone()), out.weights._version
+    moegraph.gate(wrapped, 2, out=out)
+    assert out.weights._version > version
+    with pytest.raises(ValueError, match="gate: logits requires grad"):
+        torch.ops.moegraph.gate(wrapped.requires_grad_(), 2, *out)
+
+
+def test_a_transform_drops_no_gradient_in_silence():
+    def total(logits):
+        out = moegraph.gate(logits.detach(), 2)
+        torch.ops.moegraph.gate(logits, 2, *out)
+        return out.weights.sum() + logits.sum()
+
+    with pytest.raises(ValueError, match="gate: logits requires grad"):
+        torch.func.grad(total)(torch.randn(3, 8))
+
+
 def test_modes_and_the_profiler_see_every_operator(device):
     seen = []
 
@@ -138,6 +182,11 @@ def test_unusual_tensors_are_left_to_torch(device):
     assert type(moegraph.gate(logits.as_subclass(Tagged), 2).ids) is Tagged
     assert_same(moegraph.gate(torch._neg_view(logits), 2), moegraph.gate(-logits, 2))
     assert moegraph.gate(logits.to("meta"), 2).ids.is_meta
+
+
+def test_a_sparse_tensor_is_refused_by_its_name():
+    with pytest.raises(ValueError, match=r"gate: logits has layout torch\.sparse_coo"):
+        moegraph.gate(torch.ones(3, 8).to_sparse(), 2)
 
 
 def test_a_negated_view_is_no_output(device):

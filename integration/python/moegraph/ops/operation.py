@@ -7,7 +7,9 @@ that same binding. The binding alone checks arguments; here they only change the
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
+from itertools import compress
 from typing import Any, Literal, ParamSpec, TypeVar, get_origin
 
 import torch
@@ -19,6 +21,7 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch._C._autograd import _profiler_enabled
+from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from moegraph import _native
@@ -36,6 +39,7 @@ _IN_SCHEMA: dict[object, str] = {
     int: "int {name}={default}",
     Literal: "str {name}='{default}'",
     int | None: "int? {name}=None",
+    float | None: "float? {name}=None",
     Tensor | None: "Tensor? {name}=None",
     float | Tensor: "float {name}={default}, Tensor? {name}_tensor=None",
     int | Tensor: "SymInt {name}={default}, Tensor? {name}_tensor=None",
@@ -73,7 +77,6 @@ class Operation:
         defaults = {p.name: ... if p.default is p.empty else p.default for p in parameters}
         binding, positional, prepare = self._binding, len(parameters) - len(keywords), self._prepare
 
-        @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> Any:
             named = None if is_dynamo_compiling() else by_name(defaults, positional, args, kwargs)
             if named:
@@ -85,11 +88,14 @@ class Operation:
             result = function(*args, **kwargs)  # This also refuses a call that does not fit.
             if not named:
                 named = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+                _check_flags(function.__name__, named, defaults)
                 named = prepare(named) if prepare else named
             self._operator(*self.to_operator(named | {"out": result}))
             return result
 
-        return call
+        # torch.compile counts recompilations by code object, and would add up those of all.
+        call.__code__ = call.__code__.replace(co_name=function.__name__)
+        return functools.wraps(function)(call)
 
     def to_operator(self, named: Named) -> list[Any]:
         """The operator's arguments for the function's."""
@@ -124,21 +130,32 @@ class Operation:
         _library.define(f"{name}({schema}) -> ()")
         self._name, self._binding = name, getattr(_native, name)
         self._operator = getattr(torch.ops.moegraph, name).default
+        arguments = self._operator._schema.arguments
         self._defaults: Named = {
             each.name: each.default_value
             if each.has_default_value() or "Tensor" in str(each.type)
             else 0
-            for each in self._operator._schema.arguments
+            for each in arguments
         }
+        self._written = [each.is_write for each in arguments]
         self._overridable = [each for each in self._defaults if f"{each}_tensor" in self._defaults]
         for device in ("CPU", "CUDA"):
             _library.impl(name, self._run, device)
-        for key in ("Autograd", "Negative", "Conjugate"):  # the binding sees to these
+        _library.impl(name, self._run_autograd, "Autograd", with_keyset=True)
+        for key in ("Negative", "Conjugate"):  # the binding sees to these
             _library.impl(name, torch.library.fallthrough_kernel, key)
         torch.library.register_fake(self._operator, self._run_fake, lib=_library)
 
     def _run(self, *args: Any) -> None:
         self.bind(*args)()
+
+    def _run_autograd(self, keys: torch.DispatchKeySet, *args: Any) -> None:
+        """A wrapper's gradient and version are gone by the time that the kernel is reached."""
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+            self._binding(self._read(args, {}), _CHECK)
+        with torch._C._AutoDispatchBelowAutograd():
+            self._operator.redispatch(keys & torch._C._after_autograd_keyset, *args)
+        increment_version([each for each in compress(args, self._written) if each is not None])
 
     def _run_fake(self, *args: Any) -> None:
         """torch also sends a call here if any one of its tensors is on the meta device."""
@@ -162,9 +179,19 @@ def is_observed() -> bool:
     )
 
 
+def _check_flags(operation: str, named: Named, defaults: Named) -> None:
+    """In compiled code the binding comes after the dispatcher, which takes None for False."""
+    for name, value in named.items():
+        if isinstance(value, bool) != isinstance(defaults[name], bool):
+            expected = "no bool" if isinstance(value, bool) else "True or False"
+            raise TypeError(f"moegraph.{operation}: {name} is {value}; expected {expected}")
+
+
 def _in_schema(keyword: inspect.Parameter) -> str:
     kind = Literal if get_origin(keyword.annotation) is Literal else keyword.annotation
     form = _IN_SCHEMA.get(keyword.name) or _IN_SCHEMA[kind]
+    if isinstance(keyword.default, float) and not math.isfinite(keyword.default):
+        raise TypeError(f"{keyword.name}: a schema has no infinite default; use `float | None`")
     return form.format(name=keyword.name, default=keyword.default)
 
 
