@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from unittest import mock
 
 import pytest
 import torch
@@ -14,10 +15,12 @@ from moegraph.engines.monitor import Monitor
 from moegraph.engines.transformers.moe import experts, patch
 from moegraph.engines.transformers.network import Network
 from moegraph.engines.transformers.serve.engine import Engine
+from moegraph.engines.transformers.serve.forward import Forward
 from moegraph.engines.transformers.serve.hooks import Unservable
 from moegraph.tools import cli
 from moegraph.tools.bench.servers import as_tokens, as_words, save_with_words
 from serving_reference import POISON, answer, needs_the_server, poisoned, prompt
+from tiny_families import build_family
 from tiny_models import build, stock_choices, word_tokenizer
 
 pytestmark = needs_the_server
@@ -104,6 +107,22 @@ def test_layers_with_masks_of_their_own_and_attention_sinks(device):
         assert all(state.startswith("active") for state in states(engine).values())
 
 
+@pytest.mark.parametrize(
+    ("family", "name", "overrides"),
+    [
+        ("gemma4", "Gemma4ForCausalLM", {"num_kv_shared_layers": 0}),
+        ("minimax_m3_vl", "MiniMaxM3VLForCausalLM", {"layer_types": ["full_attention"] * 2}),
+    ],
+)
+def test_attention_that_is_a_mixer_to_generate_is_served_on_graphs(family, name, overrides):
+    model = build_family(family, getattr(transformers, name), "cpu", **overrides)
+    requests = [(prompt(11, 0), {}), (prompt(3, 1), {})]
+    expected = [answer(model, tokens, 6) for tokens, _ in requests]
+    with serving(model) as engine:
+        assert serve(engine, requests, 6) == expected
+        assert states(engine)["graphs"].startswith("active")
+
+
 def test_the_table_says_where_the_experts_break(device, monkeypatch):
     model = poisoned("mixtral", device, intermediate_size=18, experts_implementation="eager")
     monkeypatch.setattr(experts, "BATCHED_BYTES_LIMIT", 4 * 3 * 18 * 32 * 4)  # four picks
@@ -170,8 +189,15 @@ def test_graphs_that_give_other_logits_are_not_used(monkeypatch):
     assert table["graphs"].endswith("their logits differ from the model's own")
 
 
-def test_a_bug_in_our_step_stops_the_start(monkeypatch):
-    monkeypatch.setattr(Network, "hidden", lambda *_: {}["bug"])
+def test_graphs_that_fail_on_the_trial_requests_are_not_used(monkeypatch):
+    monkeypatch.setattr(Forward, "_hidden", mock.Mock(side_effect=torch.OutOfMemoryError("full")))
+    table, _ = check_answers_beside_nan(poisoned("qwen3"))
+    assert table["graphs"].endswith("OutOfMemoryError: full")
+
+
+@pytest.mark.parametrize("place", [(Network, "hidden"), (Forward, "_hidden")])
+def test_a_bug_in_our_step_stops_the_start(place, monkeypatch):
+    monkeypatch.setattr(*place, lambda *_: {}["bug"])
     with pytest.raises(KeyError, match="bug"), serving(build("qwen3", "cpu")):
         pass
 

@@ -13,7 +13,7 @@ from moegraph.engines.transformers.attention.dynamic import DynamicAttention
 from moegraph.engines.transformers.attention.mixers import Mixer
 from moegraph.engines.transformers.hub_kernels import keep_capturable
 from moegraph.engines.transformers.models.parts import ModelParts, defined_beside
-from moegraph.engines.transformers.models.registry import family_of, is_plain_attention
+from moegraph.engines.transformers.models.registry import family_of
 from moegraph.engines.transformers.module_copy import copy_tree, shallow_copy
 from moegraph.engines.transformers.moe.in_break import InBreak
 from moegraph.engines.transformers.moe.patch import Patch
@@ -35,7 +35,7 @@ class _TrunkOutput:
 class Network:
     """Shares the model's weights, and leaves the model itself untouched."""
 
-    def __init__(self, model: PreTrainedModel, patch: Patch) -> None:
+    def __init__(self, model: PreTrainedModel, patch: Patch, packed: bool = False) -> None:
         parts, twin = ModelParts.of(model), copy_tree(model)
         self._head, self._trunk, decoder = ModelParts.of(twin)
         self._config = parts.decoder.config
@@ -44,14 +44,13 @@ class Network:
         self.patch = patch
         self.dynamic = DynamicAttention(parts.decoder)
         self.attentions: list[base.AttentionLayer] = []
-        self.mixers = 0
+        self.mixers = parts.mixers(packed)
         patch.apply(twin)
         for path, module in parts.token_mixing():
-            if is_plain_attention(module):
-                self._take_over(base.AttentionLayer(module), decoder.get_submodule(path))
-            else:
+            if module in self.mixers:
                 decoder.set_submodule(path, Mixer(module, self.dynamic))
-                self.mixers += 1
+            else:
+                self._take_over(base.AttentionLayer(module), decoder.get_submodule(path))
         for path in patch.for_breaks:
             own = parts.decoder.get_submodule(path)
             decoder.set_submodule(path, InBreak(own, self.dynamic.sequences))
@@ -78,7 +77,7 @@ class Network:
     def describe(self, buckets: Sequence[int]) -> str:
         """For the table that `enable` logs."""
         if not self.can_capture_attention:
-            counts = {"attention": len(self.attentions), "mixer": self.mixers}
+            counts = {"attention": len(self.attentions), "mixer": len(self.mixers)}
             phrases = ["breaks: " + ", ".join(f"{n} {kind}" for kind, n in counts.items() if n)]
         else:
             phrases = ["prefill breaks at attention"]

@@ -126,7 +126,7 @@ def _is_the_model_s(kind: type) -> bool:
     return kind.__module__.startswith("transformers.models.")
 
 
-def model_obstacles(model: PreTrainedModel, code: ModelCode) -> Iterator[str]:
+def model_obstacles(model: PreTrainedModel, code: ModelCode, packed: bool) -> Iterator[str]:
     """The traits of a model that a replay would get wrong. Only the first module is named."""
     tensors = list(chain(model.parameters(), model.buffers()))
     devices = sorted({str(tensor.device) for tensor in tensors})
@@ -140,7 +140,7 @@ def model_obstacles(model: PreTrainedModel, code: ModelCode) -> Iterator[str]:
 
     yield from _config_obstacles(model.config.get_text_config(decoder=True))
     parts = ModelParts.of(model)
-    in_graphs = _in_graphs(model, mixers := parts.mixers())
+    in_graphs = _in_graphs(model, mixers := parts.mixers(packed))
     packages = {package_of(module) for module in (model, *parts)}
     for name, module in model.named_modules():
         obstacle = edit_of(module) or _in_training(module) or family_of(module).unsupported(module)

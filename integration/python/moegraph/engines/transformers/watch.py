@@ -31,10 +31,10 @@ _OF_TRAINING |= {"_require_grads_hooks", "_output_capturing_hooks_installed"}
 class Watch:
     """A model's `obstacles`, and two views of the state that it had when they were found."""
 
-    def __init__(self, model: PreTrainedModel, generates: bool = True) -> None:
-        """Unless it `generates`, the model is served in batches: only its `forward` counts."""
-        code = ModelCode(model, _GENERATION if generates else ())
-        self.obstacles = list(dict.fromkeys(model_obstacles(model, code)))
+    def __init__(self, model: PreTrainedModel, packed: bool = False) -> None:
+        """Of a model that is served in `packed` batches, only its `forward` counts."""
+        code = ModelCode(model, () if packed else _GENERATION)
+        self.obstacles = list(dict.fromkeys(model_obstacles(model, code, packed)))
         interfaces = ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS, ALL_EXPERTS_FUNCTIONS
         self._registries = SimpleNamespace(
             functions=[(each._global_mapping, each._local_mapping) for each in interfaces]

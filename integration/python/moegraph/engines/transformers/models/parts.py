@@ -33,8 +33,10 @@ class ModelParts(NamedTuple):
         for index, layer in getattr(self.decoder._modules.get(name), "_modules", {}).items():
             yield from _token_mixing(layer, f"{name}.{index}")
 
-    def mixers(self) -> list[nn.Module]:
-        return [each for _, each in self.token_mixing() if not registry.is_plain_attention(each)]
+    def mixers(self, packed: bool = False) -> list[nn.Module]:
+        """A `packed` batch gives no module a cache: the attention function keeps it."""
+        is_attention = _calls_attention_function if packed else registry.is_plain_attention
+        return [each for _, each in self.token_mixing() if not is_attention(each)]
 
 
 def _token_mixing(parent: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
@@ -45,6 +47,10 @@ def _token_mixing(parent: nn.Module, path: str) -> Iterator[tuple[str, nn.Module
             yield from _token_mixing(child, f"{path}.{name}")
         elif registry.is_plain_attention(child) or _takes_the_cache(child):
             yield f"{path}.{name}", child
+
+
+def _calls_attention_function(module: nn.Module) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(type(module).forward).__code__.co_names
 
 
 def _takes_the_cache(module: nn.Module) -> bool:

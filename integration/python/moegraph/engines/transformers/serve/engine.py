@@ -44,8 +44,8 @@ class Engine:
         self._model = model.train(False)
         if not (sampler := sampler_part(model)).active:
             raise Unbatchable(sampler.detail)
-        obstacles = [*Watch(model, generates=False).obstacles, *global_obstacles()]
-        if not runs_on_graphs(model) or ModelParts.of(model).mixers():
+        obstacles = [*Watch(model, packed=True).obstacles, *global_obstacles()]
+        if not runs_on_graphs(model) or ModelParts.of(model).mixers(packed=True):
             obstacles.append(f"the architecture of {type(model).__name__}")
         self._watch: Watch | None = None  # of the model, once it is served
         self._patch = Patch(model)
@@ -68,7 +68,7 @@ class Engine:
             self._patch.apply(model)  # The graphs have patched a copy of their own.
             self._serve_trial_requests()
             self._forward.is_checking = False
-            self._watch = Watch(model, generates=False)
+            self._watch = Watch(model, packed=True)
             self._monitor.reset()
             self._finish_queued_work()
             undo.pop_all()
@@ -144,7 +144,7 @@ class Engine:
         most = min(self._cache.max_batch_tokens, largest)
         buckets = [*(size for size in DEFAULT_BUCKETS if size < most), most]
         head_buckets = [size for size in buckets if size <= _MOST_GRAPHED_REQUESTS]
-        network, batch = Network(self._model, self._patch), self._step.sampler
+        network, batch = Network(self._model, self._patch, packed=True), self._step.sampler
         runner = Runner(network, self._monitor, batch.sampler, buckets, head_buckets)
         self._forward.capture(runner, batch.example_settings())
 
@@ -164,6 +164,8 @@ class Engine:
         results: list[Any] = []
         while len(results) < len(_TRIAL_PROMPTS) and self.manager.is_running():
             results += filter(None, [self.manager.get_result(timeout=0.1)])
+        if self._forward.bug:
+            raise self._forward.bug
         # A request that our step fails leaves the loop alive.
         errors = [result.error for result in results if result.error]
         if len(errors) > self._step.counts["failed_requests"] or not self.manager.is_running():

@@ -1,7 +1,8 @@
 """A packed batch's way through the model: on the runner's graphs, or else on its own `forward`."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,7 @@ class Forward:
         self.runner: Runner | None = None
         self.why_no_graphs = ""
         self.is_checking = True  # at start-up: it serves the model's logits, and compares ours
+        self.bug: Exception | None = None  # of that comparison: the loop would blame the model
         self._model, self._monitor, self._sampler = model, monitor, sampler
         self._paged = PagedAttention()
 
@@ -32,11 +34,9 @@ class Forward:
         token = torch.zeros(1, dtype=torch.int32, device=self._model.device)
         hidden = self._model.get_parameter("lm_head.weight")[:1].detach()
         self.runner, shown = runner, sys.stderr.isatty()
-        try:
+        with self._trying_graphs():
             runner.body.capture(token, token, token.bool(), self._paged, False, progress=shown)
             runner.head.capture(hidden, False, progress=False, **settings)
-        except (CaptureError, torch.OutOfMemoryError) as error:
-            self.leave_graphs(f"{type(error).__name__}: {error}".splitlines()[0])
 
     def leave_graphs(self, reason: str) -> None:
         self.runner, self.why_no_graphs = None, reason
@@ -51,11 +51,22 @@ class Forward:
             logits: Tensor = self._model(**batch).logits[0]
         logits = (logits if "logits_to_keep" in batch else logits[batch["logits_indices"]])[:count]
         if self.runner:
-            ours = self.runner.network.logits(self._hidden(self.runner, batch, live, count))
-            actual, expected = ours.float().nan_to_num(), logits.float().nan_to_num()
-            if (actual - expected).norm() > _TOLERANCE * expected.norm():
-                self.leave_graphs("their logits differ from the model's own")
+            with self._trying_graphs():
+                ours = self.runner.network.logits(self._hidden(self.runner, batch, live, count))
+                actual, expected = ours.float().nan_to_num(), logits.float().nan_to_num()
+                if (actual - expected).norm() > _TOLERANCE * expected.norm():
+                    self.leave_graphs("their logits differ from the model's own")
         return partial(self._sampler, logits)
+
+    @contextmanager
+    def _trying_graphs(self) -> Iterator[None]:
+        try:
+            yield
+        except (CaptureError, torch.OutOfMemoryError) as error:
+            self.leave_graphs(f"{type(error).__name__}: {error}".splitlines()[0])
+        except Exception as error:
+            self.bug = error
+            raise
 
     def _hidden(self, runner: Runner, batch: Batch, live: Tensor, count: int) -> Tensor:
         tokens, positions = batch["input_ids"], batch["position_ids"]
