@@ -20,6 +20,9 @@ class ServerError(RuntimeError):
 class ChildServer:
     """Starts at once. Leaving its context stops it, with its workers."""
 
+    # They get a process group, by which to find them. A signal to ours then misses the server.
+    has_workers = False
+
     def __init__(
         self, command: Sequence[str], log: Path, env: Mapping[str, str] | None = None
     ) -> None:
@@ -31,7 +34,7 @@ class ChildServer:
                 stdout=output,
                 stderr=output,
                 env=env,
-                start_new_session=True,
+                start_new_session=self.has_workers,
             )
 
     def __enter__(self) -> Self:
@@ -41,16 +44,17 @@ class ChildServer:
         self._process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_SECONDS_TO_STOP)
-        # A worker that outlived it would keep the GPU's memory from the next run.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        if self.has_workers:  # One that outlived it would keep the GPU's memory from the next run.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
 
     def log(self) -> str:
         return self._log.read_text(errors="replace")
 
     def error(self, cause: str) -> ServerError:
-        last_lines = self.log().splitlines()[-15:]
+        last_lines = self.log().splitlines()[-40:]
         return ServerError("\n".join([f"{cause}. The end of {self._log}:", *last_lines]))
 
     def wait_for(self, ready: Callable[[], T | None], seconds: float) -> T:

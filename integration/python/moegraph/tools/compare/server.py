@@ -16,6 +16,8 @@ _HOST = "127.0.0.1"
 class Server(ChildServer):
     """Entering its context waits until it is ready."""
 
+    has_workers = True
+
     def __init__(
         self, engine: Engine, model: str, arguments: list[str], log: Path, timeout: float
     ) -> None:
