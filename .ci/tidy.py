@@ -71,7 +71,7 @@ def main() -> int:
     flags = {source: flags_of(commands[source]) for source in sources}
 
     def count_clean(batch: list[Path]) -> int:
-        """A batch also fails if two of its sources define one name, so only one source can."""
+        """Halves a batch that fails: the cause may only be that two sources define one name."""
         result = run_tidy(batch, [*flags[batch[0]], *extra])
         if result.returncode == 0:
             return len(batch)

@@ -20,7 +20,8 @@ class Kept(NamedTuple):
 @dataclass(frozen=True)
 class Family:
     # By the class that picks the experts. Where versions of transformers or a router's weights call
-    # for several formulas, the first that passes the probe is used. With none, it only projects.
+    # for several formulas, the first that passes the probe is used. An empty list marks a class
+    # that is named like a router, but only computes the logits.
     routers: Mapping[str, Sequence[f.Formula] | Kept]
     # The class of its plain attention: one that hands what the cache returns to the attention
     # function, at most through `expand_kv`. Any other module that takes the cache is a mixer.
@@ -29,7 +30,8 @@ class Family:
     experts: Mapping[str, layouts.Layout] = field(default_factory=dict)
     # A class that takes the cache only to pass it on.
     container: str | None = None
-    # Whether `config.sliding_window` applies wherever the model asks for a causal mask.
+    # Whether the model makes one mask for all layers, which slides if `config.sliding_window` is
+    # set. False if it never slides, or if `config.layer_types` gives each layer its mask.
     slides: bool = False
     # Whether its sparse attention takes the padding mask [batch, length], not a causal one.
     attends_by_padding: bool = False
@@ -45,7 +47,7 @@ class Family:
     unsupported: Callable[[nn.Module], str | None] = lambda _: None
 
 
-# Or the last layers' rows and masks are cut to those that give logits.
+# Without this, the trunk cuts the last layers' rows and masks to those that give logits.
 _ALL_ROWS = {"logits_to_keep": None}
 
 # By the package of the text decoder. Graphs run a model's own code on the tokens of all requests
