@@ -110,7 +110,7 @@ def test_layers_with_masks_of_their_own_and_attention_sinks(device):
 @pytest.mark.parametrize(
     ("family", "name", "overrides"),
     [
-        ("gemma4", "Gemma4ForCausalLM", {"num_kv_shared_layers": 0}),
+        ("gemma4", "Gemma4ForCausalLM", {"num_kv_shared_layers": 0, "per_layer_config": {}}),
         ("minimax_m3_vl", "MiniMaxM3VLForCausalLM", {"layer_types": ["full_attention"] * 2}),
     ],
 )
