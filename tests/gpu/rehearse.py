@@ -6,7 +6,7 @@ counter, so that no figure can pass for a measurement, and the sweep moves no th
 
 import itertools
 import sys
-from functools import partial
+from functools import partial, partialmethod
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -22,7 +22,7 @@ def replace(module, **values):
 
 def count_instead_of_timing():
     clock = partial(next, itertools.count())
-    replace(command, Stopwatch=partial(timing.Stopwatch, clock=clock))
+    replace(timing.Stopwatch, __init__=partialmethod(timing.Stopwatch.__init__, clock=clock))
     replace(comparison, time=SimpleNamespace(perf_counter=clock))
     # Its servers are processes of their own, with real clocks.
     replace(command, SUITES=[suite for suite in command.SUITES if suite != "serving"])
