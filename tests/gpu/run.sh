@@ -113,7 +113,12 @@ run_tests() {
     echo "Leaving out the server's tests, which need fastapi, openai and uvicorn"
     pytest+=(--ignore-glob '*/test_serve*' --ignore tests/integration/transformers/test_checkpoints.py)
   fi
-  start_stage pytest 440 "${pytest[@]}" -k cuda
+  # In one process, their Python alone would outlast the limit.
+  local models=tests/integration/transformers
+  start_stage pytest 440 "${pytest[@]}" -k cuda --ignore "$models"
+  start_stage families 440 "${pytest[@]}" -k 'cuda and families' "$models"
+  start_stage routing 440 "${pytest[@]}" -k 'cuda and routing_replay and not families' "$models"
+  start_stage models 440 "${pytest[@]}" -k 'cuda and not routing_replay and not families' "$models"
 
   run_stage gtest 70 "${gtest[@]}"
   run_stage demo 45 "${moegraph[@]}" demo
