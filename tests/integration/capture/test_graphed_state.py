@@ -1,5 +1,6 @@
 """A step follows every change to what its segments read, and never freezes a Python value."""
 
+import contextlib
 import contextvars
 import dataclasses
 import functools
@@ -16,6 +17,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import moegraph
 
@@ -323,6 +325,27 @@ def test_a_hook_on_all_modules_captures_again(device):
     with nn.modules.module.register_module_forward_hook(lambda *call: -call[2]):
         assert step(x) < 0
     assert step(x) > 0
+
+
+@contextlib.contextmanager
+def precision(level):
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(level)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+@pytest.mark.parametrize(
+    ("switch", "value"), [(precision, "high"), (sdpa_kernel, SDPBackend.MATH)], ids=["TF32", "SDPA"]
+)
+def test_a_switch_of_torch_s_kernels_captures_again(device, switch, value):
+    step, x = moegraph.graphed(nn.Linear(8, 8, device=device)), torch.ones(2, 8, device=device)
+    step(x)
+    with switch(value):
+        step(x), step(x)
+    assert (step.stats()["captures"], step.stats()["replays"]) == (2, 1)
 
 
 def test_an_object_argument_is_watched_within(device):

@@ -1,5 +1,6 @@
 """Notices when anything that a graph's segments read has changed."""
 
+import functools
 import weakref
 from collections import defaultdict
 from typing import Any, NamedTuple, NoReturn
@@ -61,6 +62,7 @@ class Guard:
                     for state in self._states_of(segments):
                         fact.watch(state, node.value, *fact.arguments, source)
         self._state.watch_call(torch.get_default_dtype, (), "torch's default dtype")
+        self._state.watch_call(_kernel_switches, (), "a switch of torch's kernels, such as TF32")
         self._state.seal()
 
     def is_stale(self) -> bool:
@@ -91,6 +93,28 @@ def refuse_change_in_break(source: Source) -> NoReturn:
         Fault.STALE_ADDRESS,
         source.line,
     )
+
+
+def _kernel_switches() -> object:
+    """A graph keeps the kernels that these chose. Equal settings give the same object."""
+    c: Any = torch._C
+    return _canonical(
+        c._get_fp32_precision_getter("cuda", "matmul"),
+        c._get_fp32_precision_getter("cuda", "conv"),
+        c._get_cublas_allow_fp16_reduced_precision_reduction(),
+        c._get_cublas_allow_bf16_reduced_precision_reduction(),
+        c._get_cublas_allow_fp16_accumulation(),
+        c._get_flash_sdp_enabled(),
+        c._get_mem_efficient_sdp_enabled(),
+        c._get_math_sdp_enabled(),
+        c._get_cudnn_sdp_enabled(),
+        c._get_deterministic_algorithms(),
+    )
+
+
+@functools.cache
+def _canonical(*values: object) -> object:
+    return values
 
 
 def _is_implied(fact: Fact, others: dict[Fact, Any]) -> bool:
