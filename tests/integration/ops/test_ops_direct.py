@@ -123,6 +123,16 @@ def test_compiled_code_takes_nothing_else_for_a_flag(call, message):
         torch.compile(call, backend="aot_eager")(torch.zeros(3, 8))
 
 
+def test_compiled_code_refuses_an_index_dtype_that_out_contradicts():
+    logits = torch.zeros(3, 8)
+    out = moegraph.gate(logits, 2)
+    compiled = torch.compile(
+        lambda x: moegraph.gate(x, 2, index_dtype=torch.int64, out=out), backend="aot_eager"
+    )
+    with pytest.raises(ValueError, match=r"index_dtype is torch\.int64; expected torch\.int32"):
+        compiled(logits)
+
+
 def test_each_function_has_its_own_allowance_of_recompilations():
     torch.compiler.reset()
     logits = torch.randn(3, 8)

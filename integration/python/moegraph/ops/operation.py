@@ -2,7 +2,7 @@
 
 A plain eager call goes straight to the binding, since torch's dispatcher costs more than a
 decode-sized kernel. A call that something could observe goes through the operator, whose kernel is
-that same binding. The binding alone checks arguments; here they only change their form.
+that same binding. The binding checks the arguments, except what compiled code would hide from it.
 """
 
 import functools

@@ -29,6 +29,9 @@ def completed(kind: type[R], out: Any, like: Tensor, *fields: tuple[Any, torch.d
 
 
 def gating(out: Gating | None, logits: Tensor, k: int, index_dtype: torch.dtype) -> Gating:
+    ids = out.ids if out else None
+    if ids is not None and index_dtype not in (torch.int32, ids.dtype):  # No operator gets it.
+        raise ValueError(f"index_dtype is {index_dtype}; expected {ids.dtype}, that of out.ids")
     picks = size(logits, 0), _within(k, MAX_PICKS)
     fields = (picks, index_dtype), (picks, torch.float32), (picks[:1], torch.uint8)
     return completed(Gating, out, logits, *fields)
