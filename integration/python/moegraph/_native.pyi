@@ -161,9 +161,8 @@ class Manager:
         max_graphs: int,
         memory_budget: int | None,
         debug: bool,
-        warn: Callable[
-            [LimitWarning, Any, list[Any]], None
-        ],  # with the call's key, and the graphs'
+        # It also gets the call's key, and those of the graphs.
+        warn: Callable[[LimitWarning, Any, list[Any]], None],
     ) -> None: ...
     def run(
         self,

@@ -142,14 +142,15 @@ def is_generator(value: Any) -> bool:
 
 def generator_state(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
     """What reads its state, and what sets it."""
-    is_torchs = isinstance(generator, torch.Generator)
-    if isinstance(generator, random.SystemRandom) or (is_torchs and generator.device.type != "cpu"):
-        return int, id  # It has none, or torch refuses to seed it in a capture.
+    stateless = lambda: None, lambda _: None
+    if isinstance(generator, random.SystemRandom):
+        return stateless
     if isinstance(generator, random.Random):
         return generator.getstate, generator.setstate
+    if isinstance(generator, torch.Generator):
+        is_host = generator.device.type == "cpu"  # torch refuses to seed a GPU's in a capture
+        return (generator.get_state, generator.set_state) if is_host else stateless
     if hasattr(generator, "set_state"):
-        return functools.partial(
-            generator.get_state, **{} if is_torchs else {"legacy": False}
-        ), generator.set_state
+        return functools.partial(generator.get_state, legacy=False), generator.set_state
     bits = generator.bit_generator
     return lambda: bits.state, functools.partial(setattr, bits, "state")

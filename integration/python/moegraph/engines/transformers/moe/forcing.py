@@ -16,7 +16,7 @@ from moegraph.engines.transformers.models.formulas import Formula
 from moegraph.engines.transformers.models.parts import ModelParts
 from moegraph.engines.transformers.models.registry import formulas_of
 from moegraph.engines.transformers.module_copy import copy_tree
-from moegraph.engines.transformers.moe.patch import Patch
+from moegraph.engines.transformers.moe.patch import Patch, why_kept
 from moegraph.engines.transformers.moe.recomputation import (
     Checkpoints,
     Moment,
@@ -48,7 +48,7 @@ def check_routers_are_whole(operation: str, model: nn.Module) -> None:
 def forcible_routers(operation: str, model: nn.Module, patch: Patch) -> dict[nn.Module, Formula]:
     """Each router with its formula. Raises ValueError unless all of them have one."""
     decoder = ModelParts.of(model).decoder
-    reasons = [f"{name} stays, because {why}" for name, why in patch.kept.items()]
+    reasons = why_kept(patch.kept)
     for path, formula in patch.routers.items():
         router = decoder.get_submodule(path)
         if not hasattr(router, formula.method):

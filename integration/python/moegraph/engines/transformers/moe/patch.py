@@ -59,8 +59,9 @@ class Patch:
                     self._methods[path] = methods
 
     def apply(self, model: nn.Module) -> None:
+        decoder = ModelParts.of(model).decoder
         for path, methods in self._methods.items():
-            if (module := ModelParts.of(model).decoder.get_submodule(path)) not in self._originals:
+            if (module := decoder.get_submodule(path)) not in self._originals:
                 original: type = type(module)
                 self._originals[module] = original, remove_kernel(module)
                 module.__class__ = _subclass(original, **methods)
@@ -164,8 +165,12 @@ class Patch:
         return None
 
 
+def why_kept(kept: dict[str, str]) -> list[str]:
+    return [f"{name} stays, because {why}" for name, why in kept.items()]
+
+
 def _part(active: str, kept: dict[str, str], otherwise: str) -> Part:
-    details = [active, *(f"{name} stays, because {why}" for name, why in kept.items())]
+    details = [active, *why_kept(kept)]
     return Part(bool(active), "; ".join(filter(None, details)) or otherwise)
 
 
