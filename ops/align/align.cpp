@@ -40,12 +40,15 @@ AlignParams check_align(const Checker& check, const TensorView& ids, std::int64_
     check.fail("keep_dropped labels blocks -1, but pad is '{}'; expected pad='skip'",
                options.pad == Pad::kFirst ? "first" : "mirror");
   }
+  if (options.dropped_first && !options.keep_dropped) {
+    check.fail("dropped_first is set, but no dropped pair is listed; expected keep_dropped too");
+  }
   const RowMask mask = check_padding(check, options.padding, rows);
 
   check.output("sorted_ids", out.sorted_ids, kInt32Type, {{"capacity", capacity, true}});
   check.output("block_experts", out.block_experts, kInt32Type,
                {{"blocks", capacity / block_size, true}});
-  check.output("total", out.total, kInt32Type, {{"", 1}});
+  check.output("total", out.total, kInt32Type, {{"", options.dropped_first ? 2 : 1}});
   check.output("counts", out.counts, kInt32Type, {experts});
   check.output("offsets", out.offsets, kInt32Type, {{"E+1", num_experts + 1}});
   check.output("slots", out.slots, kInt32Type, {{"T", rows}, {"k", k}});
@@ -76,6 +79,8 @@ AlignParams check_align(const Checker& check, const TensorView& ids, std::int64_
       .experts = static_cast<int>(num_experts),
       .block_size = static_cast<int>(block_size),
       .unused_block = options.pad == Pad::kSkip ? -1 : 0,
+      .first_expert_bin = options.dropped_first ? 1 : 0,
+      .dropped_bin = options.dropped_first ? 0 : static_cast<int>(num_experts),
       .keep_dropped = options.keep_dropped,
   };
 }

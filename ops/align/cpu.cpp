@@ -32,7 +32,7 @@ void count_pairs(AlignParams p, std::int32_t* counts, int begin, int end) {
   int invalid_ids = 0;
   for (int row = begin; row < end; ++row) {
     if (mask.padded(row)) {
-      for (int pick = 0; pick < p.k; ++pick) p.slots(row, pick) = p.dropped_bin();
+      for (int pick = 0; pick < p.k; ++pick) p.slots(row, pick) = p.dropped_bin;
       dropped += p.k;
       continue;
     }
@@ -43,7 +43,7 @@ void count_pairs(AlignParams p, std::int32_t* counts, int begin, int end) {
       invalid_ids += invalid ? 1 : 0;
     }
   }
-  counts[p.dropped_bin()] += dropped;
+  counts[p.dropped_bin] += dropped;
   counts[p.invalid_column()] = invalid_ids;
 }
 
@@ -52,8 +52,8 @@ void place_pairs(AlignParams p, std::int32_t* cursors, int begin, int end) {
     for (int pick = 0; pick < p.k; ++pick) {
       const int bin = p.slots(row, pick);
       const int slot = cursors[bin]++;
-      p.slots(row, pick) = bin == p.dropped_bin() ? -1 : slot;
-      if (bin != p.dropped_bin() || p.keep_dropped) p.sorted_ids(slot) = row * p.k + pick;
+      p.slots(row, pick) = bin == p.dropped_bin ? -1 : slot;
+      if (bin != p.dropped_bin || p.keep_dropped) p.sorted_ids(slot) = row * p.k + pick;
     }
   }
 }
@@ -75,7 +75,7 @@ void lay_out(AlignParams p, int chunks) {
     p.write_summary(column, count, start);
     if (!p.is_listed(column)) continue;
     for (const int end = start + count; start < end; start += p.block_size) {
-      p.block_experts(block++) = column == p.dropped_bin() ? -1 : column;
+      p.block_experts(block++) = p.label_of(column);
     }
   }
   fill(p.block_experts, block, p.blocks_size, p.unused_block);

@@ -37,6 +37,9 @@ struct AlignParams {
   int experts;
   int block_size;
   int unused_block;
+  // Bins are listed in their order, so the dropped pairs' comes before the experts' or after.
+  int first_expert_bin;
+  int dropped_bin;
   bool keep_dropped;
 
   struct Pair {
@@ -46,7 +49,6 @@ struct AlignParams {
 
   MOEGRAPH_HD int pairs() const { return rows * k; }
   MOEGRAPH_HD int columns() const { return align_columns(experts); }
-  MOEGRAPH_HD int dropped_bin() const { return experts; }
   MOEGRAPH_HD int invalid_column() const { return experts + 1; }
 
   MOEGRAPH_HD int first_row_of(int chunk, int chunks) const {
@@ -55,15 +57,18 @@ struct AlignParams {
 
   // The only reader of ids: nothing becomes an index without passing here.
   MOEGRAPH_HD Pair classify(int row, int pick) const {
-    if (mask.padded(row)) return {dropped_bin(), false};
+    if (mask.padded(row)) return {dropped_bin, false};
     std::int64_t id = ids.integer(row, pick);
-    if (id < 0 || id >= experts) return {dropped_bin(), id != -1};
+    if (id < 0 || id >= experts) return {dropped_bin, id != -1};
     if (expert_map) id = expert_map.integer(id);
-    return {id >= 0 && id < experts ? static_cast<int>(id) : dropped_bin(), false};
+    return {id >= 0 && id < experts ? static_cast<int>(id) + first_expert_bin : dropped_bin, false};
   }
 
   MOEGRAPH_HD bool is_listed(int column) const {
-    return column < experts || (column == dropped_bin() && keep_dropped);
+    return column == dropped_bin ? keep_dropped : column < invalid_column();
+  }
+  MOEGRAPH_HD int label_of(int bin) const {
+    return bin == dropped_bin ? -1 : bin - first_expert_bin;
   }
   MOEGRAPH_HD int length_of(int column, int count) const {
     return is_listed(column) ? round_up(count, block_size) : 0;
@@ -71,21 +76,23 @@ struct AlignParams {
 
   // Every block in use starts with a pair, so that pair labels it.
   MOEGRAPH_HD void place(int row, int pick, int bin, int slot) const {
-    slots(row, pick) = bin == dropped_bin() ? -1 : slot;
+    slots(row, pick) = bin == dropped_bin ? -1 : slot;
     if (!is_listed(bin)) return;
     sorted_ids(slot) = row * k + pick;
-    if (slot % block_size == 0) block_experts(slot / block_size) = bin == dropped_bin() ? -1 : bin;
+    if (slot % block_size == 0) block_experts(slot / block_size) = label_of(bin);
   }
 
   // The invalid column comes last and has no length, so it starts at the total.
   MOEGRAPH_HD void write_summary(int column, int count, int start) const {
-    if (column < experts) {
-      counts(column) = count;
-      offsets(column) = start;
-    } else if (column == invalid_column()) {
+    if (column == invalid_column()) {
       invalid(0) = count;
       offsets(experts) = start;
       total(0) = start;
+    } else if (column != dropped_bin) {
+      counts(column - first_expert_bin) = count;
+      offsets(column - first_expert_bin) = start;
+    } else if (first_expert_bin > 0) {
+      total(1) = ceil_div(count, block_size);
     }
   }
 

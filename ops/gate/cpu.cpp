@@ -78,6 +78,9 @@ class RowGate {
         p.write_pick(first + i, pick, padded, found, picks_[at + pick], picked_[at + pick],
                      divisor);
       }
+      for (int shared = 0; shared < p.shared_experts; ++shared) {
+        p.write_shared(first + i, shared, padded);
+      }
     }
   }
 
@@ -154,6 +157,10 @@ void run_on_cpu(const GateParams& params, const Threads& threads) {
   threads.parallel_for(
       params.rows, rows_per_task(params.experts + kRowCost),
       [&](std::int64_t begin, std::int64_t end) { RowGate(params).run(begin, end); });
+  if (!params.totals) return;
+  run_on_cpu(
+      TallyParams{params.status, params.ids, params.totals, params.rows, params.k, params.experts},
+      threads);
 }
 
 }  // namespace moegraph::detail

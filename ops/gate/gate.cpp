@@ -43,12 +43,19 @@ GateParams check_gate(const Checker& check, const TensorView& logits, std::int64
   if (std::isnan(options.scale) || std::abs(options.scale) > 0x1p63F) {
     check.fail("scale is {}; expected a finite value of size 2^63 at most", options.scale);
   }
+  check.in_range("shared_experts", options.shared_experts, 0,
+                 std::min(kMaxPicks - k, kMaxExperts - experts));
+  if (!std::isfinite(options.shared_weight)) {
+    check.fail("shared_weight is {}; expected a finite value", options.shared_weight);
+  }
   if (options.bias) check.input("bias", *options.bias, kRealTypes, {{"E", experts}});
   if (options.forced_ids) check.input("forced_ids", *options.forced_ids, kIdTypes, {rows, picks});
   const RowMask mask = check_padding(check, options.padding, rows.size);
 
-  check.output("ids (index_dtype)", out.ids, kIdTypes, {rows, picks});
-  check.output("weights", out.weights, kFloat32Type, {rows, picks});
+  const Axis columns =
+      options.shared_experts > 0 ? Axis{"k+shared_experts", k + options.shared_experts} : picks;
+  check.output("ids (index_dtype)", out.ids, kIdTypes, {rows, columns});
+  check.output("weights", out.weights, kFloat32Type, {rows, columns});
   check.output("status", out.status, kStatusType, {rows});
   if (options.pad == Pad::kSkip && out.ids.dtype == DType::kUInt32) {
     check.fail("ids (index_dtype) has dtype uint32; pad='skip' expects int32 or int64, for -1");
@@ -63,11 +70,14 @@ GateParams check_gate(const Checker& check, const TensorView& logits, std::int64
       .ids = AnyStrided(out.ids),
       .weights = Strided<float>(out.weights),
       .status = Strided<Status>(out.status),
+      .totals = options.totals ? check_totals(check, *options.totals, {"E", experts}) : Totals{},
       .rows = rows.size,
       .experts = static_cast<int>(experts),
       .k = static_cast<int>(k),
       .groups = drops_groups ? static_cast<int>(options.groups) : 1,
       .top_groups = drops_groups ? static_cast<int>(options.top_groups.value_or(1)) : 1,
+      .shared_experts = static_cast<int>(options.shared_experts),
+      .shared_weight = options.shared_weight + 0.0F,
       .scale = options.scale,
       .scoring = options.scoring,
       .group_score = options.group_score,

@@ -9,6 +9,7 @@
 #include "math/scores.h"
 #include "moegraph/detail/strided.h"
 #include "moegraph/gate.h"
+#include "tally/params.h"
 
 namespace moegraph::detail {
 
@@ -60,11 +61,14 @@ struct GateParams {
   AnyStrided ids;
   Strided<float> weights;
   Strided<Status> status;
+  Totals totals;
   std::int64_t rows;
   int experts;
   int k;
   int groups;  // 1 unless some group is left out
   int top_groups;
+  int shared_experts;
+  float shared_weight;
   float scale;
   Scoring scoring;
   GroupScore group_score;
@@ -103,7 +107,7 @@ struct GateParams {
     return sum;
   }
 
-  // The only writer of ids and weights. `found` is the status of the source row, kEmpty without
+  // The only writer of picks. `found` is the status of the source row, kEmpty without
   // one; `id` and `numerator` count only if it is not kEmpty.
   MOEGRAPH_HD void write_pick(std::int64_t row, int pick, bool padded, Status found, int id,
                               float numerator, float divisor) const {
@@ -116,6 +120,11 @@ struct GateParams {
     const bool weighs = !padded && !empty && divisor > 0.0F;
     weights(row, pick) = weighs ? numerator / divisor * scale + 0.0F : 0.0F;  // never -0
     if (pick == 0) status(row) = padded ? Status::kPadded : found;
+  }
+
+  MOEGRAPH_HD void write_shared(std::int64_t row, int shared, bool padded) const {
+    ids.set_integer(row, k + shared, padded && pad == Pad::kSkip ? -1 : experts + shared);
+    weights(row, k + shared) = padded ? 0.0F : shared_weight;
   }
 };
 

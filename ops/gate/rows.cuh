@@ -50,6 +50,15 @@ MOEGRAPH_DEVICE void gate_row(const GateParams& p, const GatePlan& plan, std::in
   MOEGRAPH_NO_UNROLL
   for (int pick = lanes.lane(); active && pick < p.k; pick += lanes.width) {
     p.write_pick(row, pick, source != row, found, picks[pick], numerators[pick], divisor);
+    if (!p.totals) continue;
+    if (source == row)
+      add_atomically(p.totals.picks(found == Status::kEmpty ? pick : picks[pick]), 1);
+    if (pick == 0)
+      add_atomically(p.totals.rows(static_cast<int>(source == row ? found : Status::kPadded)), 1);
+  }
+  MOEGRAPH_NO_UNROLL
+  for (int shared = lanes.lane(); active && shared < p.shared_experts; shared += lanes.width) {
+    p.write_shared(row, shared, source != row);
   }
   __syncwarp();  // the next row reuses the scratch
 }

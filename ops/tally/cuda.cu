@@ -22,9 +22,8 @@ __global__ void __launch_bounds__(kThreads) tally_kernel(const __grid_constant__
   }
   __syncthreads();
 
-  using Total = unsigned long long;  // as atomicAdd spells it
   for (int bin = thread_id(); bin < p.bins(); bin += kThreads) {
-    if (counts[bin] != 0) atomicAdd(reinterpret_cast<Total*>(&p.total(bin)), Total{counts[bin]});
+    if (counts[bin] != 0) add_atomically(p.total(bin), counts[bin]);
   }
 }
 

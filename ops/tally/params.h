@@ -8,17 +8,30 @@
 
 namespace moegraph::detail {
 
+class Checker;
+struct Axis;
+
+// A checked Tally. One without rows stands for none.
+struct Totals {
+  Strided<std::int64_t> rows;
+  Strided<std::int64_t> picks;
+  std::int64_t* invalid = nullptr;
+
+  MOEGRAPH_HD explicit operator bool() const { return rows.data != nullptr; }
+};
+
+// `experts` is the length that totals.picks must have.
+Totals check_totals(const Checker& check, const Tally& totals, const Axis& experts);
+
 // The totals are numbered as bins: the statuses, then the invalid ids, then the experts.
 struct TallyParams {
   static constexpr int kInvalidBin = 4;
   static constexpr int kFirstExpertBin = 5;
   static constexpr int kNoBin = -1;
 
-  Strided<const std::uint8_t> status;
+  Strided<Status> status;
   AnyStrided ids;
-  Strided<std::int64_t> row_totals;
-  Strided<std::int64_t> pick_totals;
-  std::int64_t* invalid_total;
+  Totals totals;
   std::int64_t rows;
   int k;
   int experts;
@@ -26,19 +39,19 @@ struct TallyParams {
   MOEGRAPH_HD int bins() const { return kFirstExpertBin + experts; }
 
   MOEGRAPH_HD int bin_of_row(std::int64_t row) const {
-    return std::min<int>(status(row), static_cast<int>(Status::kEmpty));
+    return static_cast<int>(std::min(status(row), Status::kEmpty));
   }
 
   MOEGRAPH_HD int bin_of_pick(std::int64_t row, int pick) const {
-    if (status(row) == static_cast<std::uint8_t>(Status::kPadded)) return kNoBin;
+    if (status(row) == Status::kPadded) return kNoBin;
     const std::int64_t id = ids.integer(row, pick);
     if (id == -1) return kNoBin;
     return id >= 0 && id < experts ? kFirstExpertBin + static_cast<int>(id) : kInvalidBin;
   }
 
   MOEGRAPH_HD std::int64_t& total(int bin) const {
-    if (bin < kInvalidBin) return row_totals(bin);
-    return bin == kInvalidBin ? *invalid_total : pick_totals(bin - kFirstExpertBin);
+    if (bin < kInvalidBin) return totals.rows(bin);
+    return bin == kInvalidBin ? *totals.invalid : totals.picks(bin - kFirstExpertBin);
   }
 };
 

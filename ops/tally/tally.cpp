@@ -7,6 +7,15 @@
 namespace moegraph {
 namespace detail {
 
+Totals check_totals(const Checker& check, const Tally& totals, const Axis& experts) {
+  static constexpr std::array kInt64Type{DType::kInt64};
+  check.output("totals.rows", totals.rows, kInt64Type, {{"statuses", 4}});
+  check.output("totals.picks", totals.picks, kInt64Type, {experts});
+  check.output("totals.invalid", totals.invalid, kInt64Type, {{"one", 1}});
+  return {Strided<std::int64_t>(totals.rows), Strided<std::int64_t>(totals.picks),
+          static_cast<std::int64_t*>(totals.invalid.data)};
+}
+
 void run_on_cpu(const TallyParams& params, const Threads& /*threads*/) {
   for (std::int64_t row = 0; row < params.rows; ++row) {
     ++params.total(params.bin_of_row(row));
@@ -21,11 +30,8 @@ void run_on_cpu(const TallyParams& params, const Threads& /*threads*/) {
 
 void tally(const Tally& totals, const TensorView& status, const std::optional<TensorView>& ids,
            Stream stream) {
-  static constexpr std::array kInt64Type{DType::kInt64};
   const detail::Checker check("tally", stream.device());
-  check.output("totals.rows", totals.rows, kInt64Type, {{"statuses", 4}});
-  check.output("totals.picks", totals.picks, kInt64Type, {{"E"}});
-  check.output("totals.invalid", totals.invalid, kInt64Type, {{"one", 1}});
+  const detail::Totals checked = detail::check_totals(check, totals, {"E"});
   check.in_range("E", totals.picks.shape[0], ids ? 1 : 0, kMaxExperts);
   check.input("status", status, detail::kStatusType, {{"T"}});
   const std::int64_t rows = status.shape[0];
@@ -33,11 +39,9 @@ void tally(const Tally& totals, const TensorView& status, const std::optional<Te
     check.input("ids", *ids, detail::kIdTypes, {{"T", rows}, {"k"}});
     check.in_range("k", ids->shape[1], 1, kMaxPicks);
   }
-  const detail::TallyParams params{.status = detail::Strided<const std::uint8_t>(status),
+  const detail::TallyParams params{.status = detail::Strided<Status>(status),
                                    .ids = detail::AnyStrided(ids),
-                                   .row_totals = detail::Strided<std::int64_t>(totals.rows),
-                                   .pick_totals = detail::Strided<std::int64_t>(totals.picks),
-                                   .invalid_total = static_cast<std::int64_t*>(totals.invalid.data),
+                                   .totals = checked,
                                    .rows = rows,
                                    .k = ids ? static_cast<int>(ids->shape[1]) : 0,
                                    .experts = static_cast<int>(totals.picks.shape[0])};

@@ -13,13 +13,15 @@ struct AlignOptions {
   bool keep_dropped = false;             // list dropped pairs last; needs Pad::kSkip
   Padding padding;
   Pad pad = Pad::kFirst;
+  bool dropped_first = false;  // list them first, as Marlin wants; needs keep_dropped
 };
 
 // All int32. Pair t * k + j stands for ids[t, j], and N = T * k.
 struct Alignment {
   TensorView sorted_ids;     // [capacity or more]: pairs by expert, ascending; filler is N
   TensorView block_experts;  // [capacity / block_size or more]
-  TensorView total;          // [1]: how much of sorted_ids is in use
+  TensorView total;          // [1]: how much of sorted_ids is in use. With dropped_first [2]:
+                             // that, and how many blocks hold dropped pairs
   TensorView counts;         // [E]
   TensorView offsets;        // [E + 1]: where each expert starts, then total
   TensorView slots;          // [T, k]: each pair's place in sorted_ids, -1 if dropped

@@ -5,6 +5,7 @@
 
 #include "moegraph/rows.h"
 #include "moegraph/stream.h"
+#include "moegraph/tally.h"
 
 namespace moegraph {
 
@@ -24,11 +25,15 @@ struct GateOptions {
   std::optional<TensorView> forced_ids;  // [T, k]; replaces the choice
   Padding padding;
   Pad pad = Pad::kFirst;
+  // Every row also gets experts E, E + 1, ... in as many further columns, with this weight.
+  std::int64_t shared_experts = 0;
+  float shared_weight = 1.0F;
+  std::optional<Tally> totals;  // gets what `tally` would add for the status and the k picks
 };
 
 struct Gating {
-  TensorView ids;      // int32, uint32 or int64 [T, k]: distinct, best first
-  TensorView weights;  // float32 [T, k]
+  TensorView ids;      // int32, uint32 or int64 [T, k + shared_experts]: distinct, best first
+  TensorView weights;  // float32, of the same shape
   TensorView status;   // uint8 [T]
 };
 

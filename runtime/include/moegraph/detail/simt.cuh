@@ -54,6 +54,11 @@ MOEGRAPH_DEVICE std::int64_t grid_thread_id() {
 MOEGRAPH_DEVICE std::int64_t grid_threads() { return std::int64_t{gridDim.x} * block_size(); }
 MOEGRAPH_DEVICE int lowest_bit(unsigned mask) { return __ffs(static_cast<int>(mask)) - 1; }
 
+MOEGRAPH_DEVICE void add_atomically(std::int64_t& total, unsigned count) {
+  using Word = unsigned long long;  // as atomicAdd spells it
+  atomicAdd(reinterpret_cast<Word*>(&total), Word{count});
+}
+
 // The reductions run over each aligned run of `width` lanes, a power of two, and give every lane
 // its run's result. A whole warp has an instruction for it, 32 bits at a time.
 MOEGRAPH_DEVICE std::uint32_t warp_max(std::uint32_t value, int width = kWarpSize) {
