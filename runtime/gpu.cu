@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -10,6 +11,19 @@ namespace {
 // Built for the same architectures as every other kernel, so it shows what the driver loads here.
 __global__ void probe_kernel(int /*unused*/) {}
 
+int clusters_at_once(int device, int size) {
+  // With this much shared memory, no second block fits on a multiprocessor.
+  int bytes = 0;
+  check_cuda(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+             "cudaDeviceGetAttribute");
+  allow_shared_bytes(probe_kernel, bytes);
+  const LaunchConfig config({size, kWarpSize, bytes, size}, nullptr, false);
+  int clusters = 0;
+  check_cuda(cudaOccupancyMaxActiveClusters(&clusters, probe_kernel, config.get()),
+             "cudaOccupancyMaxActiveClusters");
+  return clusters;
+}
+
 GpuTraits query_traits(int device) {
   const DeviceGuard guard(device);
   GpuTraits traits;
@@ -19,7 +33,16 @@ GpuTraits query_traits(int device) {
   // A device with clusters may be running code that was compiled for one without.
   cudaFuncAttributes attributes{};
   check_cuda(cudaFuncGetAttributes(&attributes, probe_kernel), "loading the kernels");
-  traits.max_cluster_size = attributes.ptxVersion >= 90 ? kMaxClusterSize : 1;
+  if (attributes.ptxVersion < 90) return traits;
+
+  for (int size = 2; size <= kMaxClusterSize; size *= 2) {
+    traits.clusters_at_once[size] = clusters_at_once(device, size);
+    if (traits.clusters_at_once[size] > 0) traits.max_cluster_size = size;
+  }
+  constexpr int kFirstToCaptureIt = 12030;
+  int driver = 0;
+  check_cuda(cudaDriverGetVersion(&driver), "cudaDriverGetVersion");
+  traits.has_dependent_launch = std::min(driver, CUDART_VERSION) >= kFirstToCaptureIt;
   return traits;
 }
 

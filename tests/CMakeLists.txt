@@ -13,6 +13,7 @@ set(test_sources
   ops/adjusted_test.cpp
   ops/align_test.cpp
   ops/cases_test.cpp
+  ops/close_calls_test.cpp
   ops/cpu_variants_test.cpp
   ops/dispatch_test.cpp
   ops/gate_test.cpp
@@ -51,6 +52,7 @@ set(helper_sources
 )
 set(test_cuda_sources
   capture/add.cu
+  ops/quick_functions_test.cu
   runtime/simt_test.cu
   support/cuda_calls.cu
 )

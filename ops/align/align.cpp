@@ -59,29 +59,30 @@ AlignParams check_align(const Checker& check, const TensorView& ids, std::int64_
     check.fail("workspace has strides {}; expected a contiguous one", to_string(workspace.strides));
   }
 
+  const auto misaligned_words = -reinterpret_cast<std::uintptr_t>(workspace.data) % 16 / 4;
   using Ints = Strided<std::int32_t>;
   return {
+      .rows = static_cast<int>(rows),
+      .k = static_cast<int>(k),
+      .experts = static_cast<int>(num_experts),
+      .first_expert_bin = options.dropped_first ? 1 : 0,
+      .dropped_bin = options.dropped_first ? 0 : static_cast<int>(num_experts),
+      .keep_dropped = options.keep_dropped,
       .ids = AnyStrided(ids),
-      .expert_map = AnyStrided(options.expert_map),
       .mask = mask,
+      .expert_map = AnyStrided(options.expert_map),
       .sorted_ids = Ints(out.sorted_ids),
+      .slots = Ints(out.slots),
+      .chunk_counts = static_cast<std::int32_t*>(workspace.data) + misaligned_words,
+      .block_size = static_cast<int>(block_size),
+      .unused_block = options.pad == Pad::kSkip ? -1 : 0,
+      .sorted_size = out.sorted_ids.shape[0],
+      .blocks_size = out.block_experts.shape[0],
       .block_experts = Ints(out.block_experts),
       .total = Ints(out.total),
       .counts = Ints(out.counts),
       .offsets = Ints(out.offsets),
-      .slots = Ints(out.slots),
       .invalid = Ints(out.invalid),
-      .chunk_counts = static_cast<std::int32_t*>(workspace.data),
-      .sorted_size = out.sorted_ids.shape[0],
-      .blocks_size = out.block_experts.shape[0],
-      .rows = static_cast<int>(rows),
-      .k = static_cast<int>(k),
-      .experts = static_cast<int>(num_experts),
-      .block_size = static_cast<int>(block_size),
-      .unused_block = options.pad == Pad::kSkip ? -1 : 0,
-      .first_expert_bin = options.dropped_first ? 1 : 0,
-      .dropped_bin = options.dropped_first ? 0 : static_cast<int>(num_experts),
-      .keep_dropped = options.keep_dropped,
   };
 }
 
@@ -96,7 +97,8 @@ std::int64_t align_capacity(std::int64_t pairs, std::int64_t num_experts, std::i
 std::int64_t align_workspace_size(std::int64_t num_experts) {
   detail::Checker("align", Device::cpu()).in_range("num_experts", num_experts, 1, kMaxExperts);
   const auto experts = static_cast<int>(num_experts);
-  return std::int64_t{detail::max_align_chunks(experts)} * detail::align_columns(experts);
+  return std::int64_t{detail::max_align_chunks(experts)} * detail::align_columns(experts) +
+         detail::kWorkspaceSlack;
 }
 
 void align(const TensorView& ids, std::int64_t num_experts, std::int64_t block_size,

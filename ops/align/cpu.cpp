@@ -27,17 +27,16 @@ void for_each_chunk(const AlignParams& p, const Threads& threads, int chunks, co
 
 // Leaves each pair's bin in `slots`.
 void count_pairs(AlignParams p, std::int32_t* counts, int begin, int end) {
-  const RowMask mask = std::exchange(p.mask, {.host_count = std::int64_t{1} << 32});
   int dropped = 0;
   int invalid_ids = 0;
   for (int row = begin; row < end; ++row) {
-    if (mask.padded(row)) {
+    if (p.mask.padded(row)) {
       for (int pick = 0; pick < p.k; ++pick) p.slots(row, pick) = p.dropped_bin;
       dropped += p.k;
       continue;
     }
     for (int pick = 0; pick < p.k; ++pick) {
-      const auto [bin, invalid] = p.classify(row, pick);
+      const auto [bin, invalid] = p.classify_id(p.ids.integer(row, pick), false);
       p.slots(row, pick) = bin;
       ++counts[bin];
       invalid_ids += invalid ? 1 : 0;
@@ -72,11 +71,12 @@ void lay_out(AlignParams p, int chunks) {
     for (int chunk = 0; chunk < chunks; ++chunk) {
       count += std::exchange(counts_of(p, chunk)[column], first + count);
     }
-    p.write_summary(column, count, start);
-    if (!p.is_listed(column)) continue;
-    for (const int end = start + count; start < end; start += p.block_size) {
+    const int first_block = block;
+    int end = start;
+    for (; p.is_listed(column) && end < start + count; end += p.block_size) {
       p.block_experts(block++) = p.label_of(column);
     }
+    p.write_summary(column, count, block - first_block, std::exchange(start, end));
   }
   fill(p.block_experts, block, p.blocks_size, p.unused_block);
   // One sweep costs less than a short one behind each expert.

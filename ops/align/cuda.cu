@@ -4,34 +4,47 @@
 namespace moegraph::detail {
 namespace {
 
-struct AlignLaunch {
-  AlignParams params;
-  AlignPlan plan;
-};
-
-__global__ void __launch_bounds__(kAlignMaxWarps* kWarpSize)
-    align_kernel(const __grid_constant__ AlignLaunch call) {
-  const AlignChunk chunk(call.params, call.plan);
-  chunk.clear_outputs();
-  chunk.run_first_launch();
+template <class Params, bool Finishes>
+__global__ void __launch_bounds__(kAlignMaxWarps* kWarpSize, 1)
+    align_kernel(const __grid_constant__ AlignLaunch<Params> call) {
+  const AlignChunk chunk(call, uniform(warp_id()));
+  chunk.clear_counts();
+  if (Finishes) __syncthreads();
+  await_earlier_kernels();
+  const LanePair first = chunk.read_pair();
+  if constexpr (Finishes) {
+    chunk.run_second_launch(first);
+  } else {
+    chunk.fill_outputs();
+    __syncthreads();
+    chunk.run_first_launch(first);
+  }
 }
 
-__global__ void __launch_bounds__(kAlignMaxWarps* kWarpSize)
-    align_finish_kernel(const __grid_constant__ AlignLaunch call) {
-  AlignChunk(call.params, call.plan).run_second_launch();
+template <bool Finishes>
+void launch_align(const char* name, const AlignParams& params, const AlignPlan& plan,
+                  Stream stream) {
+  const auto launch_with = [&]<class Params>(const Params& as) {
+    launch_dependent(name, align_kernel<Params, Finishes>, plan.shape(params), stream,
+                     AlignLaunch<Params>{plan, as});
+  };
+  if (plan.has_one_round(params) && has_dense_layout(params) && has_dense_ids(params)) {
+    launch_with(dense_align(params));
+  } else {
+    launch_with(params);
+  }
 }
 
 }  // namespace
 
 void finish_align(const AlignParams& params, const AlignPlan& plan, Stream stream) {
-  if (plan.one_launch) return;
-  launch("moegraph.align.finish", align_finish_kernel, plan.shape, stream,
-         AlignLaunch{params, plan});
+  if (plan.meeting == AlignPlan::kAtSecondLaunch)
+    launch_align<true>("moegraph.align.finish", params, plan, stream);
 }
 
 void run_on_gpu(const AlignParams& params, Stream stream) {
   const AlignPlan plan = plan_align(params, gpu_traits(stream.device().index), current_tuning());
-  launch("moegraph.align", align_kernel, plan.shape, stream, AlignLaunch{params, plan});
+  launch_align<false>("moegraph.align", params, plan, stream);
   finish_align(params, plan, stream);
 }
 

@@ -19,28 +19,45 @@ class Checker;
 // One for each expert, one for the dropped pairs, and a tally of those among them that are invalid.
 MOEGRAPH_HD int align_columns(int experts) { return experts + 2; }
 
+inline constexpr int kMaxAlignChunks = 128;
+inline constexpr int kChunksPerVector = 16;  // a GPU loads so many chunks' counts at once
+inline constexpr int kWorkspaceSlack = 3;    // words, so that the counts can start at 16 bytes
+
 // How many chunks' counts fit in the workspace.
 inline int max_align_chunks(int experts) {
-  return std::min(128, (1 << 18) / align_columns(experts));
+  const int most = ((1 << 18) - kWorkspaceSlack) / align_columns(experts);
+  return std::min(kMaxAlignChunks, most / kChunksPerVector * kChunksPerVector);
 }
 
-struct AlignParams {
-  AnyStrided ids;
-  AnyStrided expert_map;
-  RowMask mask;
-  Strided<std::int32_t> sorted_ids, block_experts, total, counts, offsets, slots, invalid;
-  std::int32_t* chunk_counts;  // [chunks, columns()]
-  std::int64_t sorted_size;
-  std::int64_t blocks_size;
+// Tensors of any strides and dtypes. dense.h has the other layout.
+struct AnyLayout {
+  using Size = std::int64_t;
+  using Ints = Strided<std::int32_t>;
+  using Slots = Strided<std::int32_t>;
+  using Ids = AnyStrided;
+  using Mask = RowMask;
+};
+
+// In the order in which a kernel first needs them.
+template <class Layout>
+struct BasicAlignParams {
   int rows;
   int k;
   int experts;
-  int block_size;
-  int unused_block;
   // Bins are listed in their order, so the dropped pairs' comes before the experts' or after.
   int first_expert_bin;
   int dropped_bin;
   bool keep_dropped;
+  typename Layout::Ids ids;
+  typename Layout::Mask mask;
+  typename Layout::Ids expert_map;
+  typename Layout::Ints sorted_ids;
+  typename Layout::Slots slots;
+  std::int32_t* chunk_counts;  // a word for each chunk and column
+  int block_size;
+  int unused_block;
+  typename Layout::Size sorted_size, blocks_size;
+  typename Layout::Ints block_experts, total, counts, offsets, invalid;
 
   struct Pair {
     int bin;
@@ -55,13 +72,19 @@ struct AlignParams {
     return static_cast<int>(std::int64_t{rows} * chunk / chunks);
   }
 
-  // The only reader of ids: nothing becomes an index without passing here.
   MOEGRAPH_HD Pair classify(int row, int pick) const {
-    if (mask.padded(row)) return {dropped_bin, false};
-    std::int64_t id = ids.integer(row, pick);
-    if (id < 0 || id >= experts) return {dropped_bin, id != -1};
+    const std::int64_t id = ids.integer(row, pick);
+    return classify_id(id, mask.padded(row));
+  }
+
+  // The only reader of ids: nothing becomes an index without passing here.
+  MOEGRAPH_HD Pair classify_id(std::int64_t id, bool padded) const {
+    const auto is_expert = [&] {
+      return static_cast<std::uint64_t>(id) < static_cast<unsigned>(experts);
+    };
+    if (padded || !is_expert()) return {dropped_bin, !padded && id != -1};
     if (expert_map) id = expert_map.integer(id);
-    return {id >= 0 && id < experts ? static_cast<int>(id) + first_expert_bin : dropped_bin, false};
+    return {is_expert() ? static_cast<int>(id) + first_expert_bin : dropped_bin, false};
   }
 
   MOEGRAPH_HD bool is_listed(int column) const {
@@ -70,20 +93,9 @@ struct AlignParams {
   MOEGRAPH_HD int label_of(int bin) const {
     return bin == dropped_bin ? -1 : bin - first_expert_bin;
   }
-  MOEGRAPH_HD int length_of(int column, int count) const {
-    return is_listed(column) ? round_up(count, block_size) : 0;
-  }
-
-  // Every block in use starts with a pair, so that pair labels it.
-  MOEGRAPH_HD void place(int row, int pick, int bin, int slot) const {
-    slots(row, pick) = bin == dropped_bin ? -1 : slot;
-    if (!is_listed(bin)) return;
-    sorted_ids(slot) = row * k + pick;
-    if (slot % block_size == 0) block_experts(slot / block_size) = label_of(bin);
-  }
 
   // The invalid column comes last and has no length, so it starts at the total.
-  MOEGRAPH_HD void write_summary(int column, int count, int start) const {
+  MOEGRAPH_HD void write_summary(int column, int count, int blocks, int start) const {
     if (column == invalid_column()) {
       invalid(0) = count;
       offsets(experts) = start;
@@ -92,18 +104,12 @@ struct AlignParams {
       counts(column - first_expert_bin) = count;
       offsets(column - first_expert_bin) = start;
     } else if (first_expert_bin > 0) {
-      total(1) = ceil_div(count, block_size);
-    }
-  }
-
-  // The share of worker `first` of `step` in filling what lies past the total.
-  MOEGRAPH_HD void fill_tail(int used, std::int64_t first, std::int64_t step) const {
-    for (std::int64_t i = used + first; i < sorted_size; i += step) sorted_ids(i) = pairs();
-    for (std::int64_t i = used / block_size + first; i < blocks_size; i += step) {
-      block_experts(i) = unused_block;
+      total(1) = blocks;
     }
   }
 };
+
+using AlignParams = BasicAlignParams<AnyLayout>;
 
 AlignParams check_align(const Checker& check, const TensorView& ids, std::int64_t num_experts,
                         std::int64_t block_size, const AlignOptions& options, const Alignment& out,

@@ -2,57 +2,104 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdint>
 
-#include "align/params.h"
+#include "align/dense.h"
+#include "common/divisor.h"
 #include "common/tuning.h"
 #include "moegraph/detail/gpu.h"
 
 namespace moegraph::detail {
 
-inline constexpr int kAlignMaxWarps = 16;
+inline constexpr int kMaxPairWarps = 16;
+inline constexpr int kAlignMaxWarps = 20;
+
+// In shared memory a column's counts lie in vectors of this many warps.
+inline constexpr int kWarpsPerVector = 4;
 
 struct AlignPlan {
-  LaunchShape shape;  // a block for each chunk
-  int rows_per_chunk;
-  unsigned pairs_per_warp;  // a multiple of 32
-  int ranking_warps;        // those that have a row of counts in shared memory
-  bool one_launch;          // the chunks are one block or one cluster, and meet at a barrier
+  enum Meeting : std::uint8_t { kNone, kInCluster, kAtSecondLaunch };
 
-  MOEGRAPH_HD int chunks() const { return static_cast<int>(shape.blocks); }
+  int chunks;  // a block for each
+  int rows_per_chunk;
+  // The first warps have the pairs, and the last a thread for each column. As far as there is room
+  // they are not the same, so that neither kind of work waits for the other.
+  int pair_warps;
+  int first_column_warp;
+  int warps;
+  int count_vectors;  // of a column
+  Divisor k;
+  Divisor block_size;
+  int pairs_per_warp;  // a multiple of 32
+  int count_bytes;     // of a chunk's count in the workspace
+  int meeting;         // of the chunks
+
+  MOEGRAPH_HD int column_threads() const { return (warps - first_column_warp) * kWarpSize; }
+
+  // Whether no thread has a second pair or column.
+  bool has_one_round(const AlignParams& p) const {
+    return pairs_per_warp <= kWarpSize && p.columns() <= column_threads();
+  }
+
+  LaunchShape shape(const AlignParams& p) const {
+    return {.blocks = chunks,
+            .threads = warps * kWarpSize,
+            .shared_bytes = (kWarpSize + (count_vectors * kWarpsPerVector + 1) * p.columns()) * 4,
+            .cluster_size = meeting == kInCluster ? chunks : 1};
+  }
 };
 
-inline int most_chunks(const AlignParams& p, const GpuTraits& gpu, const Tuning& tuning,
-                       bool one_launch) {
-  return one_launch ? gpu.max_cluster_size
-                    : std::min(max_align_chunks(p.experts), tuning.align_most_blocks);
+template <class Params>
+struct AlignLaunch {
+  AlignPlan plan;
+  Params params;
+};
+
+// About `wanted`, or more if there is much to fill.
+inline int count_chunks(const AlignParams& p, const GpuTraits& gpu, const Tuning& tuning,
+                        std::int64_t wanted, bool one_launch) {
+  const int most = one_launch ? gpu.max_cluster_size
+                              : std::min(max_align_chunks(p.experts), tuning.align_most_blocks);
+  wanted = std::max(wanted, p.sorted_size / tuning.align_outputs_per_block);
+  const auto chunks = static_cast<unsigned>(std::clamp<std::int64_t>(wanted, 1, most));
+  return static_cast<int>(one_launch ? std::bit_ceil(chunks) : chunks);
 }
 
-// The plan for about `chunks` blocks of `warps` warps.
-inline AlignPlan plan_chunks(const AlignParams& p, const GpuTraits& gpu, const Tuning& tuning,
-                             std::int64_t chunks, int warps, bool one_launch) {
-  chunks = std::max(chunks, p.sorted_size / tuning.align_outputs_per_block);
-  chunks = std::clamp<std::int64_t>(chunks, 1, most_chunks(p, gpu, tuning, one_launch));
-  if (one_launch) chunks = static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(chunks));
+inline int bytes_to_hold(int count) {
+  return ceil_div(static_cast<int>(std::bit_width(static_cast<unsigned>(count))), 8);
+}
 
-  constexpr int kScanWords = kAlignMaxWarps;
-  const int rows = ceil_div(p.rows, static_cast<int>(chunks));
+// With `pair_warps` of 0, as many as have 32 pairs each.
+inline AlignPlan plan_chunks(const AlignParams& p, int chunks, bool one_launch,
+                             int pair_warps = 0) {
+  const int rows = ceil_div(p.rows, chunks);
   const int runs = ceil_div(rows * p.k, kWarpSize);
-  const int ranking_warps =
-      std::clamp(runs, 1, std::min(warps, (kMaxSharedBytes / 4 - kScanWords) / p.columns()));
-  return {.shape = {.blocks = chunks,
-                    .threads = warps * kWarpSize,
-                    .shared_bytes = (kScanWords + ranking_warps * p.columns()) * 4,
-                    .cluster_size = one_launch ? static_cast<int>(chunks) : 1},
+  const int vectors_that_fit =
+      ((kMaxSharedBytes / 4 - kWarpSize) / p.columns() - 1) / kWarpsPerVector;
+  if (pair_warps == 0)
+    pair_warps = std::clamp(runs, 1, std::min(kMaxPairWarps, vectors_that_fit * kWarpsPerVector));
+  const int column_warps = std::min(ceil_div(p.columns(), kWarpSize), kAlignMaxWarps);
+  const int warps = std::min(pair_warps + column_warps, kAlignMaxWarps);
+  return {.chunks = chunks,
           .rows_per_chunk = rows,
-          .pairs_per_warp = static_cast<unsigned>(ceil_div(runs, ranking_warps)) * kWarpSize,
-          .ranking_warps = ranking_warps,
-          .one_launch = one_launch || chunks == 1};
+          .pair_warps = pair_warps,
+          .first_column_warp = warps - column_warps,
+          .warps = warps,
+          .count_vectors = ceil_div(pair_warps, kWarpsPerVector),
+          .k = Divisor(p.k),
+          .block_size = Divisor(p.block_size),
+          .pairs_per_warp = ceil_div(runs, pair_warps) * kWarpSize,
+          .count_bytes = bytes_to_hold(rows * p.k),
+          .meeting = chunks == 1  ? AlignPlan::kNone
+                     : one_launch ? AlignPlan::kInCluster
+                                  : AlignPlan::kAtSecondLaunch};
 }
 
 inline AlignPlan plan_align(const AlignParams& p, const GpuTraits& gpu, const Tuning& tuning) {
   const int limit = tuning.align_one_launch_up_to_pairs / kMaxClusterSize * gpu.max_cluster_size;
-  return plan_chunks(p, gpu, tuning, ceil_div(p.pairs(), tuning.align_pairs_per_block),
-                     kAlignMaxWarps, p.pairs() <= limit);
+  const bool one_launch = p.pairs() <= limit;
+  const int wanted = ceil_div(p.rows, std::max(tuning.align_pairs_per_block / p.k, 1));
+  return plan_chunks(p, count_chunks(p, gpu, tuning, wanted, one_launch), one_launch);
 }
 
 }  // namespace moegraph::detail

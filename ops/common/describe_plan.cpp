@@ -12,17 +12,17 @@ std::string describe(const LaunchShape& shape) {
 }
 
 std::string describe(const GatePlan& plan) {
-  return formatted("{} lanes a row, {}", plan.lanes_per_row,
-                   plan.keys_per_lane > 0 ? formatted("{} keys a lane", plan.keys_per_lane)
-                                          : "keys in shared memory");
+  if (!plan.in_registers()) return "keys in shared memory";
+  return formatted("{} rows a warp, {} experts a lane", plan.rows_per_warp, plan.experts_per_lane);
 }
 
-std::string describe(const AlignPlan& plan) {
-  return formatted("{} of {}; {} ranking warps", plan.one_launch ? "1 launch" : "2 launches",
-                   describe(plan.shape), plan.ranking_warps);
+std::string describe(const AlignPlan& plan, const LaunchShape& shape) {
+  return formatted("{} of {}; {} warps of pairs",
+                   plan.meeting == AlignPlan::kAtSecondLaunch ? "2 launches" : "1 launch",
+                   describe(shape), plan.pair_warps);
 }
 
-// Only the sizes that plans read.
+// Only what plans read, for contiguous float32 logits.
 RouteParams routing_sizes(const Checker& check, const PlanQuery& query) {
   check.in_range("columns", query.columns, 1, kMaxExperts);
   check.in_range("k", query.k, 1, kMaxPicks);
@@ -33,6 +33,12 @@ RouteParams routing_sizes(const Checker& check, const PlanQuery& query) {
   p.gate.rows = p.align.rows = static_cast<int>(query.rows);
   p.gate.experts = p.align.experts = static_cast<int>(query.columns);
   p.gate.k = p.align.k = static_cast<int>(query.k);
+  p.gate.logits.layout.row_stride = query.columns;
+  p.gate.logits.layout.column_stride = p.gate.ids.layout.column_stride =
+      p.gate.weights.column_stride = 1;
+  p.gate.ids.layout.row_stride = p.gate.weights.row_stride = query.k;
+  p.align.slots.row_stride = query.k;
+  p.align.slots.column_stride = 1;
   p.gate.groups = static_cast<int>(query.groups);
   p.align.block_size = static_cast<int>(query.block_size);
   return p;
@@ -46,22 +52,25 @@ std::string describe_plan(const PlanQuery& query, const GpuTraits& gpu) {
   const Tuning tuning = current_tuning();
   if (query.operation == "sample") {
     check.in_range("columns", query.columns, 1, kMaxVocabulary);
-    return "1 launch of " +
-           describe(plan_sample(query.rows, static_cast<int>(query.columns), gpu, tuning));
+    const SampleParams sizes{.vocabulary = static_cast<int>(query.columns), .rows = query.rows};
+    const LaunchShape shape = plan_sample(sizes.rows, sizes.vocabulary, gpu, tuning);
+    return formatted("1 launch of {}; {} of top-p's candidates at first", describe(shape),
+                     SampleLaunch(sizes, shape, tuning).tries_one_first ? 1 : kRaces);
   }
-  if (query.operation == "gate") {
-    const GatePlan plan = plan_gate(routing_sizes(check, query).gate, tuning);
-    return formatted("1 launch of {}; {}", describe(gate_shape(plan, query.rows, tuning)),
-                     describe(plan));
-  }
-  if (query.operation == "align") {
-    return describe(plan_align(routing_sizes(check, query).align, gpu, tuning));
-  }
-  if (query.operation != "route") {
+  if (query.operation != "gate" && query.operation != "align" && query.operation != "route") {
     check.fail("operation is {}; expected gate, align, route or sample", query.operation);
   }
-  const RoutePlan plan = plan_route(routing_sizes(check, query), gpu, tuning);
-  return formatted("{}; {}", describe(plan.align), describe(plan.gate));
+  const RouteParams sizes = routing_sizes(check, query);
+  if (query.operation == "gate") {
+    const GatePlan plan = plan_gate(sizes.gate, tuning);
+    return formatted("1 launch of {}; {}", describe(gate_shape(plan, query.rows)), describe(plan));
+  }
+  if (query.operation == "align") {
+    const AlignPlan plan = plan_align(sizes.align, gpu, tuning);
+    return describe(plan, plan.shape(sizes.align));
+  }
+  const RoutePlan plan = plan_route(sizes, gpu, tuning);
+  return formatted("{}; {}", describe(plan.align, plan.shape(sizes)), describe(plan.gate));
 }
 
 }  // namespace moegraph::detail

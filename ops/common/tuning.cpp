@@ -19,20 +19,19 @@ struct Entry {
 const std::vector<Entry>& entries() {
 #define MOEGRAPH_FIELD(name) #name, &Tuning::name
   static const std::vector<Entry> all{
-      {MOEGRAPH_FIELD(gate_warp_per_row_up_to),
-       {"gate", "route"},
-       {0, 512, 1024, 2048, 4096, 8192}},
-      {MOEGRAPH_FIELD(gate_warps), {"gate"}, {1, 2, 4}},
+      {MOEGRAPH_FIELD(gate_warp_per_row_up_to), {"gate"}, {0, 512, 1024, 2048, 4096, 8192}},
       {MOEGRAPH_FIELD(align_pairs_per_block), {"align"}, {256, 512, 1024, 2048, 4096}},
       {MOEGRAPH_FIELD(align_outputs_per_block), {"align", "route"}, {2048, 4096, 16384, 65536}},
       {MOEGRAPH_FIELD(align_one_launch_up_to_pairs), {"align"}, {4096, 8192, 16384, 32768, 65536}},
       {MOEGRAPH_FIELD(align_most_blocks), {"align", "route"}, {32, 64, 128}},
       {MOEGRAPH_FIELD(route_cluster_up_to_rows), {"route"}, {64, 128, 256, 512, 1024}},
       {MOEGRAPH_FIELD(route_block_up_to_rows), {"route"}, {16, 32, 64, 128}},
+      {MOEGRAPH_FIELD(route_rows_per_block), {"route"}, {4, 8, 16, 32, 64}},
       {MOEGRAPH_FIELD(route_warps_per_block), {"route"}, {2, 4, 8, 16}},
-      {MOEGRAPH_FIELD(sample_threads), {"sample"}, {256, 320, 384}},
+      {MOEGRAPH_FIELD(sample_whole_blocks_up_to_waves), {"sample"}, {0, 1, 2, 4}},
+      {MOEGRAPH_FIELD(sample_one_candidate_up_to_rows), {"sample"}, {0, 4, 8, 16}},
       {MOEGRAPH_FIELD(sample_tokens_per_block), {"sample"}, {2048, 4096, 8192, 16384, 32768}},
-      {MOEGRAPH_FIELD(move_blocks_per_multiprocessor), {"dispatch", "combine"}, {4, 8, 16, 32}},
+      {MOEGRAPH_FIELD(move_blocks_per_multiprocessor), {"dispatch", "combine"}, {8, 16, 32, 64}},
   };
 #undef MOEGRAPH_FIELD
   return all;

@@ -1,8 +1,9 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <utility>
 
-#include "common/run.cuh"
+#include "common/packed.cuh"
 #include "common/tuning.h"
 #include "dispatch/params.h"
 #include "moegraph/detail/launch.cuh"
@@ -10,17 +11,22 @@
 namespace moegraph::detail {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kCombineRun = 8;
+constexpr int kThreads = 128;
+constexpr int kPicksInFlight = 8;
 
-// A warp takes one piece of a row at a time: 32 items, one a lane.
-template <class Visit>
-MOEGRAPH_DEVICE void for_each_item(std::int64_t rows, std::int64_t items, const Visit& visit) {
-  const auto pieces = ceil_div<std::int64_t>(items, kWarpSize);
+// A warp takes one piece of a row at a time: 32 items, one a lane. `make(row, item)` returns where
+// an item goes and its value. The whole warp calls it: lanes past the row's end repeat its last.
+template <class Make>
+MOEGRAPH_DEVICE void for_each_item(std::int64_t rows, std::int64_t items, const Make& make) {
+  const std::int64_t pieces = (items + kWarpSize - 1) / kWarpSize;
   const std::int64_t warps = grid_threads() / kWarpSize;
-  for (std::int64_t piece = grid_thread_id() / kWarpSize; piece < rows * pieces; piece += warps) {
-    const std::int64_t item = piece % pieces * kWarpSize + lane_id();
-    if (item < items) visit(piece / pieces, item);
+  std::int64_t piece = std::int64_t{block_id()} * block_warps() + uniform(warp_id());
+  await_earlier_kernels();
+  for (; piece < rows * pieces; piece += warps) {
+    const std::int64_t row = piece / pieces;
+    const std::int64_t item = (piece - row * pieces) * kWarpSize + lane_id();
+    const auto [target, value] = make(row, std::min(item, items - 1));
+    if (item < items) *target = value;
   }
 }
 
@@ -46,60 +52,98 @@ __global__ void __launch_bounds__(kThreads)
     return reinterpret_cast<Word*>(tensor.data + row * tensor.row_stride * p.element_bytes +
                                    in_row);
   };
-  for_each_item(
-      p.slots, p.width * p.element_bytes / kWordBytes, [&](std::int64_t slot, std::int64_t word) {
-        const std::int64_t row = p.source_of(slot);
-        *word_at(p.out.layout, slot, word) = row < 0 ? Word{} : *word_at(p.x.layout, row, word);
-      });
-}
-
-template <class T>
-__global__ void __launch_bounds__(kThreads)
-    combine_kernel(const __grid_constant__ CombineParams p) {
-  for_each_item(p.rows, ceil_div<std::int64_t>(p.width, kCombineRun),
-                [&](std::int64_t row, std::int64_t item) {
-                  const std::int64_t first = item * kCombineRun;
-                  std::array<float, kCombineRun> sums{};
-                  Run<T, kCombineRun> run;
-                  for (int pick = 0; pick < p.k; ++pick) {
-                    const std::int64_t slot = p.source_of(row, pick);
-                    if (slot < 0) continue;
-                    run.load(p.y.address<T>(slot), p.y.layout.column_stride, first, p.width);
-                    const std::array<float, kCombineRun> values = run.values();
-                    const float weight = p.weights(row, pick);
-                    MOEGRAPH_UNROLL
-                    for (int i = 0; i < kCombineRun; ++i) sums[i] += weight * values[i];
-                  }
-                  std::array<T, kCombineRun> rounded;
-                  MOEGRAPH_UNROLL
-                  for (int i = 0; i < kCombineRun; ++i) rounded[i] = from_float<T>(sums[i]);
-                  Run<T, kCombineRun>::store(rounded, p.out.address<T>(row),
-                                             p.out.layout.column_stride, first, p.width);
+  for_each_item(p.slots, p.width * p.element_bytes / kWordBytes,
+                [&](std::int64_t slot, std::int64_t word) {
+                  const std::int64_t row = p.source_of(slot);
+                  return std::pair{word_at(p.out.layout, slot, word),
+                                   row < 0 ? Word{} : *word_at(p.x.layout, row, word)};
                 });
 }
 
-bool has_wide_rows(const Strided<char>& tensor, const DispatchParams& p) {
-  const auto address = reinterpret_cast<std::intptr_t>(tensor.data);
-  const std::int64_t bytes =
-      address | (tensor.row_stride * p.element_bytes) | (p.width * p.element_bytes);
-  return tensor.column_stride == 1 && bytes % 16 == 0;
+template <class T>
+MOEGRAPH_DEVICE std::array<float, 1> floats_of(T element) {
+  return {to_float(element)};
+}
+
+template <class T>
+MOEGRAPH_DEVICE auto floats_of(const Packet<4>& bits) {
+  if constexpr (std::is_same_v<T, float>) {
+    return std::bit_cast<std::array<float, 4>>(bits);
+  } else {
+    return Packed<8>{bits}.unpack(std::is_same_v<T, Float16> ? DType::kFloat16 : DType::kBFloat16);
+  }
+}
+
+// An item is N elements: 16 bytes where rows allow it, else one element. The bounds leave registers
+// for all the loads; without them the compiler saves some, and keeps two in flight.
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads, 6)
+    combine_kernel(const __grid_constant__ CombineParams p) {
+  struct alignas(N * sizeof(T)) Item {
+    std::array<T, N> elements;
+  };
+  using Bits = std::conditional_t<N == 1, T, Packet<4>>;
+  const auto item_at = [](const AnyStrided& tensor, std::int64_t row, std::int64_t item) {
+    return reinterpret_cast<Item*>(N > 1 ? tensor.address<T>(row) + item * N
+                                         : tensor.address<T>(row, item));
+  };
+  for_each_item(p.rows, p.width / N, [&](std::int64_t row, std::int64_t item) {
+    const auto* column = reinterpret_cast<const char*>(item_at(p.y, 0, item));
+    std::array<float, N> sums{};
+    MOEGRAPH_NO_UNROLL
+    for (int base = 0; base < p.k; base += kPicksInFlight) {
+      // Lanes look a pick up each. A dropped one adds 0 times 0, which changes no sum.
+      const int own_pick = base + lane_id() % kPicksInFlight;
+      const std::int64_t slot = own_pick < p.k ? p.source_of(row, own_pick) : -1;
+      const float given = own_pick < p.k ? p.weights(row, own_pick) : 0.0F;
+      const unsigned kept = __ballot_sync(kFullWarp, slot >= 0);
+      const std::int64_t own_offset = slot * p.y.layout.row_stride * std::int64_t{sizeof(T)};
+      std::array<Bits, kPicksInFlight> loaded{};
+      MOEGRAPH_UNROLL
+      for (int pick = 0; pick < kPicksInFlight; ++pick) {
+        const std::int64_t offset = __shfl_sync(kFullWarp, own_offset, pick);
+        if ((kept >> pick & 1U) != 0)
+          loaded[pick] = *reinterpret_cast<const Bits*>(column + offset);
+      }
+      MOEGRAPH_UNROLL
+      for (int pick = 0; pick < kPicksInFlight; ++pick) {
+        const float weight = __shfl_sync(kFullWarp, slot < 0 ? 0.0F : given, pick);
+        const std::array<float, N> values = floats_of<T>(loaded[pick]);
+        MOEGRAPH_UNROLL
+        for (int i = 0; i < N; ++i) sums[i] += weight * values[i];
+      }
+    }
+    Item rounded;
+    MOEGRAPH_UNROLL
+    for (int i = 0; i < N; ++i) rounded.elements[i] = from_float<T>(sums[i]);
+    return std::pair{item_at(p.out, row, item), rounded};
+  });
+}
+
+bool has_wide_rows(const AnyStrided& tensor, std::int64_t width) {
+  const auto address = reinterpret_cast<std::intptr_t>(tensor.layout.data);
+  const std::int64_t bytes = (tensor.layout.row_stride | width) * size_of(tensor.dtype);
+  return tensor.layout.column_stride == 1 && (address | bytes) % 16 == 0;
 }
 
 }  // namespace
 
 void run_on_gpu(const DispatchParams& params, Stream stream) {
   const bool wide =
-      has_wide_rows(params.x.layout, params) && has_wide_rows(params.out.layout, params);
+      has_wide_rows(params.x, params.width) && has_wide_rows(params.out, params.width);
   const std::int64_t words = params.width * params.element_bytes / (wide ? 16 : 1);
-  launch("moegraph.dispatch", wide ? dispatch_kernel<uint4> : dispatch_kernel<char>,
-         shape_for(params.slots, words, stream), stream, params);
+  launch_dependent("moegraph.dispatch", wide ? dispatch_kernel<uint4> : dispatch_kernel<char>,
+                   shape_for(params.slots, words, stream), stream, params);
 }
 
 void run_on_gpu(const CombineParams& params, Stream stream) {
-  const LaunchShape shape =
-      shape_for(params.rows, ceil_div<std::int64_t>(params.width, kCombineRun), stream);
-  with_float_type(params.y.dtype, [&](auto element) {
-    launch("moegraph.combine", combine_kernel<decltype(element)>, shape, stream, params);
+  const bool wide =
+      has_wide_rows(params.y, params.width) && has_wide_rows(params.out, params.width);
+  with_float_type(params.y.dtype, [&]<class T>(T) {
+    constexpr int kWide = 16 / sizeof(T);
+    launch_dependent("moegraph.combine", wide ? combine_kernel<T, kWide> : combine_kernel<T, 1>,
+                     shape_for(params.rows, params.width / (wide ? kWide : 1), stream), stream,
+                     params);
   });
 }
 

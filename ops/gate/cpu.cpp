@@ -41,15 +41,14 @@ class RowGate {
   static constexpr int kBatchPicks = 256;
 
   struct Choice {
-    bool padded = false;
-    Status found = Status::kEmpty;
+    Finding found;
     Scorer scorer{};
   };
 
   // Fills picks_ and picked_ from `at` on, unless there is nothing to choose.
   Choice choose(std::int64_t row, int at) {
     const std::int64_t source = p_.source_of(row);
-    const Choice nothing{.padded = source != row};
+    const Choice nothing{{.padded = source != row}};
     if (source < 0) return nothing;
     const float* logits = float_run(p_.logits, source, 0, p_.experts, widened_.data());
     const Summary summary = simd_.summarize(logits, p_.experts);
@@ -66,20 +65,19 @@ class RowGate {
       const float logit = logits[picks_[i]];
       picked_[i] = p_.scoring == Scoring::kSoftmax ? scorer.softmax.exponent(logit) : logit;
     }
-    return {source != row, summary.status(), scorer};
+    return {{source != row, summary.status()}, scorer};
   }
 
   void write(std::int64_t first, int rows) const {
     const GateParams p = p_;  // stores through int pointers cannot alias a copy on the stack
     for (int i = 0, at = 0; i < rows; ++i, at += p.k) {
-      const auto [padded, found, scorer] = choices_[i];
+      const auto [found, scorer] = choices_[i];
       const float divisor = p.divisor(scorer, &picked_[at]);
       for (int pick = 0; pick < p.k; ++pick) {
-        p.write_pick(first + i, pick, padded, found, picks_[at + pick], picked_[at + pick],
-                     divisor);
+        p.write_pick(first + i, pick, found, picks_[at + pick], picked_[at + pick], divisor);
       }
       for (int shared = 0; shared < p.shared_experts; ++shared) {
-        p.write_shared(first + i, shared, padded);
+        p.write_shared(first + i, shared, found.padded);
       }
     }
   }

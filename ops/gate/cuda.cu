@@ -1,39 +1,34 @@
-#include <algorithm>
-
 #include "gate/rows.cuh"
 #include "moegraph/detail/launch.cuh"
 
 namespace moegraph::detail {
 namespace {
 
-struct GateLaunch {
-  GateParams params;
-  GatePlan plan;
-  int rows_per_block;
-};
-
-// A tournament waits on shuffles, and needs other warps to fill the gaps.
-template <class Row>
-constexpr int kResidentBlocks = 3;
-template <int Width>
-constexpr int kResidentBlocks<TournamentRow<Width>> = 5;
-
-template <class Row>
-__global__ void __launch_bounds__(kGateMaxWarps* kWarpSize, kResidentBlocks<Row>)
+template <class Rows>
+__global__ void __launch_bounds__(kGateWarps* kWarpSize, 6)
     gate_kernel(const __grid_constant__ GateLaunch call) {
-  gate_rows<Row>(call.params, call.plan, std::int64_t{block_id()} * call.rows_per_block,
-                 call.params.rows);
+  const int warp = uniform(warp_id());
+  auto* scratch = reinterpret_cast<Key*>(shared_memory());
+  await_earlier_kernels();
+  if constexpr (std::is_same_v<Rows, SharedRow>) {
+    const std::int64_t row = std::int64_t{block_id()} * block_warps() + warp;
+    if (row < call.params.rows)
+      SharedRow::gate(call.params, row, scratch + warp * call.words_per_warp);
+  } else {
+    const int first = block_id() * call.dense.rows_per_block + warp * Rows::kRows;
+    if (first < call.dense.rows)
+      Rows::gate(call, first, call.dense.rows, scratch + warp * kPoppedWords);
+  }
 }
 
 }  // namespace
 
 void run_on_gpu(const GateParams& params, Stream stream) {
-  const Tuning tuning = current_tuning();
-  const GatePlan plan = plan_gate(params, tuning);
-  const LaunchShape shape = gate_shape(plan, params.rows, tuning);
-  const GateLaunch call{params, plan, shape.threads / plan.lanes_per_row};
-  with_row_type(plan, [&](auto row) {
-    launch("moegraph.gate", gate_kernel<typename decltype(row)::type>, shape, stream, call);
+  const GatePlan plan = plan_gate(params, current_tuning());
+  with_rows(plan, [&](auto rows) {
+    launch_dependent("moegraph.gate", gate_kernel<typename decltype(rows)::type>,
+                     gate_shape(plan, params.rows), stream,
+                     GateLaunch(params, plan, kGateWarps * plan.rows_per_warp));
   });
 }
 

@@ -53,6 +53,21 @@ struct BestTwo {
   }
 };
 
+// What the gate found in a row, and what that makes of its picks.
+struct Finding {
+  bool padded = false;
+  Status status = Status::kEmpty;  // of the source row; kEmpty without one
+
+  MOEGRAPH_HD Status reported() const { return padded ? Status::kPadded : status; }
+  MOEGRAPH_HD int id(int pick, int picked) const {
+    return status == Status::kEmpty ? pick : picked;
+  }
+  MOEGRAPH_HD float weight(float numerator, float divisor, float scale) const {
+    const bool weighs = !padded && status != Status::kEmpty && divisor > 0.0F;
+    return weighs ? numerator / divisor * scale + 0.0F : 0.0F;  // never -0
+  }
+};
+
 struct GateParams {
   AnyStrided logits;
   AnyStrided bias;
@@ -107,19 +122,11 @@ struct GateParams {
     return sum;
   }
 
-  // The only writer of picks. `found` is the status of the source row, kEmpty without
-  // one; `id` and `numerator` count only if it is not kEmpty.
-  MOEGRAPH_HD void write_pick(std::int64_t row, int pick, bool padded, Status found, int id,
-                              float numerator, float divisor) const {
-    const bool empty = found == Status::kEmpty;
-    if (padded && pad == Pad::kSkip) {
-      ids.set_integer(row, pick, -1);
-    } else {
-      ids.set_integer(row, pick, empty ? pick : id);
-    }
-    const bool weighs = !padded && !empty && divisor > 0.0F;
-    weights(row, pick) = weighs ? numerator / divisor * scale + 0.0F : 0.0F;  // never -0
-    if (pick == 0) status(row) = padded ? Status::kPadded : found;
+  MOEGRAPH_HD void write_pick(std::int64_t row, int pick, Finding found, int id, float numerator,
+                              float divisor) const {
+    ids.set_integer(row, pick, found.padded && pad == Pad::kSkip ? -1 : found.id(pick, id));
+    weights(row, pick) = found.weight(numerator, divisor, scale);
+    if (pick == 0) status(row) = found.reported();
   }
 
   MOEGRAPH_HD void write_shared(std::int64_t row, int shared, bool padded) const {

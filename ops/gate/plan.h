@@ -2,60 +2,78 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdint>
 
 #include "common/tuning.h"
-#include "gate/params.h"
+#include "gate/dense.h"
 #include "moegraph/detail/gpu.h"
 
 namespace moegraph::detail {
 
-inline constexpr int kGateMaxWarps = 4;
+inline constexpr int kGateWarps = 4;
 
-// A lane's experts in a tournament, and the words that they take: the gap keeps lanes off each
-// other's banks.
-inline constexpr int kColumnKeys = 32;
-inline constexpr int kColumnWords = kColumnKeys + 4;
+// A warp's words of shared memory for the keys that it pops from rows in registers.
+inline constexpr int kPoppedWords = 40;
 
 // How rows are laid over a warp.
 struct GatePlan {
-  int keys_per_lane;  // 4, 8 or 16 are sorted in registers, 32 play a tournament, 0 are rescanned
-  int lanes_per_row;
-  int lanes_per_group;
-  int key_words;   // of shared memory for a row's keys
-  int pick_words;  // and for its picks
+  int experts_per_lane;  // 4, 8 or 16 in registers, or 0 for the row in shared memory
+  int rows_per_warp;
+  int words_per_warp;  // of shared memory
 
-  int rows_per_warp() const { return kWarpSize / lanes_per_row; }
-  int bytes_per_warp() const { return rows_per_warp() * (key_words + pick_words) * 4; }
+  bool in_registers() const { return experts_per_lane > 0; }
+  int most_warps() const { return kDefaultSharedBytes / 4 / words_per_warp; }
 };
 
-// For latency a row gets a whole warp, and else as few lanes as can hold it.
-inline GatePlan plan_gate(const GateParams& p, bool for_latency) {
-  constexpr int kFewestLanes = 4;
-  const int pick_words = 2 * p.k + 1;  // odd, for the banks again
-  GatePlan plan{0, kWarpSize, 0, p.experts + p.groups, pick_words};
-  for (const int keys : {4, 8, 16, kColumnKeys}) {
-    const auto lanes = static_cast<int>(std::bit_ceil<unsigned>(ceil_div(p.experts, keys)));
-    // A group is reduced by shuffles, so it must be a power of two of whole lanes.
-    const bool groups_fit = p.groups == 1 || (p.group_size() % keys == 0 &&
-                                              std::has_single_bit<unsigned>(p.group_size() / keys));
-    if (lanes > (keys == kColumnKeys ? kWarpSize / 2 : kWarpSize) || !groups_fit) continue;
-    const int width = for_latency ? kWarpSize : std::max(lanes, kFewestLanes);
-    plan = {keys, width, p.group_size() / keys, keys == kColumnKeys ? width * kColumnWords : 0,
-            pick_words};
-    if (for_latency || lanes <= kFewestLanes) break;
+// What a kernel gets. Rows in registers need `params` only for what is rare.
+struct GateLaunch {
+  DenseGate dense;
+  int words_per_warp;
+  GateParams params;
+
+  GateLaunch(const GateParams& p, const GatePlan& plan, int rows_per_block)
+      : dense(plan.in_registers() ? dense_gate(p, plan.experts_per_lane, rows_per_block)
+                                  : DenseGate{}),
+        words_per_warp(plan.words_per_warp),
+        params(p) {}
+};
+
+inline bool fits_registers(const GateParams& p, int run) {
+  // A group is reduced by shuffles, so it must be a power of two of whole lanes.
+  const bool groups_fit = p.groups == 1 || std::has_single_bit<unsigned>(p.group_size() / run);
+  return p.experts <= run * kWarpSize && p.group_size() % run == 0 && groups_fit &&
+         p.k + p.shared_experts <= kWarpSize && is_dense(p, run);
+}
+
+inline GatePlan plan_shared_row(const GateParams& p) {
+  return {0, 1, p.experts + p.groups + 2 * p.k};
+}
+
+// A warp takes 1, 2 or 4 rows, as near to `wanted` as it can. They share the cost of their weights.
+inline GatePlan plan_gate(const GateParams& p, std::int64_t wanted) {
+  for (const int run : {4, 8, 16}) {
+    if (!fits_registers(p, run)) continue;
+    const int lanes_per_row =
+        std::max({8, run, static_cast<int>(std::bit_ceil<unsigned>(p.k + p.shared_experts))});
+    return {run,
+            std::min(wanted <= 1   ? 1
+                     : wanted <= 2 ? 2
+                                   : 4,
+                     kWarpSize / lanes_per_row),
+            kPoppedWords};
   }
-  return plan;
+  return plan_shared_row(p);
 }
 
 inline GatePlan plan_gate(const GateParams& p, const Tuning& tuning) {
-  return plan_gate(p, p.rows <= tuning.gate_warp_per_row_up_to);
+  return plan_gate(p, ceil_div<std::int64_t>(p.rows, std::max(tuning.gate_warp_per_row_up_to, 1)));
 }
 
-inline LaunchShape gate_shape(const GatePlan& plan, std::int64_t rows, const Tuning& tuning) {
-  const int warps = std::min(tuning.gate_warps, kMaxSharedBytes / plan.bytes_per_warp());
-  return {.blocks = ceil_div<std::int64_t>(rows, std::int64_t{warps} * plan.rows_per_warp()),
+inline LaunchShape gate_shape(const GatePlan& plan, std::int64_t rows) {
+  const int warps = std::min(kGateWarps, plan.most_warps());
+  return {.blocks = ceil_div<std::int64_t>(rows, std::int64_t{warps} * plan.rows_per_warp),
           .threads = warps * kWarpSize,
-          .shared_bytes = warps * plan.bytes_per_warp()};
+          .shared_bytes = warps * plan.words_per_warp * 4};
 }
 
 }  // namespace moegraph::detail

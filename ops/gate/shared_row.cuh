@@ -3,40 +3,84 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "common/row_reader.cuh"
 #include "gate/keys.cuh"
-#include "gate/plan.h"
-#include "gate/row_lanes.cuh"
 
 namespace moegraph::detail {
 
-// A row of any size and grouping, with its keys in shared memory. A whole warp scans them once for
-// each pick, taking the best rank below the last one: distinct and in range by construction.
+// A row of any size, layout and grouping, with its keys in shared memory. A whole warp scans them
+// once for each pick, taking the best rank below the last one: distinct and in range by
+// construction.
 class SharedRow {
  public:
-  MOEGRAPH_DEVICE static RowLanes row_lanes(const GatePlan& /*plan*/) { return {kWarpSize}; }
+  static constexpr int kRows = 1;
 
-  MOEGRAPH_DEVICE SharedRow(const GateParams& params, const GatePlan& /*plan*/, std::int64_t row,
-                            Key* scratch)
-      : p_(params),
-        row_(reader_of<4>(params, row)),
-        keys_(scratch),
-        worths_(scratch + params.experts) {}
+  // The whole warp calls it, with the words of shared memory that its plan gives it.
+  MOEGRAPH_DEVICE static void gate(const GateParams& p, std::int64_t row, Key* scratch) {
+    auto* picks = reinterpret_cast<int*>(scratch + p.experts + p.groups);
+    auto* numerators = reinterpret_cast<float*>(picks + p.k);
+    const std::int64_t source = p.source_of(row);
+    const SharedRow logits(p, source, scratch);
+
+    const Summary summary = logits.summarize();
+    Finding found{source != row, summary.status()};
+    Scorer scorer{p.scoring, {summary.peak()}};
+    if (p.needs_total()) scorer.set_total(logits.mass(scorer.softmax));
+    if (!p.forced_ids) {
+      logits.pick_best(scorer, picks);
+    } else if (!take_forced(p, source, picks)) {
+      found.status = Status::kEmpty;
+    }
+    __syncwarp();
+
+    MOEGRAPH_NO_UNROLL
+    for (int pick = lane_id(); pick < p.k; pick += kWarpSize) {
+      numerators[pick] = scorer.numerator(logits.logit(picks[pick]));
+    }
+    __syncwarp();
+
+    const float divisor = p.divisor(scorer, numerators);
+    MOEGRAPH_NO_UNROLL
+    for (int pick = lane_id(); pick < p.k; pick += kWarpSize) {
+      p.write_pick(row, pick, found, picks[pick], numerators[pick], divisor);
+      if (p.totals && !found.padded) add_atomically(p.totals.picks(found.id(pick, picks[pick])), 1);
+    }
+    if (p.totals && lane_id() == 0)
+      add_atomically(p.totals.rows(static_cast<int>(found.reported())), 1);
+    MOEGRAPH_NO_UNROLL
+    for (int shared = lane_id(); shared < p.shared_experts; shared += kWarpSize)
+      p.write_shared(row, shared, found.padded);
+    __syncwarp();  // the next row reuses the scratch
+  }
+
+ private:
+  // Without a `source`, every logit reads as -Inf.
+  MOEGRAPH_DEVICE SharedRow(const GateParams& params, std::int64_t source, Key* scratch)
+      : p_(params), source_(source), keys_(scratch), worths_(scratch + params.experts) {}
 
   MOEGRAPH_DEVICE float logit(int expert) const {
-    return expert < row_.size() ? row_.at(expert) : -kInfinity;
+    return source_ < 0 ? -kInfinity : p_.logits.real(source_, expert);
   }
 
-  MOEGRAPH_DEVICE Summary own_summary() const {
-    Summary summary;
-    for (int e = lane_id(); e < p_.experts; e += kWarpSize) summary.add(logit(e));
-    return summary;
+  MOEGRAPH_DEVICE Summary summarize() const {
+    Summary own;
+    for (int e = lane_id(); e < p_.experts; e += kWarpSize) own.add(logit(e));
+    return warp_summary(own);
   }
 
-  MOEGRAPH_DEVICE Mass own_mass(const Softmax& softmax) const {
-    Mass mass = 0;
-    for (int e = lane_id(); e < p_.experts; e += kWarpSize) mass += softmax.mass(logit(e));
-    return mass;
+  MOEGRAPH_DEVICE Mass mass(const Softmax& softmax) const {
+    Mass own = 0;
+    for (int e = lane_id(); e < p_.experts; e += kWarpSize) own += softmax.mass(logit(e));
+    return warp_sum(own);
+  }
+
+  MOEGRAPH_DEVICE static bool take_forced(const GateParams& p, std::int64_t source, int* picks) {
+    bool valid = true;
+    MOEGRAPH_NO_UNROLL
+    for (int pick = lane_id(); pick < p.k; pick += kWarpSize) {
+      valid = valid && source >= 0 && p.is_forced_id_valid(source, pick);
+      picks[pick] = valid ? static_cast<int>(p.forced_ids.integer(source, pick)) : pick;
+    }
+    return __ballot_sync(kFullWarp, !valid) == 0;
   }
 
   MOEGRAPH_DEVICE void pick_best(const Scorer& scorer, int* picks) const {
@@ -54,7 +98,6 @@ class SharedRow {
     }
   }
 
- private:
   MOEGRAPH_DEVICE void store_keys(const Scorer& scorer) const {
     const int size = p_.group_size();
     for (int group = 0; group < p_.groups; ++group) {
@@ -92,7 +135,7 @@ class SharedRow {
   }
 
   const GateParams& p_;
-  RowReader<4> row_;
+  std::int64_t source_;
   Key* keys_;
   Key* worths_;
 };

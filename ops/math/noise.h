@@ -17,12 +17,10 @@ MOEGRAPH_HD RandomWords philox(RandomWords counter, std::uint64_t key) {
   auto key_high = static_cast<std::uint32_t>(key >> 32);
   MOEGRAPH_UNROLL
   for (int round = 0; round < 10; ++round) {
-    const std::uint64_t first = std::uint64_t{0xD2511F53U} * counter[0];
-    const std::uint64_t second = std::uint64_t{0xCD9E8D57U} * counter[2];
-    counter = {static_cast<std::uint32_t>(second >> 32) ^ counter[1] ^ key_low,
-               static_cast<std::uint32_t>(second),
-               static_cast<std::uint32_t>(first >> 32) ^ counter[3] ^ key_high,
-               static_cast<std::uint32_t>(first)};
+    constexpr std::uint32_t kFirst = 0xD2511F53U;
+    constexpr std::uint32_t kSecond = 0xCD9E8D57U;
+    counter = {high_product(kSecond, counter[2]) ^ counter[1] ^ key_low, kSecond * counter[2],
+               high_product(kFirst, counter[0]) ^ counter[3] ^ key_high, kFirst * counter[0]};
     key_low += 0x9E3779B9U;
     key_high += 0xBB67AE85U;
   }

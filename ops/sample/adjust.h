@@ -20,6 +20,7 @@ MOEGRAPH_HD T stored_logit(float logit) {
   return stored;
 }
 
+// One row's mask, history and penalties.
 class Adjuster {
  public:
   // Which of 32 tokens change.
@@ -28,44 +29,78 @@ class Adjuster {
     std::uint32_t seen;
   };
 
-  MOEGRAPH_HD Adjuster(const SampleParams& params, std::int64_t row)
-      : p_(params), row_(row), request_(params.history.request_of(row)) {}
+  // A word of the mask and one of the history, as they are stored.
+  struct Words {
+    std::uint32_t allowed;
+    std::uint32_t seen;
 
-  // Bit 0 is `token`, and the bits go on to the end of its word.
-  MOEGRAPH_HD Changes changes_from(int token) const {
-    const int word = token / kTokensPerWord;
-    const std::uint32_t banned = p_.allowed.data != nullptr ? ~p_.allowed(row_, word) : 0;
-    const std::uint32_t seen = request_ >= 0 ? p_.history.seen(request_, word) : 0;
-    return {banned >> token % kTokensPerWord, seen >> token % kTokensPerWord};
+    // Bit 0 is `token`, and the bits go on to the end of its word.
+    MOEGRAPH_HD Changes from(int token) const {
+      const unsigned place = static_cast<unsigned>(token) % kTokensPerWord;
+      return {~allowed >> place, seen >> place};
+    }
+  };
+
+  Adjuster() = default;
+  MOEGRAPH_HD Adjuster(const SampleParams& p, std::int64_t row) {
+    if (p.allowed.data != nullptr) allowed_ = {&p.allowed(row), p.allowed.column_stride};
+    if (p.history.size == 0) return;
+    const std::int64_t request = p.history.request_of(row);
+    repetition_ = p.repetition_penalty(row);
+    frequency_ = p.frequency_penalty(row);
+    presence_ = p.presence_penalty(row);
+    if (request < 0) return;
+    seen_ = {&p.history.seen(request), p.history.seen.column_stride};
+    counts_ = {&p.history.counts(request), p.history.counts.column_stride};
   }
 
-  // `bit` is the place of `token` in `changes`.
-  MOEGRAPH_HD float adjusted(float logit, int token, Changes changes, int bit) const {
-    if ((changes.banned >> bit & 1U) != 0) return -kInfinity;
-    return (changes.seen >> bit & 1U) != 0 && is_finite(logit) ? penalized(logit, token) : logit;
+  MOEGRAPH_HD bool changes_any() const { return allowed_.data != nullptr || seen_.data != nullptr; }
+
+  // If so, bit i of byte b is token 8 b + i. A row that is not there is null.
+  MOEGRAPH_HD bool is_contiguous() const { return allowed_.stride == 1 && seen_.stride == 1; }
+  MOEGRAPH_HD const std::uint8_t* allowed_bytes() const {
+    return reinterpret_cast<const std::uint8_t*>(allowed_.data);
+  }
+  MOEGRAPH_HD const std::uint8_t* seen_bytes() const {
+    return reinterpret_cast<const std::uint8_t*>(seen_.data);
+  }
+
+  MOEGRAPH_HD Words words_at(int token) const {
+    const unsigned word = static_cast<unsigned>(token) / kTokensPerWord;
+    return {allowed_.data != nullptr ? allowed_[word] : ~0U,
+            seen_.data != nullptr ? seen_[word] : 0};
+  }
+  MOEGRAPH_HD Changes changes_from(int token) const { return words_at(token).from(token); }
+
+  // In vLLM's order. A finite logit stays so, so no penalty bans a token or changes a status.
+  MOEGRAPH_HD float penalized(float logit, int token) const {
+    if (!is_finite(logit)) return logit;
+    const auto count = static_cast<std::int32_t>(counts_[token]);
+    if (repetition_ > 0.0F && is_finite(repetition_)) {
+      logit = saturated(logit > 0.0F ? logit / repetition_ : logit * repetition_);
+    }
+    if (count <= 0) return logit;
+    logit -= finite_or_zero(frequency_) * static_cast<float>(count);
+    return saturated(logit - finite_or_zero(presence_));
   }
 
  private:
+  struct alignas(16) Row {
+    const std::uint32_t* data = nullptr;
+    std::int64_t stride = 1;
+
+    MOEGRAPH_HD std::uint32_t operator[](unsigned index) const { return data[index * stride]; }
+  };
+
   MOEGRAPH_HD static float finite_or_zero(float value) { return is_finite(value) ? value : 0.0F; }
   MOEGRAPH_HD static float saturated(float value) {
     return fmaxf(fminf(value, kLargest), -kLargest);
   }
 
-  // In vLLM's order. The result stays finite, so no penalty bans a token or changes a status.
-  MOEGRAPH_HD float penalized(float logit, int token) const {
-    const float repetition = p_.repetition_penalty(row_);
-    if (repetition > 0.0F && is_finite(repetition)) {
-      logit = saturated(logit > 0.0F ? logit / repetition : logit * repetition);
-    }
-    const auto count = static_cast<std::int32_t>(p_.history.counts(request_, token));
-    if (count <= 0) return logit;
-    logit -= finite_or_zero(p_.frequency_penalty(row_)) * static_cast<float>(count);
-    return saturated(logit - finite_or_zero(p_.presence_penalty(row_)));
-  }
-
-  const SampleParams& p_;
-  std::int64_t row_;
-  std::int64_t request_;
+  Row allowed_, seen_, counts_;
+  float repetition_ = 1.0F;
+  float frequency_ = 0.0F;
+  float presence_ = 0.0F;
 };
 
 }  // namespace moegraph::detail

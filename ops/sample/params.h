@@ -29,28 +29,30 @@ struct PerRow {
 
 struct SampleParams {
   AnyStrided logits;
-  std::int64_t rows;
-  std::int64_t columns;
   int vocabulary;
   TopPOver top_p_over;
+  bool filters_only;  // this is filter_logits
+  bool is_scored;     // with logprobs
+  bool needs_last;    // of the ranks that the filters keep
+  std::int64_t rows;
+  std::int64_t columns;
   PerRow<float> temperature, top_p, min_p;
   PerRow<std::int64_t> top_k;
   Strided<const std::uint32_t> allowed;
   HistoryView history;
   PerRow<float> repetition_penalty, frequency_penalty, presence_penalty;
 
-  // For sample.
-  PerRow<std::int64_t> seeds, positions;
-  RowMask mask;
+  // For sample. Between what a kernel reads first, the outputs cost it no further wait.
+  PerRow<std::int64_t> seeds;
   Strided<std::int64_t> tokens;
+  PerRow<std::int64_t> positions;
   Strided<Status> status;
+  RowMask mask;
   Strided<float> logprobs;
   LogprobsOf logprobs_of;
 
   // For filter_logits.
   AnyStrided filtered;
-
-  MOEGRAPH_HD bool adjusts() const { return allowed.data != nullptr || history.size > 0; }
 };
 
 void run_on_cpu(const SampleParams& params, const Threads& threads);

@@ -1,32 +1,63 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 
 #include "common/tuning.h"
 #include "moegraph/detail/gpu.h"
-#include "moegraph/detail/portable.h"
+#include "sample/params.h"
+#include "sample/race.h"
 
 namespace moegraph::detail {
 
-// With 512, a thread would have 128 registers, and the kernel would spill on sm_120.
-inline constexpr int kSampleMaxThreads = 384;
+inline constexpr int kSampleMaxThreads = 512;
 inline constexpr int kSampleMaxWarps = kSampleMaxThreads / kWarpSize;
 
-inline constexpr int kSampleSharedBytes = 29 * 1024;
+// Shared memory: what every row takes, and what each of its tiles does.
+inline constexpr int kSampleSharedBytes = 28 * 1024;
+inline constexpr int kSharedBytesPerTile = 10;
 
-// A row spreads over a cluster while multiprocessors would otherwise idle.
+// A row spreads over a cluster while all the clusters still run at once.
 inline LaunchShape plan_sample(std::int64_t rows, int vocabulary, const GpuTraits& gpu,
                                const Tuning& tuning) {
   int blocks = 1;
-  while (2 * blocks <= gpu.max_cluster_size && rows * 2 * blocks <= gpu.multiprocessors &&
+  while (2 * blocks <= gpu.max_cluster_size && rows <= gpu.clusters_at_once[2 * blocks] &&
          2 * blocks * tuning.sample_tokens_per_block <= vocabulary) {
     blocks *= 2;
   }
+  // Two half-sized blocks share a multiprocessor, so one row loads while another is being drawn.
+  const bool halves =
+      rows > std::int64_t{gpu.multiprocessors} * tuning.sample_whole_blocks_up_to_waves ||
+      vocabulary <= kSampleMaxWarps * kTileSize;
   return {.blocks = rows * blocks,
-          .threads = std::min(round_up(vocabulary, kWarpSize), tuning.sample_threads),
-          .shared_bytes = kSampleSharedBytes,
+          .threads = halves ? kSampleMaxThreads / 2 : kSampleMaxThreads,
+          .shared_bytes = kSampleSharedBytes + kSharedBytesPerTile * tiles_of(vocabulary),
           .cluster_size = blocks};
 }
+
+// What the kernel gets. It waits for each 64 bytes when it first reads them, so what the first
+// loads need comes first.
+struct SampleLaunch {
+  int cluster_size;
+  int log_cluster_size;
+  int tiles;
+  int tiles_per_warp;  // in the first pass
+  // Else the first logits load meanwhile: no row is padded, and none has a mask or a history.
+  bool reads_settings_first;
+  SampleParams params;
+  // A single row usually accepts its first candidate. Of many rows, one usually does not.
+  bool tries_one_first;
+
+  SampleLaunch(const SampleParams& p, const LaunchShape& shape, const Tuning& tuning)
+      : cluster_size(shape.cluster_size),
+        log_cluster_size(std::countr_zero<unsigned>(shape.cluster_size)),
+        tiles(tiles_of(p.vocabulary)),
+        tiles_per_warp(ceil_div<int>(tiles, shape.cluster_size * shape.threads / kWarpSize)),
+        reads_settings_first(p.allowed.data != nullptr || p.history.size > 0 ||
+                             (!p.filters_only && p.mask.may_pad(p.rows))),
+        params(p),
+        tries_one_first(p.rows <= tuning.sample_one_candidate_up_to_rows) {}
+};
 
 }  // namespace moegraph::detail

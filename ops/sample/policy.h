@@ -4,190 +4,145 @@
 // over the logits have results that no order of evaluation can change.
 //
 // Every filter keeps a prefix of the ranks, so a kept set is named by its last rank. A Row has:
+//   Summary summarize()                    comes first; empty for a padded row
+//   Summary summarize_raw()                the same without the mask and penalties, which stay off
 //   Rank best()
 //   Mass mass(last)
-//   Rank last_by_count(k)                     the k-th finite rank, or kLastFinite if there is none
-//   Rank last_by_mass(needed, last)           where the prefix first holds `needed`, or else `last`
-//   Candidates race(last, races, noise)       the ranks of independent draws from a prefix
-//   Rank first_within(candidates, needed)     the first with less than `needed` ahead of it, or 0
-//   Shortlist shortlist(k)                    the k best, for k <= kMaxShortlist
-// and a Shortlist has mass(last), keep(needed, last), last() and race(noise).
+//   Rank last_by_count(k)                  the k-th finite rank, or kLastFinite if there is none
+//   Rank last_by_mass(needed, last)        where the prefix first holds `needed`, or else `last`
+//   Candidates race(last, races, noise)    the ranks of independent draws from a prefix
+//   Needed needed(settings, base)          what top-p needs, which the Row may only bound at first
+//   Mass exactly(needed)
+//   Rank first_within(candidates, races, needed)   the first with less than that ahead of it, or 0
+//   bool tries_one_first()                 whether to try one candidate before it draws them all
+//   Shortlist shortlist(k)                 the k best, for k <= kMaxShortlist
+// and logit(token), set_softmax(), write_filtered(last) and is_writer(), which is true for one of
+// the threads that run this. A Shortlist has mass(last), keep(needed, last), last() and
+// race(noise).
+//
+// A GPU inlines the passes, so each is called from as few places as can be.
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
 #include "math/summary.h"
 #include "sample/params.h"
 #include "sample/race.h"
+#include "sample/settings.h"
 
 namespace moegraph::detail {
 
-// Part of the definition of the draw, not a tuning: it selects between one race and two levels.
-inline constexpr int kMaxShortlist = 256;
-
 inline constexpr Mass kAllMass = ~Mass{0};
 
-// Read before the logits, so that a GPU waits for all of them once and not for each in turn.
-struct RowSettings {
-  float temperature, top_p, min_p;
-  std::int64_t seed, position, top_k;
-
-  MOEGRAPH_HD RowSettings(const SampleParams& p, std::int64_t row)
-      : temperature(p.temperature(row)),
-        top_p(p.top_p(row)),
-        min_p(p.min_p(row)),
-        seed(p.seeds(row)),
-        position(p.positions(row)),
-        top_k(p.top_k(row)) {}
+// What the call asks of a row: a token, the last rank that all the filters keep, or both.
+struct Wanted {
+  bool token;
+  bool last;
 };
 
-// One row's settings, with every value that a tensor can hold given its meaning.
-struct RowFilters {
-  bool greedy;
-  int top_k;  // 0 keeps all
-  bool has_top_p;
-  float top_p;
-  TopPOver top_p_over;
-  Rank min_p_last = kLastFinite;
-  Softmax softmax{};
-
-  MOEGRAPH_HD RowFilters(const SampleParams& p, const RowSettings& settings, float peak)
-      : top_p(settings.top_p), top_p_over(p.top_p_over) {
-    const std::int64_t k = settings.top_k;
-    const float requested = settings.temperature;
-    top_k = k > 0 && k < p.vocabulary ? static_cast<int>(k) : 0;
-    has_top_p = top_p < 1.0F;
-    greedy = is_nan(requested) || requested < 1e-5F || top_k == 1 || top_p <= 0.0F;
-    const float temperature = greedy ? 1.0F : fminf(requested, 1e30F);
-    softmax = {peak, 1.0F / temperature};
-
-    const float min_p = settings.min_p;
-    if (min_p > 0.0F)
-      min_p_last =
-          last_at_or_above(double{peak} + double{temperature} * log_positive(fminf(min_p, 1.0F)));
-  }
-
-  MOEGRAPH_HD bool uses_shortlist() const { return top_k > 0 && top_k <= kMaxShortlist; }
-
-  // The prefix that top-p is a share of, given the one that top-k kept.
-  MOEGRAPH_HD Rank base_last(Rank top_k_last) const {
-    if (top_p_over == TopPOver::kAll) return kLastFinite;
-    return top_p_over == TopPOver::kTopK ? top_k_last : with_min_p(top_k_last);
-  }
-  MOEGRAPH_HD Rank with_min_p(Rank last) const { return last > min_p_last ? last : min_p_last; }
-
-  // A token is kept if less than this lies ahead of it. At least 1, so the best always is.
-  MOEGRAPH_HD Mass needed(Mass base) const {
-    return static_cast<Mass>(ceil(double{top_p} * static_cast<double>(base)));
-  }
-
- private:
-  MOEGRAPH_HD static Rank last_at_or_above(double logit) {
-    if (logit <= -kLargest) return kLastFinite;
-    const auto nearest = static_cast<float>(logit);
-    return rank_of(key_of(nearest) + (nearest < logit ? 1 : 0), kLastIndex);
-  }
+struct Decided {
+  int token = 0;
+  Rank last = 0;
 };
 
 template <class Row>
-MOEGRAPH_DEVICE auto kept_shortlist(Row& row, const RowFilters& filters) {
-  auto list = row.shortlist(filters.top_k);
-  Mass needed = kAllMass;
-  if (filters.has_top_p) {
-    needed = filters.needed(filters.top_p_over == TopPOver::kAll
-                                ? row.mass(kLastFinite)
-                                : list.mass(filters.base_last(kLastFinite)));
+MOEGRAPH_DEVICE Decided decide_in_shortlist(Row& row, const RowSettings& settings, Rank min_p_last,
+                                            Wanted wanted) {
+  using Needed = typename Row::Needed;
+  auto list = row.shortlist(settings.top_k);
+  Needed needed{kAllMass};
+  if (settings.has_top_p()) {
+    const Rank base = settings.top_p_base(kLastFinite, min_p_last);
+    needed = settings.is_top_p_over_all() ? row.needed(settings, base)
+                                          : Needed{settings.needed(list.mass(base))};
   }
-  list.keep(needed, filters.min_p_last);
-  return list;
-}
-
-template <class Row>
-MOEGRAPH_DEVICE Rank top_k_last(Row& row, const RowFilters& filters) {
-  return filters.top_k > 0 ? row.last_by_count(filters.top_k) : kLastFinite;
-}
-
-// The last rank that all the filters keep.
-template <class Row>
-MOEGRAPH_DEVICE Rank last_kept(Row& row, const RowFilters& filters) {
-  if (filters.greedy) return row.best();
-  if (filters.uses_shortlist()) return kept_shortlist(row, filters).last();
-  const Rank by_count = top_k_last(row, filters);
-  const Rank last = filters.with_min_p(by_count);
-  if (!filters.has_top_p) return last;
-  return row.last_by_mass(filters.needed(row.mass(filters.base_last(by_count))), last);
+  list.keep(needed, min_p_last);
+  return {wanted.token ? list.race(settings.noise()) : 0, wanted.last ? list.last() : 0};
 }
 
 // Top-p is rejection sampling: a draw from a superset that lands in the kept set is a draw from
-// that set. Only when all the candidates miss is the exact cut found, which bounds the worst case.
+// that set. Only when all the candidates miss does a token need the exact cut.
 template <class Row>
-MOEGRAPH_DEVICE int draw(Row& row, const RowFilters& filters, Noise noise) {
-  if (filters.greedy) return index_in(row.best());
-  if (filters.uses_shortlist()) return kept_shortlist(row, filters).race(noise);
+MOEGRAPH_DEVICE Decided decide_in_row(Row& row, const RowSettings& settings, Rank min_p_last,
+                                      Wanted wanted) {
+  const Rank by_count = settings.top_k > 0 ? row.last_by_count(settings.top_k) : kLastFinite;
+  Rank last = by_count > min_p_last ? by_count : min_p_last;
+  const bool has_top_p = settings.has_top_p();
+  typename Row::Needed needed{kAllMass};
+  if (has_top_p) needed = row.needed(settings, settings.top_p_base(by_count, last));
 
-  const Rank by_count = top_k_last(row, filters);
-  Rank last = filters.with_min_p(by_count);
-  MOEGRAPH_NO_UNROLL
-  for (bool exact = !filters.has_top_p;; exact = true, ++noise.round) {
-    const Candidates candidates = row.race(last, exact ? 1 : kRaces, noise);
-    if (exact) return index_in(candidates[0]);
-    const Mass needed = filters.needed(row.mass(filters.base_last(by_count)));
-    // If all are rejected, the cut lies above them. Taken early, this frees their registers.
+  Rank drawn = 0;
+  if (wanted.token && (!has_top_p || row.tries_one_first())) {
+    const Candidates candidate = row.race(last, 1, settings.noise());
+    drawn = has_top_p ? row.first_within(candidate, 1, needed) : candidate[0];
+  }
+  if (!has_top_p) return {index_in(drawn), last};
+
+  if (wanted.token && drawn == 0) {
+    const Candidates candidates = row.race(last, kRaces, settings.noise());
+    drawn = row.first_within(candidates, kRaces, needed);
+    // If all were rejected, the cut lies above them.
     MOEGRAPH_UNROLL
     for (int race = 0; race < kRaces; ++race)
-      last = candidates[race] > last ? candidates[race] : last;
-    const Rank accepted = row.first_within(candidates, needed);
-    if (accepted != 0) return index_in(accepted);
-    last = row.last_by_mass(needed, last);
+      last = drawn == 0 ? std::max(last, candidates[race]) : last;
   }
+  const bool lacks_token = wanted.token && drawn == 0;
+  if (wanted.last || lacks_token) last = row.last_by_mass(row.exactly(needed), last);
+  if (lacks_token) drawn = row.race(last, 1, settings.noise(1))[0];
+  return {index_in(drawn), last};
 }
 
-// The log-probability of `token`. `summary` and `last` are those of the distribution drawn from.
 template <class Row>
-MOEGRAPH_DEVICE float log_probability(Row& row, const SampleParams& p, int token, Summary summary,
-                                      Softmax softmax, Rank last) {
+MOEGRAPH_DEVICE Decided decide(Row& row, const RowSettings& settings, float peak, Wanted wanted) {
+  if (settings.route == RowSettings::kGreedy) {
+    const Rank best = row.best();
+    return {index_in(best), best};
+  }
+  const Rank min_p_last = settings.min_p_last(peak);
+  return settings.route == RowSettings::kShortlist
+             ? decide_in_shortlist(row, settings, min_p_last, wanted)
+             : decide_in_row(row, settings, min_p_last, wanted);
+}
+
+// The log-probability of a drawn token. `softmax` is that of the distribution drawn from.
+template <class Row>
+MOEGRAPH_DEVICE float log_probability(Row& row, const SampleParams& p, const RowSettings& settings,
+                                      Decided drawn, Softmax softmax) {
   if (p.logprobs_of == LogprobsOf::kRaw) {
-    if (p.adjusts()) summary = row.summarize(false);
-    softmax = {summary.peak()};
+    softmax = {settings.adjuster.changes_any() ? row.summarize_raw().peak() : softmax.peak};
     row.set_softmax(softmax);
-    last = kLastFinite;
+    drawn.last = kLastFinite;
   }
-  const float total = static_cast<float>(row.mass(last)) / kPeakMass;
-  return fmaxf(softmax.exponent(row.logit(token)) - log_positive(total), -kLargest) + 0.0F;
+  const float total = static_cast<float>(row.mass(drawn.last)) / kPeakMass;
+  return fmaxf(softmax.exponent(row.logit(drawn.token)) - log_positive(total), -kLargest) + 0.0F;
 }
 
-// Does one row of either operation. Besides the passes, a Row has summarize(adjusted), which comes
-// first and decides whether masks and penalties apply; logit(token); set_softmax();
-// write_filtered(last); and is_writer(), true for one of the threads that run this.
 template <class Row>
-MOEGRAPH_DEVICE void sample_row(Row& row, const SampleParams& p, std::int64_t index) {
-  constexpr Rank kNothing = rank_of(kNanKey, 0);  // as a Prefix, it holds no value
-  const RowSettings settings(p, index);
-  const bool padded = !p.filtered && p.mask.padded(index);
-  const bool scored = p.logprobs.data != nullptr;
-  const Summary summary = padded ? Summary{} : row.summarize(p.adjusts());
-  if (!p.filtered && row.is_writer()) {
-    p.status(index) = padded ? Status::kPadded : summary.status();
-  }
-  const auto write_sample = [&](int token, float logprob) {
-    if (!row.is_writer()) return;
-    p.tokens(index) = token;
-    if (scored) p.logprobs(index) = logprob;
-  };
-  if (summary.status() == Status::kEmpty) {
-    return p.filtered ? row.write_filtered(kNothing) : write_sample(0, 0.0F);
-  }
+MOEGRAPH_DEVICE void write_sample(const Row& row, const SampleParams& p, std::int64_t index,
+                                  int token, Status status, float logprob) {
+  if (!row.is_writer()) return;
+  p.tokens(index) = token;
+  p.status(index) = status;
+  if (p.is_scored) p.logprobs(index) = logprob;
+}
 
-  const RowFilters filters(p, settings, summary.peak());
-  row.set_softmax(filters.softmax);
-  const Noise noise{static_cast<std::uint64_t>(settings.seed),
-                    static_cast<std::uint64_t>(settings.position)};
-  const int token = p.filtered ? 0 : draw(row, filters, noise);
-  const bool needs_last = p.filtered || (scored && p.logprobs_of == LogprobsOf::kProcessed);
-  const Rank last = needs_last ? last_kept(row, filters) : kNothing;
-  if (p.filtered) return row.write_filtered(last);
-  write_sample(token,
-               scored ? log_probability(row, p, token, summary, filters.softmax, last) : 0.0F);
+// Does one row of either operation. `settings` are read only after the row is summarised.
+template <class Row>
+MOEGRAPH_DEVICE void sample_row(Row& row, const SampleParams& p, std::int64_t index,
+                                const RowSettings& settings) {
+  const Summary summary = row.summarize();
+  if (summary.status() == Status::kEmpty) {
+    const Status status = settings.route == RowSettings::kPadded ? Status::kPadded : Status::kEmpty;
+    if (p.filters_only) return row.write_filtered(rank_of(kNanKey, 0));  // no value ranks so high
+    return write_sample(row, p, index, 0, status, 0.0F);
+  }
+  const Softmax softmax{summary.peak(), settings.inverse_temperature};
+  row.set_softmax(softmax);
+  const Decided decided = decide(row, settings, softmax.peak, {!p.filters_only, p.needs_last});
+  if (p.filters_only) return row.write_filtered(decided.last);
+  const float logprob = p.is_scored ? log_probability(row, p, settings, decided, softmax) : 0.0F;
+  write_sample(row, p, index, decided.token, summary.status(), logprob);
 }
 
 }  // namespace moegraph::detail

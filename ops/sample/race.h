@@ -16,6 +16,10 @@ namespace moegraph::detail {
 
 inline constexpr int kTileSize = 256;
 
+MOEGRAPH_HD int tiles_of(int vocabulary) {
+  return static_cast<int>(static_cast<unsigned>(vocabulary + kTileSize - 1) / kTileSize);
+}
+
 // One Philox call has noise for this many independent races.
 inline constexpr int kRaces = 4;
 using Candidates = std::array<Rank, kRaces>;

@@ -76,10 +76,10 @@ SampleParams check_filters(const Checker& check, const TensorView& logits, const
   }
   SampleParams params{
       .logits = AnyStrided(logits),
-      .rows = rows,
-      .columns = columns,
       .vocabulary = static_cast<int>(filters.vocab_size.value_or(columns)),
       .top_p_over = filters.top_p_over,
+      .rows = rows,
+      .columns = columns,
       .temperature = check_up_to(check, "temperature", filters.temperature, kInfinity, rows),
       .top_p = check_up_to(check, "top_p", filters.top_p, 1.0F, rows),
       .min_p = check_up_to(check, "min_p", filters.min_p, 1.0F, rows),
@@ -109,6 +109,8 @@ void sample(const TensorView& logits, const SampleOptions& options, const Sample
     check.output("logprobs", *out.logprobs, detail::kFloat32Type, {{"T", rows}});
     params.logprobs = detail::Strided<float>(*out.logprobs);
     params.logprobs_of = options.logprobs_of;
+    params.is_scored = true;
+    params.needs_last = options.logprobs_of == LogprobsOf::kProcessed;
   }
   if (rows > 0) detail::submit(params, stream);
 }
@@ -119,6 +121,7 @@ void filter_logits(const TensorView& logits, const Filters& filters, const Tenso
   detail::SampleParams params = detail::check_filters(check, logits, filters);
   check.output("out", out, std::array{logits.dtype}, {{"T", params.rows}, {"V", params.columns}});
   params.filtered = detail::AnyStrided(out);
+  params.filters_only = params.needs_last = true;
   if (params.rows > 0) detail::submit(params, stream);
 }
 

@@ -12,6 +12,7 @@ __global__ void __launch_bounds__(kThreads) tally_kernel(const __grid_constant__
   auto* const counts = reinterpret_cast<unsigned*>(shared_memory());
   for (int bin = thread_id(); bin < p.bins(); bin += kThreads) counts[bin] = 0;
   __syncthreads();
+  await_earlier_kernels();
 
   const std::int64_t first_row = std::int64_t{block_id()} * kThreads;
   const int rows = static_cast<int>(std::min<std::int64_t>(p.rows - first_row, +kThreads));
@@ -30,11 +31,11 @@ __global__ void __launch_bounds__(kThreads) tally_kernel(const __grid_constant__
 }  // namespace
 
 void run_on_gpu(const TallyParams& params, Stream stream) {
-  launch("moegraph.tally", tally_kernel,
-         {.blocks = ceil_div<std::int64_t>(params.rows, kThreads),
-          .threads = kThreads,
-          .shared_bytes = params.bins() * static_cast<int>(sizeof(unsigned))},
-         stream, params);
+  launch_dependent("moegraph.tally", tally_kernel,
+                   {.blocks = ceil_div<std::int64_t>(params.rows, kThreads),
+                    .threads = kThreads,
+                    .shared_bytes = params.bins() * static_cast<int>(sizeof(unsigned))},
+                   stream, params);
 }
 
 }  // namespace moegraph::detail

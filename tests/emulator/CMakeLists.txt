@@ -1,7 +1,7 @@
 # CUDA's runtime and the scheduler of kernels, for the C++ tests and for the stand-in.
 add_library(moegraph_emulator_core OBJECT
   address_space.cpp api_device.cpp api_event.cpp api_graph.cpp api_memory.cpp api_stream.cpp
-  fault.cpp guarded_memory.cpp launch.cpp machine.cpp scheduler.cpp work.cpp)
+  approximate.cpp fault.cpp guarded_memory.cpp launch.cpp machine.cpp scheduler.cpp work.cpp)
 target_include_directories(moegraph_emulator_core BEFORE PUBLIC include)
 target_link_libraries(moegraph_emulator_core
   PUBLIC ${CMAKE_DL_LIBS} moegraph_runtime_host

@@ -40,6 +40,7 @@ class Counts : public testing::Test {
                                    passes, width);
     SCOPED_TRACE(name);
     EXPECT_EQ(counts.launches, expected.launches);
+    EXPECT_EQ(counts.dependent_launches, expected.launches);
     EXPECT_EQ(counts.cluster_barriers, expected.cluster_barriers);
     EXPECT_EQ(counts.block_barriers, expected.block_barriers);
     EXPECT_NEAR(passes, expected.passes, 0.01);
@@ -91,19 +92,19 @@ class Counts : public testing::Test {
 };
 
 TEST_F(Counts, OfTopKWithTopP) {
-  expect_sampling("top-k 50 + top-p 0.9", {.top_k = 50, .top_p = 0.9F}, 1, {1, 3, 8, 1});
-  expect_sampling("top-k 50 + top-p 0.9", {.top_k = 50, .top_p = 0.9F}, 128, {1, 0, 11, 1.01});
+  expect_sampling("top-k 50 + top-p 0.9", {.top_k = 50, .top_p = 0.9F}, 1, {1, 2, 17, 1.74});
+  expect_sampling("top-k 50 + top-p 0.9", {.top_k = 50, .top_p = 0.9F}, 128, {1, 0, 18, 1.09});
 }
 
 TEST_F(Counts, OfTopPAlone) {
-  expect_sampling("top-p 0.9", {.top_p = 0.9F}, 1, {1, 5, 0, 2.04});
-  expect_sampling("top-p 0.9", {.top_p = 0.9F}, 128, {1, 0, 5, 2.93});
+  expect_sampling("top-p 0.9", {.top_p = 0.9F}, 1, {1, 3, 14, 1.02});
+  expect_sampling("top-p 0.9", {.top_p = 0.9F}, 128, {1, 0, 16, 1.91});
 }
 
 TEST_F(Counts, OfRoute) {
   expect_routing(16, {1, 0, 4, 1.03});
   expect_routing(256, {1, 1, 4, 1.03});
-  expect_routing(4096, {2, 0, 5, 1.03});
+  expect_routing(4096, {2, 0, 6, 1.03});
 }
 
 TEST_F(Counts, OfGate) {

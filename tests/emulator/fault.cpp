@@ -19,6 +19,9 @@ volatile std::sig_atomic_t device_is_working = 0;
 void on_signal(int signal, siginfo_t* info, void* /*context*/) {
   if (signal != SIGSEGV) fault("a trap: a misaligned access, or an index past an array's bounds");
   const void* address = info->si_addr;
+  if (device_is_working == 0 && !whereabouts().empty()) {
+    fault(detail::formatted("an access to {} before the wait for earlier grids", address));
+  }
   if (device_is_working == 0) {
     fault(detail::formatted("illegal address {} on the host: is it device memory?", address));
   }

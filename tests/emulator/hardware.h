@@ -9,7 +9,13 @@ struct DeviceModel {
   int architecture;  // such as 90
 
   int multiprocessors() const { return has_clusters() ? 132 : 108; }  // an H100's, an A100's
-  bool has_clusters() const { return architecture >= 90; }
+  bool has_clusters() const { return architecture >= 90; }            // and dependent launch
+  int most_shared_bytes() const { return (has_clusters() ? 227 : 163) << 10; }
+
+  // As FlashInfer reports them for an H100.
+  int multiprocessors_in_clusters_of(int size) const {
+    return size <= 2 ? 132 : size <= 4 ? 120 : 64;
+  }
 };
 
 struct Hardware {

@@ -141,6 +141,44 @@ TEST_F(EmulatorDeathTest, StopsAtAnAccessToAPeerThatIsNotRunning) {
   EXPECT_DEATH(run(count_in_next_block<false, true>, kClusters), "illegal address");
 }
 
+enum class Early : std::uint8_t { kShared, kRead, kWrite, kExit };
+
+template <Early What>
+__global__ void start_early(int* out) {
+  const bool is_last = block_id() == static_cast<int>(gridDim.x) - 1;
+  shared_as<int>()[thread_id()] = What == Early::kRead && is_last ? out[0] : 1;
+  if (What == Early::kWrite && is_last) out[0] = 1;
+  if (What == Early::kExit && is_last) return;
+  detail::await_earlier_kernels();
+  atomicAdd(out, shared_as<int>()[thread_id()]);
+}
+
+TEST_F(EmulatorDeathTest, StopsADependentLaunchThatDoesNotWait) {
+  const auto run_dependent = [](void (*kernel)(int*)) {
+    Rig rig(Device::cuda(0));
+    const Tensor total = rig.upload(std::vector<int>(1));
+    detail::launch_dependent("early", kernel, {.blocks = 20, .shared_bytes = 128}, rig.stream(),
+                             static_cast<int*>(total.data));
+    return rig.download<int>(total)[0];
+  };
+  EXPECT_EQ(run_dependent(start_early<Early::kShared>), 20 * 32);
+  EXPECT_DEATH(run_dependent(start_early<Early::kRead>), "before the wait for earlier grids");
+  EXPECT_DEATH(run_dependent(start_early<Early::kWrite>), "before the wait for earlier grids");
+  EXPECT_DEATH(run_dependent(start_early<Early::kExit>), "ended without a wait");
+}
+
+template <bool Arrives, bool Waits>
+__global__ void greet_cluster(int* /*out*/) {
+  if (Arrives) Cluster{8}.announce_start();
+  if (Waits) Cluster{8}.await_start();
+}
+
+TEST_F(EmulatorDeathTest, StopsAtHalfAClusterBarrier) {
+  run(greet_cluster<true, true>, kClusters);
+  EXPECT_DEATH(run(greet_cluster<true, false>, kClusters), "an exit between the halves");
+  EXPECT_DEATH(run(greet_cluster<false, true>, kClusters), "no arrival before");
+}
+
 TEST_F(EmulatorDeathTest, KeepsDeviceMemoryFromTheHostAndFromOtherDevices) {
   Rig rig(Device::cuda(0));
   Tensor tensor = rig.upload(std::vector<int>(64));

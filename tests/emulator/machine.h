@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <functional>
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -107,6 +108,7 @@ class Machine {
   AddressSpace memory;
   std::uint64_t serial = 0;  // of the last node or capture
   std::vector<std::int64_t> context_uses;
+  std::map<std::pair<int, const void*>, int> allowed_shared_bytes;  // by device and kernel
   std::int64_t grids_run = 0;
   std::int64_t blocking_calls = 0;
 

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "capture/capture_test.h"
+#include "moegraph/detail/sweep.h"
 #include "support/cuda_calls.h"
 #include "support/run_kernel.cuh"
 
@@ -38,6 +39,9 @@ TEST_F(EmulatedRuntime, ModelsADeviceWithClustersAndOneWithout) {
   EXPECT_EQ(detail::gpu_traits(0).multiprocessors, 132);
   EXPECT_EQ(detail::gpu_traits(0).max_cluster_size, 8);
   EXPECT_EQ(detail::gpu_traits(1).max_cluster_size, 1);
+  EXPECT_EQ(detail::gpu_traits(0).clusters_at_once, detail::kH100.clusters_at_once);
+  EXPECT_TRUE(detail::gpu_traits(0).has_dependent_launch);
+  EXPECT_FALSE(detail::gpu_traits(1).has_dependent_launch);
   Rig older(Device::cuda(1));
   EXPECT_THAT([&] { run_kernel(older, increment, {.blocks = 2, .cluster_size = 2}, {0}); },
               fails_with("NotSupported"));
@@ -50,7 +54,7 @@ TEST_F(EmulatedRuntime, RefusesTheLaunchesThatHardwareDoes) {
   EXPECT_THAT(launching({.blocks = 0}), fails_with("InvalidConfiguration"));
   EXPECT_THAT(launching({.blocks = 1LL << 31}), fails_with("InvalidConfiguration"));
   EXPECT_THAT(launching({.threads = 1056}), fails_with("InvalidConfiguration"));
-  EXPECT_THAT(launching({.shared_bytes = 48 * 1024 + 1}), fails_with("InvalidValue"));
+  EXPECT_THAT(launching({.shared_bytes = detail::kMaxSharedBytes + 1}), fails_with("InvalidValue"));
   EXPECT_THAT(launching({.blocks = 16, .cluster_size = 16}), fails_with("InvalidClusterSize"));
   EXPECT_THAT(launching({.blocks = 6, .cluster_size = 4}), fails_with("InvalidClusterSize"));
   launch_increment({.blocks = 8, .threads = 1024, .shared_bytes = 48 * 1024, .cluster_size = 8});

@@ -27,9 +27,13 @@ namespace {
 // megabyte or two.
 constexpr int kWatchedThreads = 1024;
 
+// Closing global memory takes a system call for each allocation, so of a large dependent launch
+// only so many first clusters, and the last, are held to its rule.
+constexpr int kEarlyClusters = 8;
+
 // Where a thread has stopped, and whom it waits for.
 struct Stop {
-  enum Kind : std::uint8_t { kWarp, kBlock, kCluster, kExit };
+  enum Kind : std::uint8_t { kWarp, kBlock, kCluster, kEarlierGrids, kExit };
 
   Kind kind = kExit;
   Site site;
@@ -78,8 +82,12 @@ Fibers& fibers() {
 
 class Grid {
  public:
-  Grid(const detail::LaunchShape& shape, const Kernel& kernel)
-      : shape_(shape), kernel_(kernel), random_(schedule_seed() ^ shape.blocks << 32) {
+  Grid(const detail::LaunchShape& shape, const Kernel& kernel, AddressSpace* memory)
+      : shape_(shape),
+        kernel_(kernel),
+        memory_(memory),
+        arrivals_(cluster_threads()),
+        random_(schedule_seed() ^ shape.blocks << 32) {
     if (with_thread_sanitizer()) {
       fiber_sets_ = static_cast<int>(
           std::clamp<std::int64_t>(kWatchedThreads / cluster_threads(), 1, clusters()));
@@ -94,6 +102,7 @@ class Grid {
     }
     end_.depart();
     ++tally.launches;
+    tally.dependent_launches += memory_ != nullptr ? 1 : 0;
     tally.block_barriers += most_block_barriers_;
     tally.cluster_barriers += most_cluster_barriers_;
   }
@@ -102,6 +111,7 @@ class Grid {
   void run_thread() {
     start_.depart();
     kernel_();
+    if (own_arrival() != Arrival::kNone) fault("an exit between the halves of a cluster barrier");
     end_.arrive();
     wait({Stop::kExit, {}}, 0);
   }
@@ -113,6 +123,25 @@ class Grid {
     if (stop.kind == Stop::kWarp) own.warp_barriers[warp_].pass(kLanes, for_the_others);
     if (stop.kind == Stop::kBlock) own.barrier.pass(shape_.threads, for_the_others);
     if (stop.kind == Stop::kCluster) cluster_barrier_->pass(cluster_threads(), for_the_others);
+  }
+
+  void arrive_at_cluster(bool ordering) {
+    const Arrival before =
+        std::exchange(own_arrival(), ordering ? Arrival::kOrdering : Arrival::kRelaxed);
+    if (before != Arrival::kNone)
+      fault("a second arrival at a cluster barrier, with no wait between");
+  }
+
+  // Kernels access no memory between an ordering arrival and its wait, so this may do both.
+  void wait_for_cluster(Site site) {
+    const Arrival arrival = std::exchange(own_arrival(), Arrival::kNone);
+    if (arrival == Arrival::kNone) fault("a wait at a cluster barrier, with no arrival before");
+    if (arrival == Arrival::kOrdering) return pass_barrier({Stop::kCluster, site});
+    wait({Stop::kCluster, site}, 0);
+  }
+
+  void wait_for_earlier_grids(Site site) {
+    if (is_early_) wait({Stop::kEarlierGrids, site}, 0);
   }
 
   const Offers& wait(const Stop& stop, std::uint64_t value) {
@@ -134,6 +163,10 @@ class Grid {
   }
 
  private:
+  enum class Arrival : std::uint8_t { kNone, kRelaxed, kOrdering };
+
+  Arrival& own_arrival() { return arrivals_[rank_ * shape_.threads + threadIdx.x]; }
+
   std::vector<int> shuffled(std::int64_t count) {
     std::vector<int> order(count);
     std::iota(order.begin(), order.end(), 0);
@@ -153,17 +186,35 @@ class Grid {
       block.barriers_passed = 0;
       if (has_peers()) block.shared.close();
     }
-    std::optional<Stop> stop;
-    int barriers = 0;
-    do {
-      most_cluster_barriers_ = std::max(most_cluster_barriers_, barriers++);
-      stop.reset();
-      for (const int rank : shuffled(shape_.cluster_size)) {
-        rank_ = rank;
-        blockIdx.x = cluster * shape_.cluster_size + rank;
-        agree(stop, run_block(blocks_[rank]), "block");
-      }
-    } while (stop != Stop{});
+    if (memory_ != nullptr && (cluster < kEarlyClusters || cluster == clusters() - 1)) {
+      start_early(cluster);
+    }
+    for (int barriers = 1; run_blocks(cluster).kind != Stop::kExit; ++barriers) {
+      most_cluster_barriers_ = std::max(most_cluster_barriers_, barriers);
+    }
+  }
+
+  // Runs the cluster up to its wait for earlier grids, with global memory closed.
+  void start_early(int cluster) {
+    is_early_ = true;
+    const std::optional<int> device = memory_->open(std::nullopt);
+    Stop stop = run_blocks(cluster);
+    while (stop.kind == Stop::kCluster) stop = run_blocks(cluster);
+    // The grid after this one would not wait for those before.
+    if (stop.kind == Stop::kExit)
+      fault("a dependent launch ended without a wait for earlier grids");
+    memory_->open(device);
+    is_early_ = false;
+  }
+
+  Stop run_blocks(int cluster) {
+    std::optional<Stop> common;
+    for (const int rank : shuffled(shape_.cluster_size)) {
+      rank_ = rank;
+      blockIdx.x = cluster * shape_.cluster_size + rank;
+      agree(common, run_block(blocks_[rank]), "block");
+    }
+    return common.value_or(Stop{});
   }
 
   // A block's shared memory is open to its peers from its start to its exit.
@@ -229,6 +280,9 @@ class Grid {
 
   detail::LaunchShape shape_;
   const Kernel& kernel_;
+  AddressSpace* memory_;  // null unless the launch is dependent
+  bool is_early_ = false;
+  std::vector<Arrival> arrivals_;  // of each thread of the cluster
   std::mt19937_64 random_;  // seeded anew for each grid, so that a test fails the same way alone
   std::deque<Block> blocks_;
   MeetingPoint start_;
@@ -257,11 +311,11 @@ void require_whole_warp(unsigned mask) {
 
 }  // namespace
 
-void run_grid(const detail::LaunchShape& shape, const Kernel& kernel) {
+void run_grid(const detail::LaunchShape& shape, const Kernel& kernel, AddressSpace* memory) {
   gridDim = dim3(static_cast<unsigned>(shape.blocks));
   blockDim = dim3(static_cast<unsigned>(shape.threads));
   // On the heap, since ThreadSanitizer forgets a meeting point only when it is freed.
-  const auto grid = std::make_unique<Grid>(shape, kernel);
+  const auto grid = std::make_unique<Grid>(shape, kernel, memory);
   running = grid.get();
   grid->run();
   running = nullptr;
@@ -300,7 +354,9 @@ int meet_block(bool vote, Site site) {
   return running->own_block().votes;
 }
 
-void meet_cluster(Site site) { running->pass_barrier({Stop::kCluster, site}); }
+void arrive_at_cluster(bool ordering) { running->arrive_at_cluster(ordering); }
+void wait_for_cluster(Site site) { running->wait_for_cluster(site); }
+void wait_for_earlier_grids(Site site) { running->wait_for_earlier_grids(site); }
 
 void* map_shared(const void* local, unsigned rank) {
   const GuardedMemory& own = running->own_block().shared;

@@ -23,10 +23,14 @@ const emulator::Hardware& emulator::hardware() {
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attr, int device) {
   return emulator::Machine::call([&](emulator::Machine&) {
     if (!emulator::exists(device)) return cudaErrorInvalidDevice;
-    if (attr != cudaDevAttrMultiProcessorCount) {
+    const emulator::DeviceModel& model = emulator::hardware().devices[device];
+    if (attr == cudaDevAttrMultiProcessorCount) {
+      *value = model.multiprocessors();
+    } else if (attr == cudaDevAttrMaxSharedMemoryPerBlockOptin) {
+      *value = model.most_shared_bytes();
+    } else {
       emulator::fault("this device attribute is not emulated");
     }
-    *value = emulator::hardware().devices[device].multiprocessors();
     return cudaSuccess;
   });
 }

@@ -16,7 +16,7 @@ class Plans : public BackendTest {
   // Plain, with groups, and with forced ids.
   template <class Check>
   void for_each_gating(std::int64_t rows, std::int64_t experts, const Check& check) {
-    GateProblem problem = GateProblem::random(random, rows, experts, 4);
+    GateProblem problem = contiguous(GateProblem::random(random, rows, experts, 4));
     check(problem);
     problem.settings.groups = 4;
     problem.settings.top_groups = 2;
@@ -25,7 +25,7 @@ class Plans : public BackendTest {
     check(problem);
   }
 
-  // A row for each route: greedy, plain, the shortlist, top-k by radix select, top-p by rejection
+  // A row for each route: greedy, plain, the shortlist, top-k by an exact cut, top-p by rejection
   // and by its exact fallback, and a flat row that overflows the shortlist.
   AdjustedProblem on_every_route(std::int64_t columns) {
     AdjustedProblem problem = AdjustedProblem::random(random, 7, columns);
@@ -50,37 +50,50 @@ TEST_P(Plans, OfGate) {
   for_each_gating(kTuning.gate_warp_per_row_up_to + 1, 16, check);
 }
 
-// Tournaments of 4, 8 and 16 lanes.
+// Two and four rows a warp.
 TEST_P(Plans, OfLargeBatches) {
-  const OverriddenThresholds overridden({{"gate_warp_per_row_up_to", 0}});
+  const OverriddenThresholds overridden(
+      {{"gate_warp_per_row_up_to", 0}, {"route_warps_per_block", 2}});
   for (const int experts : {128, 256, 512}) {
-    for_each_gating(11, experts, [&](const GateProblem& problem) { verify(*this, problem); });
-    const GateProblem problem = GateProblem::random(random, 11, experts, 4);
-    verify_route(*this, problem, alignment_for(random, problem));
+    for (const int rows : {2, 11}) {
+      for_each_gating(rows, experts, [&](const GateProblem& problem) { verify(*this, problem); });
+      const GateProblem problem = contiguous(GateProblem::random(random, rows + 1, experts, 4));
+      verify_route(*this, problem, contiguous(alignment_for(random, problem)));
+    }
   }
 }
 
+// One block, a cluster, a second round, and two launches.
 TEST_P(Plans, OfAlign) {
   for (const int pairs :
-       {200, 2 * kTuning.align_pairs_per_block, kTuning.align_one_launch_up_to_pairs + 8}) {
-    verify(*this, AlignProblem::random(random, pairs / 8, 40, 8));
+       {200, 2 * kTuning.align_pairs_per_block, kTuning.align_one_launch_up_to_pairs,
+        kTuning.align_one_launch_up_to_pairs + 8}) {
+    AlignProblem problem = AlignProblem::random(random, pairs / 8, 40, 8);
+    problem.layout = Layout::kMisaligned;
+    if (pairs < kTuning.align_one_launch_up_to_pairs) verify(*this, problem);
+    problem.dtype = DType::kInt64;
+    verify(*this, contiguous(problem));
   }
   verify(*this, AlignProblem::random(random, 20, 1100, 8));  // more experts than threads
 }
 
 TEST_P(Plans, OfRoute) {
-  const auto check = [&](const GateProblem& problem) {
-    verify_route(*this, problem, alignment_for(random, problem));
-  };
-  for (const int experts : kExpertCounts) for_each_gating(20, experts, check);
-  for (const int rows : {3, kTuning.route_cluster_up_to_rows + 1}) {
-    check(GateProblem::random(random, rows, 16, 4));
+  for (const Layout layout : {Layout::kContiguous, Layout::kMisaligned}) {
+    const auto check = [&](const GateProblem& problem) {
+      AlignProblem aligning = alignment_for(random, problem);
+      aligning.layout = layout;
+      verify_route(*this, problem, aligning);
+    };
+    for (const int experts : kExpertCounts)
+      for_each_gating(layout == Layout::kContiguous ? 20 : 3, experts, check);
+    check(contiguous(GateProblem::random(random, kTuning.route_cluster_up_to_rows + 1, 16, 4)));
   }
 }
 
 TEST_P(Plans, OfSample) {
-  for (const int columns : {700, 2 * kTuning.sample_tokens_per_block + 5}) {
+  for (const int columns : {701, 2 * kTuning.sample_tokens_per_block + 8}) {
     AdjustedProblem problem = on_every_route(columns);
+    problem.base.layout = columns % 8 == 0 ? Layout::kContiguous : Layout::kMisaligned;
     verify(*this, problem.base);
     for (const LogprobsOf of : {LogprobsOf::kRaw, LogprobsOf::kProcessed}) {
       problem.logprobs_of = of;

@@ -64,7 +64,25 @@ Ints random_forced_ids(Random& random, std::int64_t rows, int experts, std::int6
   return ids;
 }
 
+// A shape that models have, which is what the lean kernels are for.
+GateProblem usual_gating(Random& random, int scale) {
+  const std::int64_t experts =
+      pick(random, Ints{8, 16, 32, 40, 60, 64, 72, 128, 160, 192, 256, 288, 384, 512});
+  const std::int64_t k = random.integer(
+      1, static_cast<int>(std::min<std::int64_t>(experts / 2, random.chance(0.8) ? 10 : 32)));
+  const std::int64_t rows = random_rows(random, scale * kMostElements / (experts + 4 * k + 16),
+                                        {16, 128, 256, 1024, 2048});
+  GateProblem problem = contiguous(GateProblem::random(random, rows, experts, k));
+  if (experts % 8 == 0 && experts >= 16 && random.chance(0.4)) {
+    problem.settings.groups = pick(random, Ints{2, 4, 8});
+    problem.settings.top_groups = problem.settings.groups / 2;
+    if (random.chance(0.3)) problem.settings.group_score = GroupScore::kMax;
+  }
+  return problem;
+}
+
 GateProblem random_gating(Random& random, int scale) {
+  if (random.chance(0.5)) return usual_gating(random, scale);
   const std::int64_t groups = random.chance(0.4) ? random_size(random, 64) : 1;
   const std::int64_t group_size = random_size(random, kMaxExperts / groups, {128, 256, 512});
   const std::int64_t top_groups = random_size(random, groups);
@@ -97,7 +115,9 @@ AlignProblem random_aligning(Random& random, std::int64_t most_pairs) {
                   {kTuning.align_pairs_per_block / k,
                    kTuning.align_one_launch_up_to_pairs / detail::kMaxClusterSize / k,
                    kTuning.align_one_launch_up_to_pairs / k});
-  return AlignProblem::random(random, rows, random_size(random, kMaxExperts), k);
+  AlignProblem problem = AlignProblem::random(random, rows, random_size(random, kMaxExperts), k);
+  problem.settings.dropped_first = problem.settings.keep_dropped && random.chance(0.5);
+  return problem;
 }
 
 void check_gate(Rig& rig, std::uint64_t seed, int scale) {
@@ -132,7 +152,8 @@ void check_align(Rig& rig, std::uint64_t seed, int scale) {
 void check_route(Rig& rig, std::uint64_t seed, int scale) {
   Random random(seed);
   const GateProblem gating = random_gating(random, scale);
-  const AlignProblem aligning = alignment_for(random, gating);
+  AlignProblem aligning = alignment_for(random, gating);
+  if (random.chance(0.7)) aligning.layout = gating.layout;
   verify_route(rig, gating, aligning);
   on_every_cpu_target(random, [&](Rig& cpu) { verify_route(cpu, gating, aligning); });
 }

@@ -8,6 +8,8 @@ class Route : public BackendTest {
  protected:
   void check(const GateProblem& gating) {
     verify_route(*this, gating, alignment_for(random, gating));
+    if (!emulated() || gating.rows() <= 1000)
+      verify_route(*this, contiguous(gating), contiguous(alignment_for(random, gating)));
   }
 
   std::int64_t launches(std::int64_t rows, std::int64_t experts) {
@@ -53,6 +55,61 @@ TEST_P(Route, TakesGroupsAndForcedIds) {
         problem.settings.forced_ids.push_back(random.integer(-1, experts));
       }
       check(problem);
+    }
+  }
+}
+
+// Held against a plain gate, a tally of it, and the reference's alignment.
+TEST_P(Route, AddsSharedExpertsAndCountsInTheSameLaunch) {
+  for (const auto& [rows, experts, k, shared] :
+       {std::array{5, 256, 8, 1}, {70, 64, 6, 2}, {300, 128, 2, 1}, {9, 600, 40, 24}}) {
+    for (const Layout layout : {Layout::kContiguous, Layout::kColumnMajor}) {
+      GateProblem problem = contiguous(GateProblem::random(random, rows, experts, k));
+      problem.layout = layout;
+      Rig cpu;
+      const reference::Gated plain = result_of<GateCall>(cpu, problem);
+      reference::Gated expected{.status = plain.status};
+      Ints by_status(4), picks(experts);
+      for (int t = 0; t < rows; ++t) {
+        const bool padded = plain.status[t] == static_cast<int>(Status::kPadded);
+        ++by_status[plain.status[t]];
+        for (int j = 0; j < k + shared; ++j) {
+          const int id = padded && problem.settings.pad == Pad::kSkip ? -1 : experts + j - k;
+          expected.ids.push_back(j < k ? plain.ids[t * k + j] : id);
+          expected.weights.push_back(j < k ? plain.weights[t * k + j] : padded ? 0 : 0.4F);
+          if (j < k && !padded) picks[expected.ids.back()] += 2;
+        }
+      }
+
+      GateCall call(*this, problem);
+      const auto zeros = [&](int size) {
+        return call.stage.ints(Ints(size), {size}, DType::kInt64);
+      };
+      const Tally totals{zeros(4), zeros(experts), zeros(1)};
+      call.options.shared_experts = shared;
+      call.options.shared_weight = 0.4F;
+      call.options.totals = totals;
+      const auto new_outputs = [&] {
+        call.out.ids = call.stage.output(problem.index_dtype, {rows, k + shared});
+        call.out.weights = call.stage.output(DType::kFloat32, {rows, k + shared});
+      };
+      new_outputs();
+      call.launch();
+      expect_same(call.read(), expected);
+      EXPECT_EQ(call.stage.read_ints(totals.rows), by_status);
+
+      new_outputs();
+      GateProblem wider = problem;
+      wider.settings = {.experts = experts + shared, .k = k + shared, .pad = problem.settings.pad};
+      wider.logits.resize(rows * wider.settings.experts);
+      AlignProblem aligning = alignment_for(random, wider);
+      aligning.layout = layout;
+      const AlignCall align_half(*this, aligning);
+      launch_route(call, align_half);
+      expect_same(call.read(), expected);
+      expect_same(align_half.read(),
+                  reference::align(expected.ids, aligning.settings, problem.padding.mask(rows)));
+      EXPECT_EQ(call.stage.read_ints(totals.picks), picks);
     }
   }
 }

@@ -122,13 +122,14 @@ AlignCall::AlignCall(Rig& rig, const AlignProblem& problem)
   ids = stage.ints(problem.ids, shape, problem.dtype);
   options = {.keep_dropped = settings.keep_dropped,
              .padding = stage.padding(problem.padding),
-             .pad = settings.pad};
+             .pad = settings.pad,
+             .dropped_first = settings.dropped_first};
   if (!settings.expert_map.empty()) {
     options.expert_map = stage.ints(settings.expert_map, {experts}, problem.map_dtype);
   }
   const std::int64_t length = reference::sorted_length(shape.product(), settings);
   const auto output = [&](const Dims& dims) { return stage.output(DType::kInt32, dims); };
-  out = {output({length}),  output({length / block_size}), output({1}),
+  out = {output({length}),  output({length / block_size}), output({settings.dropped_first ? 2 : 1}),
          output({experts}), output({experts + 1}),         output(shape),
          output({1})};
 }
@@ -143,8 +144,9 @@ reference::Aligned AlignCall::read() const {
 
 void launch_route(const GateCall& gating, const AlignCall& aligning) {
   route(gating.logits, gating.k, aligning.block_size,
-        {gating.options, aligning.options.expert_map, aligning.options.keep_dropped}, gating.out,
-        aligning.out, aligning.workspace, gating.stage.stream());
+        {gating.options, aligning.options.expert_map, aligning.options.keep_dropped,
+         aligning.options.dropped_first},
+        gating.out, aligning.out, aligning.workspace, gating.stage.stream());
 }
 
 void expect_same(const reference::Gated& actual, const reference::Gated& expected) {

@@ -67,6 +67,17 @@ struct AlignCall {
   Tensor workspace;  // poisoned
 };
 
+// As an engine has it, which is what the lean kernels are for.
+inline GateProblem contiguous(GateProblem problem) {
+  problem.layout = Layout::kContiguous;
+  if (problem.bias_dtype == DType::kFloat64) problem.bias_dtype = DType::kFloat32;
+  return problem;
+}
+inline AlignProblem contiguous(AlignProblem problem) {
+  problem.layout = Layout::kContiguous;
+  return problem;
+}
+
 // Of the second call it takes all but the ids and the padding.
 void launch_route(const GateCall& gating, const AlignCall& aligning);
 

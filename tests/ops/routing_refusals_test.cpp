@@ -26,6 +26,17 @@ std::vector<Refusal<GateCall>> gate_refusals() {
       {[](Call& c) { c.options.scale = -0x1p64F; }, {"scale"}},
       {[](Call& c) { c.options.bias = c.stage.floats(Floats(7), {7}); }, {"bias", "[7]", "8"}},
       {[](Call& c) { c.options.bias = c.stage.ints(Ints(8), {8}); }, {"bias", "int32"}},
+      {[](Call& c) { c.options.shared_experts = -1; }, {"shared_experts is -1"}},
+      {[](Call& c) { c.options.shared_experts = 63; }, {"shared_experts is 63", "62"}},
+      {[](Call& c) { c.options.shared_experts = 1; }, {"ids", "[3, 2]", "k+shared_experts"}},
+      {[](Call& c) { c.options.shared_weight = kNaN; }, {"shared_weight", "nan"}},
+      {[](Call& c) {
+         const auto zeros = [&](int size) {
+           return c.stage.ints(Ints(size), {size}, DType::kInt64);
+         };
+         c.options.totals = {zeros(4), zeros(7), zeros(1)};
+       },
+       {"totals.picks", "[7]", "E=8"}},
       {[](Call& c) { c.options.groups = 0; }, {"groups", "0"}},
       {[](Call& c) { c.options.groups = 3; }, {"groups", "3", "8"}},
       {[](Call& c) { c.options.top_groups = 0; }, {"top_groups", "0"}},
@@ -58,6 +69,7 @@ std::vector<Refusal<GateCall>> gate_refusals() {
 std::vector<Refusal<AlignCall>> alignment_refusals() {
   using Call = AlignCall;
   return {
+      {[](Call& c) { c.options.dropped_first = true; }, {"dropped_first", "keep_dropped"}},
       {[](Call& c) { c.block_size = 0; }, {"block_size", "0"}},
       {[](Call& c) { c.block_size = 1025; }, {"block_size", "1025", "1024"}},
       {[](Call& c) { c.options.keep_dropped = true; }, {"keep_dropped", "skip"}},

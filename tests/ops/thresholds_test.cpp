@@ -5,6 +5,7 @@
 
 #include "ops/verify.h"
 #include "route/plan.h"
+#include "sample/plan.h"
 #include "support/backend_test.h"
 #include "support/overridden_thresholds.h"
 
@@ -44,7 +45,7 @@ class Thresholds : public BackendTest {
 MOEGRAPH_TEST_ON_GPUS(Thresholds);
 
 TEST_P(Thresholds, LeaveTheGateAlone) {
-  const GateProblem problem = GateProblem::random(random, 37, 256, 8);
+  const GateProblem problem = contiguous(GateProblem::random(random, 37, 256, 8));
   for_each_plan({"gate", 37, 256}, [&] { verify(*this, problem); });
 }
 
@@ -55,8 +56,8 @@ TEST_P(Thresholds, LeaveTheAlignmentAlone) {
 
 TEST_P(Thresholds, LeaveTheRouteAlone) {
   for (const int rows : {21, 150}) {
-    const GateProblem problem = GateProblem::random(random, rows, 128, 8);
-    const AlignProblem aligning = alignment_for(random, problem);
+    const GateProblem problem = contiguous(GateProblem::random(random, rows, 128, 8));
+    const AlignProblem aligning = contiguous(alignment_for(random, problem));
     for_each_plan({"route", rows, 128}, [&] { verify_route(*this, problem, aligning); });
   }
 }
@@ -67,7 +68,7 @@ TEST_P(Thresholds, LeaveTheSamplesAlone) {
 }
 
 // The plans of large batches, on few enough rows to try every kind of option.
-TEST_P(Thresholds, FewLanesARowGateLikeAWarp) {
+TEST_P(Thresholds, RowsThatShareAWarpGateLikeOneAlone) {
   const OverriddenThresholds overridden({{"gate_warp_per_row_up_to", 0}});
   for (const int experts : {8, 60, 64, 65, 128, 160, 256, 384, 509, 512}) {
     for (int repeat = 0; repeat < 12; ++repeat) {
@@ -75,7 +76,7 @@ TEST_P(Thresholds, FewLanesARowGateLikeAWarp) {
       const int top_groups = random.integer(1, groups);
       const int k =
           random.integer(1, std::min(repeat % 2 == 0 ? 8 : 64, experts / groups * top_groups));
-      GateProblem problem = GateProblem::random(random, 19, experts, k);
+      GateProblem problem = contiguous(GateProblem::random(random, 19, experts, k));
       problem.settings.groups = groups;
       problem.settings.top_groups = top_groups;
       if (random.chance(0.3)) problem.settings.group_score = GroupScore::kMax;
@@ -85,10 +86,29 @@ TEST_P(Thresholds, FewLanesARowGateLikeAWarp) {
   }
 }
 
+TEST(SamplePlan, GivesEachBlockOfEveryClusterAMultiprocessorAtOnce) {
+  for (const auto& [rows, blocks] :
+       {std::pair{1, 8}, {8, 8}, {9, 4}, {16, 4}, {30, 4}, {32, 2}, {66, 2}, {67, 1}}) {
+    EXPECT_EQ(plan_sample(rows, 151936, detail::kH100, {}).cluster_size, blocks) << rows << " rows";
+  }
+}
+
+TEST(Divisor, DividesEveryIntThatIsNotNegative) {
+  Random random(2);
+  for (int value = 1; value <= kMaxBlockSize; ++value) {
+    const detail::Divisor divisor(value);
+    const int multiple = INT32_MAX / value * value;
+    for (const int dividend :
+         {0, value - 1, value, multiple - 1, multiple, INT32_MAX, random.integer(0, INT32_MAX)}) {
+      ASSERT_EQ(divisor.divide(dividend), dividend / value);
+    }
+  }
+}
+
 // A plan's blocks each leave a row of counts. The sampler and the gate have no workspace.
 TEST(Workspace, HoldsEveryPlanOfTheGridInAMebibyte) {
   detail::RouteParams p{};
-  p.gate.groups = 1;
+  p.gate.groups = p.align.block_size = 1;
   p.gate.k = p.align.k = 8;
   for (const int experts : {8, 128, 256, 384, 2047, 4096}) {
     const std::int64_t words = align_workspace_size(experts);
@@ -98,8 +118,8 @@ TEST(Workspace, HoldsEveryPlanOfTheGridInAMebibyte) {
       p.gate.rows = p.align.rows = rows;
       p.align.sorted_size = align_capacity(p.align.pairs(), experts, 128, false);
       for (const detail::GpuTraits gpu : {detail::kH100, {108, 1}}) {
-        EXPECT_LE(plan_route(p, gpu, {}).align.chunks() * p.align.columns(), words);
-        EXPECT_LE(plan_align(p.align, gpu, {}).chunks() * p.align.columns(), words);
+        EXPECT_LE(plan_route(p, gpu, {}).align.chunks * p.align.columns(), words);
+        EXPECT_LE(plan_align(p.align, gpu, {}).chunks * p.align.columns(), words);
       }
     }
   }

@@ -93,6 +93,7 @@ AlignProblem alignment_for(Random& random, const GateProblem& gating) {
   aligning.padding = gating.padding;
   aligning.settings.pad = gating.settings.pad;
   aligning.settings.keep_dropped = gating.settings.pad == Pad::kSkip && random.chance(0.7);
+  aligning.settings.dropped_first = aligning.settings.keep_dropped && random.chance(0.5);
   return aligning;
 }
 

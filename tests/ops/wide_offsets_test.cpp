@@ -6,7 +6,7 @@ namespace moegraph::test {
 namespace {
 
 // Leaves row 1 where it is and puts row 0 far before it, in memory that does not exist. Row 0 is
-// padded, so this takes no gigabytes, and also shows that a padded row is never read.
+// padded, so this takes no gigabytes, and also shows that these paths never read a padded row.
 void stretch(TensorView& two_rows) {
   constexpr std::int64_t kStride = (std::int64_t{1} << 32) + 64;
   const std::int64_t bytes = (kStride - two_rows.strides[0]) * size_of(two_rows.dtype);

@@ -29,6 +29,12 @@ Aligned align(const Ints& ids, const AlignSettings& settings, const std::vector<
     while (std::ssize(sorted) % settings.block_size != 0) sorted.push_back(pairs);
     result.block_experts.resize(sorted.size() / settings.block_size, label);
   };
+  const auto list_dropped = [&] {
+    sorted.insert(sorted.end(), dropped.begin(), dropped.end());
+    fill_blocks(-1);
+  };
+  if (settings.dropped_first) list_dropped();
+  const std::int64_t leading_blocks = std::ssize(result.block_experts);
   for (std::int64_t expert = 0; expert < settings.experts; ++expert) {
     result.counts.push_back(std::ssize(live[expert]));
     result.offsets.push_back(std::ssize(sorted));
@@ -38,11 +44,9 @@ Aligned align(const Ints& ids, const AlignSettings& settings, const std::vector<
     }
     fill_blocks(expert);
   }
-  if (settings.keep_dropped) {
-    sorted.insert(sorted.end(), dropped.begin(), dropped.end());
-    fill_blocks(-1);
-  }
+  if (settings.keep_dropped && !settings.dropped_first) list_dropped();
   result.total = {std::ssize(sorted)};
+  if (settings.dropped_first) result.total.push_back(leading_blocks);
   result.offsets.push_back(std::ssize(sorted));
 
   sorted.resize(sorted_length(pairs, settings), pairs);

@@ -61,6 +61,7 @@ struct AlignSettings {
   bool keep_dropped = false;
   Pad pad = Pad::kFirst;
   std::int64_t spare_blocks = 0;  // the length of sorted_ids beyond its capacity
+  bool dropped_first = false;
 };
 
 struct Aligned {

@@ -61,13 +61,11 @@ MOEGRAPH_TEST_ON_GPUS(Simt);
     words[thread_id()] = (expression);        \
   }
 
-MOEGRAPH_MAP_KERNEL(max_of_8, detail::warp_max(static_cast<std::uint32_t>(x), 8))
 MOEGRAPH_MAP_KERNEL(max_of_32, detail::warp_max(static_cast<std::uint32_t>(x)))
 MOEGRAPH_MAP_KERNEL(wide_max, detail::warp_max(x))
 
-TEST_P(Simt, FindsTheMaximumOfARunOfLanes) {
+TEST_P(Simt, FindsTheMaximumOfAWarp) {
   draw(0xFFFFFFFF);
-  expect_each(max_of_8, [&](int t) { return max(t & -8, 8); });
   expect_each(max_of_32, [&](int t) { return max(t & -32, 32); });
   draw(0x80000001'FFFFFFFF);  // many ties in the upper half
   expect_each(wide_max, [&](int t) { return max(t & -32, 32); });
@@ -76,16 +74,12 @@ TEST_P(Simt, FindsTheMaximumOfARunOfLanes) {
 MOEGRAPH_MAP_KERNEL(sum_of_4, detail::warp_sum(x, 4))
 MOEGRAPH_MAP_KERNEL(sum_of_32, detail::warp_sum(x))
 MOEGRAPH_MAP_KERNEL(warp_prefix, detail::warp_inclusive_sum(x))
-MOEGRAPH_MAP_KERNEL(block_prefix, detail::block_exclusive_sum(x, shared_as<Word>()).before)
-MOEGRAPH_MAP_KERNEL(block_total, detail::block_exclusive_sum(x, shared_as<Word>()).total)
 
 TEST_P(Simt, SumsAndScansAll64Bits) {
   draw(~Word{0});
   expect_each(sum_of_4, [&](int t) { return sum(t & -4, 4); });
   expect_each(sum_of_32, [&](int t) { return sum(t & -32, 32); });
   expect_each(warp_prefix, [&](int t) { return sum(t & -32, t % 32 + 1); });
-  expect_each(block_prefix, [&](int t) { return sum(0, t); });
-  expect_each(block_total, [&](int) { return sum(0, kThreads); });
 }
 
 MOEGRAPH_MAP_KERNEL(from_lane_11_of_8, __shfl_sync(kFullWarp, x, 11, 8))
@@ -110,15 +104,15 @@ TEST_P(Simt, VotesAndMatches) {
   expect_each(count, [&](int) { return std::ranges::count(values, Word{1}); });
 }
 
-MOEGRAPH_MAP_KERNEL(third_bit, __fns(static_cast<unsigned>(x), 0, 3))
+MOEGRAPH_MAP_KERNEL(dot, __dp4a(static_cast<unsigned>(x), 0x00020101U, 7U))
+MOEGRAPH_MAP_KERNEL(funnel, __funnelshift_rc(0x01010101U, 0U, static_cast<unsigned>(x) & 63))
 
-TEST_P(Simt, FindsTheNthSetBit) {
-  draw(0x80410821);
-  expect_each(third_bit, [&](int t) -> Word {
-    Word rest = values[t] & (values[t] - 1);
-    rest &= rest - 1;
-    return rest == 0 ? 0xFFFFFFFF : std::countr_zero(rest);
+TEST_P(Simt, AddsBytesAndShiftsWithAClamp) {
+  draw(0xFFFFFFFF);
+  expect_each(dot, [&](int t) {
+    return 7 + (values[t] & 255) + (values[t] >> 8 & 255) + 2 * (values[t] >> 16 & 255);
   });
+  expect_each(funnel, [&](int t) { return Word{0x01010101} >> (values[t] & 63); });
 }
 
 // Each block ends with the sum of its cluster's values. values[0] is the cluster size.

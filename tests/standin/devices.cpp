@@ -84,7 +84,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* prop, int device) {
            .maxThreadsPerMultiProcessor = 2048,
            .sharedMemPerMultiprocessor = 228 << 10,
            .regsPerMultiprocessor = 1 << 16,
-           .sharedMemPerBlockOptin = 227 << 10,
+           .sharedMemPerBlockOptin = static_cast<std::size_t>(model.most_shared_bytes()),
            .maxBlocksPerMultiProcessor = 32};
   // Reports print this name, so that nobody takes their figures for a GPU's.
   std::snprintf(prop->name, sizeof prop->name, "software stand-in (not a GPU)");

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <optional>
 #include <span>
 
 #include "sample/adjust.h"
@@ -20,12 +19,11 @@ class HostLogits {
  public:
   explicit HostLogits(const SampleParams& params) : p_(params) {}
 
-  void open(std::int64_t row, bool adjusted) {
+  void open(std::int64_t row, const Adjuster& adjuster) {
     row_ = row;
-    adjuster_.reset();
-    if (adjusted) adjuster_.emplace(p_, row);
+    adjuster_ = adjuster;
     const bool plain = p_.logits.dtype == DType::kFloat32 && p_.logits.layout.column_stride == 1;
-    in_place_ = plain && !adjusted ? p_.logits.address<float>(row) : nullptr;
+    in_place_ = plain && !adjuster.changes_any() ? p_.logits.address<float>(row) : nullptr;
   }
 
   // In place if the tile is plain float32 already, else in `buffer`.
@@ -54,8 +52,8 @@ class HostLogits {
   [[gnu::noinline]] const float* convert(int first, int size, TileBuffer& buffer) const {
     const float* logits = float_run(p_.logits, row_, first, size, buffer.data());
     if (logits != buffer.data()) std::copy_n(logits, size, buffer.data());
-    for (int at = 0; adjuster_ && at < size; at += kTokensPerWord) {
-      adjust_word(*adjuster_, first + at, std::min(kTokensPerWord, size - at), &buffer[at]);
+    for (int at = 0; adjuster_.changes_any() && at < size; at += kTokensPerWord) {
+      adjust_word(adjuster_, first + at, std::min(kTokensPerWord, size - at), &buffer[at]);
     }
     return buffer.data();
   }
@@ -67,14 +65,14 @@ class HostLogits {
     }
     for (std::uint32_t rest = changes.seen; rest != 0; rest &= rest - 1) {
       const int bit = std::countr_zero(rest);
-      if (bit < size) logits[bit] = adjuster.adjusted(logits[bit], first + bit, changes, bit);
+      if (bit < size) logits[bit] = adjuster.penalized(logits[bit], first + bit);
     }
   }
 
   const SampleParams& p_;
   std::int64_t row_ = 0;
   const float* in_place_ = nullptr;
-  std::optional<Adjuster> adjuster_;
+  Adjuster adjuster_;
 };
 
 }  // namespace moegraph::detail

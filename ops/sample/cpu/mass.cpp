@@ -75,8 +75,8 @@ Rank HostRow::race_tokens(int tile, const Prefix& prefix, int race, const Noise&
   return rank_of(key_of(logits[token - first]), token);
 }
 
-Rank HostRow::first_within(const Candidates& candidates, Mass needed) {
-  for (const Rank candidate : candidates) {
+Rank HostRow::first_within(const Candidates& candidates, int races, Mass needed) {
+  for (const Rank candidate : std::span(candidates).first(races)) {
     if (is_within(candidate, needed)) return candidate;
   }
   return 0;

@@ -15,15 +15,22 @@ namespace moegraph::detail {
 // cannot matter. mass.cpp has the passes that weigh, and select.cpp those that cut.
 class HostRow {
  public:
+  using Needed = Mass;
+
   // With `helpers`, the passes over the whole row are shared among them.
   HostRow(const SampleParams& params, const Threads* helpers)
       : p_(params),
         helpers_(helpers),
         logits_(params),
-        tiles_(ceil_div(params.vocabulary, kTileSize)),
+        tiles_(tiles_of(params.vocabulary)),
         peaks_(tiles_) {}
 
-  void move_to(std::int64_t row) { row_ = row; }
+  void move_to(std::int64_t row, const RowSettings& settings) {
+    row_ = row;
+    padded_ = settings.route == RowSettings::kPadded;
+    logits_.open(row, settings.adjuster);
+  }
+  static bool tries_one_first() { return false; }
   static bool is_writer() { return true; }
   float logit(int token) const { return logits_.at(token); }
   void set_softmax(Softmax softmax) {
@@ -31,12 +38,18 @@ class HostRow {
     weighed_last_ = kUnweighed;
   }
 
-  Summary summarize(bool adjusted);
+  Summary summarize();
+  Summary summarize_raw() {
+    logits_.open(row_, {});
+    return summarize();
+  }
   void write_filtered(Rank last) const;
 
   Mass mass(Rank last);
+  Mass needed(const RowSettings& settings, Rank base) { return settings.needed(mass(base)); }
+  static Mass exactly(Mass needed) { return needed; }
   Candidates race(Rank last, int races, const Noise& noise);
-  Rank first_within(const Candidates& candidates, Mass needed);
+  Rank first_within(const Candidates& candidates, int races, Mass needed);
 
   Rank best() const { return last_of({softmax_.peak, 1}); }
   Rank last_by_count(int k);
@@ -74,6 +87,7 @@ class HostRow {
   const RowKernels& simd_ = row_kernels();
   HostLogits logits_;
   std::int64_t row_ = 0;
+  bool padded_ = false;
   int tiles_;
   std::vector<float> peaks_;
   Softmax softmax_{};

@@ -4,10 +4,10 @@
 
 namespace moegraph::detail {
 
-Summary HostRow::summarize(bool adjusted) {
+Summary HostRow::summarize() {
+  if (padded_) return {};
   // One core fetches two distant runs at once faster than it fetches one.
   constexpr int kRuns = 2;
-  logits_.open(row_, adjusted);
   std::atomic<bool> has_nan = false;
   share_tiles(128, [&](int begin, int end) {
     TileBuffer buffer;
@@ -67,8 +67,13 @@ void run_on_cpu(const SampleParams& params, const Threads& threads) {
   const auto run = [&](std::int64_t begin, std::int64_t end) {
     HostRow row(params, params.rows == 1 ? &threads : nullptr);
     for (std::int64_t index = begin; index < end; ++index) {
-      row.move_to(index);
-      sample_row(row, params, index);
+      RowSettings settings{};
+      for (int part = 0; part < RowSettings::kParts; ++part) settings.read(part, params, index);
+      for (const int word : {0, 1})
+        settings.noise_words[word] = RowSettings::read_noise(word, params, index);
+      settings.settle(params);
+      row.move_to(index, settings);
+      sample_row(row, params, index, settings);
     }
   };
   if (params.rows == 1) return run(0, 1);

@@ -1,116 +1,119 @@
 #pragma once
 
-// The passes that take exp of a whole row. Their time is their count of instructions.
+// The passes that sum masses. Their time is their count of instructions.
 
 #include <algorithm>
 #include <array>
 
+#include "sample/cuda/quick_mass.cuh"
 #include "sample/cuda/tiles.cuh"
 
 namespace moegraph::detail {
 
-// A Prefix that costs one comparison a logit: all runs but one lie on one side of its last token.
-struct RunPrefix {
-  float last_value;
-  float next_value;  // the float above
-  int last_index;
-
-  MOEGRAPH_DEVICE static RunPrefix of(Rank last) {
-    return {value_of(key_in(last)), value_of(key_in(last) + 1), index_in(last)};
-  }
-
-  // For the run that holds the last token.
-  MOEGRAPH_DEVICE Mass mass_of_ties(const Softmax& softmax, int token,
-                                    const LaneLogits& run) const {
-    unsigned ties = 0;
-    MOEGRAPH_UNROLL
-    for (int i = 0; i < kTokensPerLane - 1; ++i)
-      ties += run[i] == last_value && i <= last_index - token ? 1 : 0;
-    return ties * softmax.mass_of_capped(last_value);
-  }
-};
-
-// Adds to each sum the mass of the run's tokens in its prefix. The logits are capped.
-template <std::size_t N>
-MOEGRAPH_DEVICE void add_masses(std::array<Mass, N>& sums, const std::array<RunPrefix, N>& prefixes,
-                                const Softmax& softmax, int token, const LaneLogits& run) {
-  std::array<float, N> least;
+MOEGRAPH_DEVICE Mass exact_mass(const Softmax& softmax, const Run& run) {
+  Mass sum = 0;
   MOEGRAPH_UNROLL
-  for (std::size_t n = 0; n < N; ++n) {
-    const RunPrefix prefix = prefixes[n];
-    const int past_last = token + kTokensPerLane - 1 - prefix.last_index;
-    least[n] = past_last <= 0 ? prefix.last_value : prefix.next_value;
-    if (past_last > 0 && past_last < kTokensPerLane)
-      sums[n] += prefix.mass_of_ties(softmax, token, run);
-  }
-  MOEGRAPH_UNROLL
-  for (int i = 0; i < kTokensPerLane; ++i) {
-    const Mass mass = softmax.mass_of_capped(run[i]);
-    MOEGRAPH_UNROLL
-    for (std::size_t n = 0; n < N; ++n) sums[n] += run[i] >= least[n] ? mass : 0;
-  }
+  for (int i = 0; i < kRunSize; ++i) sum += softmax.mass_of_capped(run[i]);
+  return sum;
 }
 
-// This thread's share of the mass of each prefix.
-template <std::size_t N>
-MOEGRAPH_DEVICE std::array<Mass, N> own_masses(const Tiles& tiles, const Softmax& softmax,
-                                               const std::array<Rank, N>& lasts) {
-  std::array<RunPrefix, N> prefixes;
-  Rank worst = lasts[0];
-  MOEGRAPH_UNROLL
-  for (std::size_t n = 0; n < N; ++n) {
-    prefixes[n] = RunPrefix::of(lasts[n]);
-    worst = std::min(worst, lasts[n]);
+MOEGRAPH_OUT_OF_LINE static Mass exact_mass_of_prefix(Logits logits, Cluster cluster,
+                                                      Softmax softmax, Rank last) {
+  Mass own = 0;
+  if (last == kLastFinite) {
+    for_each_tile<3>(logits, cluster, last, [&](int /*tile*/, const auto& opened) {
+      own += exact_mass(softmax, opened.values());
+    });
+  } else {
+    const RunPrefix prefix = RunPrefix::of(last);
+    for_each_tile<1>(logits, cluster, last, [&](int tile, const auto& opened) {
+      own += exact_mass(softmax, prefix.cut(run_in(tile), opened.values()));
+    });
   }
-  std::array<Mass, N> sums{};
-  tiles.for_each_run_reaching(value_of(key_in(worst)), [&](int token, const LaneLogits& run) {
-    add_masses(sums, prefixes, softmax, token, run);
+  const Mass of_block = block_sum(own);
+  if (cluster.size == kAlone) return of_block;
+  if (thread_id() < cluster.size)
+    *cluster.peer(&shared().of_blocks[cluster.rank()], thread_id()) = of_block;
+  cluster.sync();
+  const Mass all = warp_sum(lane_id() < cluster.size ? shared().of_blocks[lane_id()] : 0);
+  cluster.sync();
+  return all;
+}
+
+// Of the prefix whose weights the table holds, within kQuickTotalError.
+MOEGRAPH_DEVICE float quick_total(int tiles, QuickSoftmax softmax, Rank last) {
+  float own = 0.0F;
+  for_each_entry(tiles, [&](int tile) {
+    if (rank_of_tile(tile) >= last) own += softmax.mass(tile_table()[tile]);
   });
-  return sums;
+  constexpr float kUnit = 0x1p32F;
+  return static_cast<float>(block_sum<54>(static_cast<Mass>(own * kUnit))) / kUnit;
 }
 
-// Lane i runs race i % 4, for tiles and for tokens alike.
-MOEGRAPH_DEVICE int own_race() { return lane_id() % kRaces; }
-
-MOEGRAPH_OUT_OF_LINE static Rank entry_of(Noise noise, Noise::Level level, int race, int id,
-                                          Mass mass) {
-  return mass == 0 ? 0 : race_entry(mass, select(noise.words(level, id), race), id);
-}
-
-struct TileRace {
-  Rank leader = 0;  // in this lane's race
-  Mass mass = 0;    // this thread's share of the prefix
-};
-
-// A warp sums a tile and leaves it with four lanes, so noise is made for eight tiles at once.
-MOEGRAPH_DEVICE TileRace race_tiles(const Tiles& tiles, const Softmax& softmax, Rank last,
-                                    const Noise& noise) {
-  constexpr int kRunMassBits = kPeakMassBits + 4;
-  const std::array prefix{RunPrefix::of(last)};
-  const int end = tiles.reader.size() + lane_id() * kTokensPerLane;  // the warp leaves together
-  TileRace own;
-  LaneReader::Pending next{};
-  tiles.reader.load(next, tiles.first);
-  MOEGRAPH_NO_UNROLL
-  for (int token = tiles.first; token < end;) {
-    const int held_tile = (token + lane_id() / kRaces * tiles.step) / kTileSize;
-    Mass held_mass = 0;
-    MOEGRAPH_NO_UNROLL
-    for (int turn = 0; turn < kWarpSize / kRaces && token < end; ++turn, token += tiles.step) {
-      std::array<Mass, 1> sum{};
-      const LaneReader::Pending loaded = next;
-      tiles.reader.load(next, token + tiles.step);
-      if (token < tiles.reader.size()) {
-        add_masses(sum, prefix, softmax, token, tiles.values(loaded, token));
-      }
-      own.mass += sum[0];
-      const Mass of_tile = warp_sum<kRunMassBits>(sum[0]);
-      if (turn == lane_id() / kRaces) held_mass = of_tile;
-    }
-    own.leader =
-        std::max(own.leader, entry_of(noise, Noise::kTile, own_race(), held_tile, held_mass));
+// Lane i gets the quick mass that lies ahead of candidate i, as a share of `base`. It is called
+// once at most for each number of races.
+template <int Races>
+MOEGRAPH_DEVICE float quick_share_ahead(const Logits& logits, Cluster cluster, QuickSoftmax softmax,
+                                        const Candidates& candidates, float base) {
+  std::array<RunPrefix, Races> prefixes;
+  Rank worst = candidates[0];
+  MOEGRAPH_UNROLL
+  for (int race = 0; race < Races; ++race) {
+    prefixes[race] = RunPrefix::of(candidates[race]);
+    --prefixes[race].last_index;  // the candidate itself is not ahead
+    worst = std::min(worst, candidates[race]);
   }
-  return own;
+  std::array<float, Races> sums{};
+  for_each_tile<Races == 1 ? 3 : 2>(logits, cluster, worst, [&](int tile, const auto& opened) {
+    const Run run = opened.values();
+    const int token = run_in(tile);
+    Run masses;
+    MOEGRAPH_UNROLL
+    for (int i = 0; i < kRunSize; ++i) masses[i] = softmax.mass(run[i]);
+    bool has_ties = false;
+    MOEGRAPH_UNROLL
+    for (int race = 0; race < Races; ++race) {
+      const float least = prefixes[race].least_in(token);
+      float of_run = 0.0F;
+      MOEGRAPH_UNROLL
+      for (int i = 0; i < kRunSize; ++i)
+        of_run = fmaf(run[i] >= least ? 1.0F : 0.0F, masses[i], of_run);
+      sums[race] += of_run;
+      has_ties |= prefixes[race].splits(token);
+    }
+    if (!has_ties) return;
+    MOEGRAPH_UNROLL
+    for (int race = 0; race < Races; ++race) {
+      const RunPrefix& prefix = prefixes[race];
+      if (!prefix.splits(token)) continue;
+      const int ties = RunPrefix::count_ties(run, prefix.last_value, prefix.last_index - token);
+      sums[race] = fmaf(static_cast<float>(ties), softmax.mass(prefix.last_value), sums[race]);
+    }
+  });
+
+  // In fixed point, so that every block gets the same sums. Each lane adds one of them in one
+  // block.
+  constexpr float kWhole = 0x1p30F;
+  const float scale = kWhole * approximate_reciprocal(base);
+  std::array<std::uint32_t, Races> of_warp;
+  MOEGRAPH_UNROLL
+  for (int race = 0; race < Races; ++race)
+    of_warp[race] = warp_sum(__float2uint_rn(sums[race] * scale));
+  std::uint32_t* total =
+      Races == 1 ? &shared().counters.ahead_of_first : &shared().counters.ahead[lane_id() % Races];
+  const std::uint32_t own = select(of_warp, lane_id() % Races);
+  if (own != 0 && lane_id() / Races < cluster.size)
+    atomicAdd(cluster.peer(total, lane_id() / Races), own);
+  cluster.sync();
+  return static_cast<float>(*total) / kWhole;
+}
+
+// How far such a share can be from the exact one, near `share`. Besides the errors of its masses
+// and of the base, a thread rounds for each of its tiles, and once to 2^-30.
+MOEGRAPH_DEVICE float margin_of_share(float share, int tiles) {
+  const int roundings = 24 + tiles / (kSampleMaxWarps / 2);
+  const float error = kQuickMassError + kQuickTotalError + static_cast<float>(roundings) * 0x1p-24F;
+  return fmaf(share, error, 0x1p-18F);
 }
 
 }  // namespace moegraph::detail

@@ -3,196 +3,210 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <type_traits>
 
+#include "sample/cuda/best_tokens.cuh"
 #include "sample/cuda/filtered.cuh"
-#include "sample/cuda/radix_select.cuh"
+#include "sample/cuda/first_pass.cuh"
+#include "sample/cuda/races.cuh"
+#include "sample/cuda/select.cuh"
 #include "sample/cuda/shortlist.cuh"
 #include "sample/policy.h"
 
 namespace moegraph::detail {
 
-struct SampleShared {
-  RowThreads::Shared threads;
-  std::array<Key, kSampleMaxThreads> peaks;  // of each thread's tokens
-  Gathered gathered;
-  DeviceShortlist::Shared shortlist;
-  RadixHistogram histogram;
-};
-
-// The passes of policy.h for a row's threads. Every thread gets each result, so all take the same
-// branches. Those that the policy calls from many places are out of line, which keeps the kernel
-// small.
+// The passes of policy.h for the threads of a row: a block, or a cluster of them. Every thread gets
+// each result, so all take the same branches.
 class DeviceRow {
  public:
-  MOEGRAPH_DEVICE DeviceRow(const SampleParams& params, int row, Cluster cluster)
-      : threads_(cluster, shared().threads),
-        tiles_{&params, LaneReader(params.logits, row, params.vocabulary), row,
-               threads_.index() * kTokensPerLane, threads_.count() * kTokensPerLane} {
-    if (thread_id() == 0) shared().gathered.sizes = {};
+  using Needed = LazyNeeded;
+
+  // Touches no global memory.
+  MOEGRAPH_DEVICE DeviceRow(const SampleLaunch& call, int row)
+      : call_(call), logits_(call.params, row) {
+    if (thread_id() == block_size() - 1) shared().counters = {};
+    clear_histogram<false>();
   }
 
-  MOEGRAPH_DEVICE bool is_writer() const { return threads_.index() == 0; }
-  MOEGRAPH_DEVICE float logit(int token) const { return tiles_.at(token); }
-  MOEGRAPH_DEVICE void set_softmax(Softmax softmax) {
-    softmax_ = softmax;
-    raced_last_ = 0;
+  MOEGRAPH_DEVICE bool is_writer() const { return cluster().rank() == 0 && thread_id() == 0; }
+  MOEGRAPH_DEVICE float logit(int token) const { return logits_.at(token); }
+  MOEGRAPH_DEVICE void set_softmax(Softmax softmax) { softmax_ = softmax; }
+  MOEGRAPH_DEVICE bool tries_one_first() const { return call_.tries_one_first; }
+
+  MOEGRAPH_DEVICE Summary summarize() {
+    const int warp = uniform(warp_id());
+    if (warp < RowSettings::kParts && lane_id() == 0)
+      shared().settings.read(warp, call_.params, logits_.row());
+    // The noise is needed last, so nothing waits for it before the pass is over.
+    const int noise_part = warp - RowSettings::kParts;
+    std::int64_t noise_word = 0;
+    if (noise_part == 0 || noise_part == 1)
+      noise_word = RowSettings::read_noise(noise_part, call_.params, logits_.row());
+
+    const bool waits = call_.reads_settings_first;
+    if (waits) {
+      await_settings();
+      if (uniform<unsigned>(settings().route) == RowSettings::kPadded) return {};
+      logits_.set_adjusted(true);
+    }
+    const auto get_ready = [&] {
+      if (!waits) await_settings();
+      return uniform(settings().weighing * kLog2E);
+    };
+    logits_.with_first_reader([&]<class Reader>(const Reader& reader) {
+      fill_tile_table<std::is_same_v<Reader, Logits> ? 4 : 5>(reader, tiles(), cluster(),
+                                                              call_.tiles_per_warp, get_ready);
+    });
+    if ((noise_part == 0 || noise_part == 1) && lane_id() == 0)
+      shared().settings.noise_words[noise_part] = noise_word;
+    cluster().sync();
+    return summarize_table();
   }
 
-  // Top-k and greedy need no other pass over the whole row.
-  MOEGRAPH_DEVICE Summary summarize(bool adjusted) {
-    tiles_.adjusts = adjusted;
-    const OwnSummary own = own_summary(tiles_);
-    tiles_.peaks = own.peaks;
-    const Key peak = key_of(own.peaks.best);
-    shared().peaks[thread_id()] = peak;
-    const auto all = threads_.reduce<2>(std::array<Key, 2>{peak, own.non_finite ? 1U : 0U});
-    const bool may_hold_infinity = value_of(all[0]) == kLargest;
-    tiles_.plain_end = adjusted || may_hold_infinity ? 0 : tiles_.reader.dense();
-    return {value_of(all[0]), all[1] != 0};
+  MOEGRAPH_DEVICE Summary summarize_raw() {
+    logits_.set_adjusted(false);
+    refill_tile_table(logits_, cluster(), call_.tiles_per_warp, 0.0F);
+    return summarize_table();
   }
 
-  MOEGRAPH_DEVICE Rank best() {
-    const Key peak = key_of(softmax_.peak);
-    Rank own = 0;
-    tiles_.for_each_in(Prefix(rank_of(peak, kLastIndex)),
-                       [&](int token, float) { own = std::max(own, rank_of(peak, token)); });
-    return threads_.max(own);
+  // A warp finds it in the best tile. Only the writer's does, unless all need the rank.
+  MOEGRAPH_DEVICE Rank best() const {
+    if (uniform(warp_id()) != 0 && !call_.params.needs_last) return best_tile_;
+    const int token = index_in(best_tile_) + lane_id() * kRunSize;
+    Run run;
+    logits_.with_reader([&](const auto& reader) {
+      run = reader.open(reader.fetch(token, token < reader.size()), token).values();
+    });
+    int place = kLastIndex - token;
+    MOEGRAPH_UNROLL
+    for (int i = kRunSize - 1; i >= 0; --i) place = run[i] == softmax_.peak ? i : place;
+    return rank_of(key_in(best_tile_), kLastIndex) |
+           warp_max(static_cast<Key>(kLastIndex - token - place));
   }
 
-  MOEGRAPH_DEVICE Mass mass(Rank last) {
-    return last == raced_last_ ? raced_mass_ : threads_.sum(own_mass(tiles_, softmax_, last));
+  MOEGRAPH_DEVICE Mass mass(Rank last) const {
+    return exact_mass_of_prefix(logits_, cluster(), softmax_, last);
+  }
+
+  MOEGRAPH_DEVICE Needed needed(const RowSettings& /*settings*/, Rank base) {
+    weigh(base);
+    return {0, base, quick_total(tiles(), QuickSoftmax::of(softmax_), base)};
+  }
+
+  MOEGRAPH_DEVICE Mass exactly(Needed& needed) const {
+    if (needed.exact == 0) needed.exact = settings().needed(mass(needed.base));
+    return needed.exact;
   }
 
   MOEGRAPH_DEVICE Rank last_by_count(int k) const {
-    return select_cut(tiles_, threads_.cluster, softmax_, false, kLastFinite, k);
+    return cut_by_count(k, bound_by_tiles(tiles(), softmax_.peak, std::min(k, tiles())));
   }
 
   MOEGRAPH_DEVICE Rank last_by_mass(Mass needed, Rank last) const {
-    return select_cut(tiles_, threads_.cluster, softmax_, true, last, needed);
+    return select_rank<true>(logits_, cluster(), softmax_, {last, best_tile_}, last, needed);
   }
 
   // Ties can put more above the bound than there are threads; then the exact cut is found first.
-  MOEGRAPH_DEVICE DeviceShortlist shortlist(int k) {
-    Gathered& gathered = *threads_.cluster.peer(&shared().gathered, 0);
-    if (attempts_ > 0) threads_.cluster.sync();  // another block may still be copying the last list
-    Rank last = bound_for(k);
-    MOEGRAPH_NO_UNROLL
-    while (true) {
-      int& size = gathered.sizes[attempts_++];
-      tiles_.for_each_in(Prefix(last), [&](int token, float logit) {
-        const int slot = atomicAdd(&size, 1);
-        if (slot < block_size()) gathered.ranks[slot] = rank_of(key_of(logit), token);
-      });
-      threads_.cluster.sync();
-      const Rank rank = gathered.ranks[thread_id()];
-      if (size <= block_size()) return {shared().shortlist, softmax_, rank, size, k};
-      last = last_by_count(k);
+  MOEGRAPH_DEVICE DeviceShortlist<DeviceRow> shortlist(int k) {
+    const TileBound bound = bound_by_tiles(tiles(), softmax_.peak, std::min(k, tiles()));
+    int size = block_size() + 1;
+    if (k <= tiles() && bound.tiles <= 2 * k + kWarpSize) size = gather_best(logits_, bound.value);
+    if (size > block_size()) {
+      const Rank last = cut_by_count(k, bound);
+      cluster().sync();
+      size = gather_window(logits_, cluster(), {last, best_tile_});
     }
+    sort_gathered(size);
+    return {*this, softmax_, std::min(size, k)};
   }
 
   MOEGRAPH_DEVICE Candidates race(Rank last, int races, const Noise& noise) {
-    const TileRace own = race_tiles(tiles_, softmax_, last, noise);
-    const auto tiles = threads_.reduce<kRaces>(by_race<kRaces + 1>(own.leader, own.mass));
-    raced_last_ = last;
-    raced_mass_ = tiles[kRaces];
+    weigh(last);
+    return races == 1 ? race<1>(last, noise) : race<kRaces>(last, noise);
+  }
 
-    const Prefix prefix(last);
-    const int first = index_in(select(tiles, own_race())) * kTileSize;
-    const int end = own_race() < races ? std::min(first + kTileSize, tiles_.reader.size()) : 0;
-    Rank leader = 0;
+  MOEGRAPH_DEVICE Rank first_within(const Candidates& candidates, int races, Needed& needed) const {
+    const QuickSoftmax quick = QuickSoftmax::of(softmax_);
+    const float ahead =
+        races == 1
+            ? quick_share_ahead<1>(logits_, cluster(), quick, candidates, needed.quick_base)
+            : quick_share_ahead<kRaces>(logits_, cluster(), quick, candidates, needed.quick_base);
+    const float excess = ahead - settings().top_p();
+    const float margin = margin_of_share(settings().top_p(), tiles());
+    const unsigned surely = __ballot_sync(kFullWarp, excess < -margin);
+    const unsigned perhaps = __ballot_sync(kFullWarp, excess <= margin && lane_id() < races);
     MOEGRAPH_NO_UNROLL
-    for (int token = first + threads_.index() / kRaces; token < end;
-         token += threads_.count() / kRaces) {
-      const float logit = tiles_.at(token);
-      const Mass mass = prefix.holds(logit, token) ? softmax_.mass(logit) : 0;
-      leader = std::max(leader, entry_of(noise, Noise::kToken, own_race(), token, mass));
+    for (unsigned left = perhaps; left != 0; left &= left - 1) {
+      const Rank candidate = select(candidates, lowest_bit(left));
+      if ((surely >> lowest_bit(left) & 1U) != 0) return candidate;
+      const Mass through = mass(candidate);
+      if (through - softmax_.mass_of_capped(value_of(key_in(candidate))) < exactly(needed))
+        return candidate;
     }
-    const int token =
-        index_in(select(threads_.reduce<kRaces>(by_race<kRaces>(leader)), own_race()));
-    const Rank winner = own_race() < races ? rank_of(key_of(tiles_.at(token)), token) : 0;
-    Candidates winners;
-    MOEGRAPH_UNROLL
-    for (int race = 0; race < kRaces; ++race) winners[race] = __shfl_sync(kFullWarp, winner, race);
-    return winners;
+    return 0;
   }
 
-  MOEGRAPH_DEVICE Rank first_within(const Candidates& candidates, Mass needed) {
-    Candidates just_above;
-    MOEGRAPH_UNROLL
-    for (int race = 0; race < kRaces; ++race) just_above[race] = candidates[race] + 1;
-    const Rank own = select(candidates, own_race());
-    const auto ahead = threads_.reduce<0>(own_masses(tiles_, softmax_, just_above));
-    const unsigned within = __ballot_sync(kFullWarp, select(ahead, own_race()) < needed);
-    return within != 0 ? __shfl_sync(kFullWarp, own, lowest_bit(within)) : 0;
+  MOEGRAPH_DEVICE void write_filtered(Rank last) const {
+    write_filtered_runs(logits_, cluster(), last);
   }
-
-  MOEGRAPH_DEVICE void write_filtered(Rank last) const { write_filtered_runs(tiles_, last); }
 
  private:
-  struct OwnSummary {
-    RunPeaks peaks;
-    bool non_finite;
-  };
+  MOEGRAPH_DEVICE static const RowSettings& settings() { return shared().settings; }
+  MOEGRAPH_DEVICE Cluster cluster() const { return {call_.cluster_size}; }
+  MOEGRAPH_DEVICE int tiles() const { return call_.tiles; }
 
-  MOEGRAPH_DEVICE static SampleShared& shared() {
-    return *reinterpret_cast<SampleShared*>(shared_memory());
-  }
-
-  MOEGRAPH_OUT_OF_LINE static OwnSummary own_summary(Tiles tiles) {
-    const Summary summary = tiles.summarize();
-    return {tiles.peaks, summary.non_finite()};
-  }
-
-  MOEGRAPH_OUT_OF_LINE static Mass own_mass(Tiles tiles, Softmax softmax, Rank last) {
-    return own_masses(tiles, softmax, std::array{last})[0];
-  }
-
-  MOEGRAPH_OUT_OF_LINE static Rank select_cut(Tiles tiles, Cluster cluster, Softmax softmax,
-                                              bool by_mass, Rank last, std::uint64_t needed) {
-    return radix_select(cluster, tiles, shared().histogram, last, needed,
-                        [&](float logit) { return by_mass ? softmax.mass(logit) : 1; });
-  }
-
-  // This lane's entry in the place of its race, and `extra` after the races.
-  template <int N>
-  MOEGRAPH_DEVICE static std::array<Rank, N> by_race(Rank entry, std::uint64_t extra = 0) {
-    std::array<Rank, N> words;
-    MOEGRAPH_UNROLL
-    for (int i = 0; i < N; ++i) words[i] = i == kRaces ? extra : (i == own_race() ? entry : 0);
-    return words;
-  }
-
-  // A rank that k tokens reach, and few more: the threads of one index form a group, and a value
-  // that k groups' peaks reach is found bit by bit.
-  MOEGRAPH_DEVICE Rank bound_for(int k) const {
-    Key group_peak = 0;
-    MOEGRAPH_UNROLL
-    for (int block = 0; block < kMaxClusterSize; ++block) {
-      const int peer = block < threads_.cluster.size ? block : 0;  // no branch between the loads
-      group_peak = std::max(group_peak, *threads_.cluster.peer(&shared().peaks[thread_id()], peer));
+  MOEGRAPH_DEVICE void await_settings() const {
+    cluster().await_start();
+    __syncthreads();
+    if (thread_id() == block_size() - 1) {
+      shared().settings.settle(call_.params);
+      shared().weighed_last = settings().weighing != 0.0F ? kLastFinite : 0;
     }
-    // 16-bit logits have nothing in the 13 low bits to tell ties apart by.
-    const bool narrow = !tiles_.reader.holds(DType::kFloat32) && !tiles_.adjusts;
-    const Key last_bit = narrow ? 1U << 13 : 1U;
-    const Key peak = key_of(softmax_.peak);
-    Key bound = 0;
-    MOEGRAPH_NO_UNROLL
-    for (Key bit = kKeySign; bit >= last_bit; bit >>= 1) {
-      if ((bound | bit) > peak) continue;
-      const int reach = __syncthreads_count(group_peak >= (bound | bit) ? 1 : 0);
-      if (reach < k) continue;
-      bound |= bit;
-      if (reach <= k + k / 4) break;
-    }
-    return std::max(rank_of(bound, kLastIndex), Rank{kLastFinite});
+    __syncthreads();
   }
 
-  RowThreads threads_;
-  Tiles tiles_;
-  int attempts_ = 0;
+  // A row with a NaN or +Inf is read again, with care.
+  MOEGRAPH_DEVICE Summary summarize_table() {
+    const auto find_peak = [&] {
+      // Halves of a word cost less to make and to compare than a Rank.
+      std::uint64_t own = 0;
+      for_each_entry(tiles(), [&](int tile) {
+        own = std::max(own,
+                       std::uint64_t{tile_table()[tile].peak} << 32 | ~static_cast<unsigned>(tile));
+      });
+      own = block_max(own);
+      best_tile_ = rank_of(static_cast<Key>(own >> 32),
+                           static_cast<int>(~static_cast<unsigned>(own)) * kTileSize);
+    };
+    find_peak();
+    if (key_in(best_tile_) >= kInfinityKey) {
+      logits_.set_cleans(true);
+      refill_tile_table(logits_, cluster(), call_.tiles_per_warp, settings().weighing * kLog2E);
+      find_peak();
+    }
+    return {value_of(key_in(best_tile_)), logits_.cleans()};
+  }
+
+  MOEGRAPH_DEVICE Rank cut_by_count(int k, TileBound guess) const {
+    return select_rank<false>(logits_, cluster(), softmax_, {kLastFinite, best_tile_},
+                              rank_of(key_of_finite(guess.value), kLastIndex), k);
+  }
+
+  MOEGRAPH_DEVICE void weigh(Rank last) {
+    if (last == shared().weighed_last) return;
+    weigh_prefix(logits_, cluster(), QuickSoftmax::of(softmax_).scale, last);
+  }
+
+  template <int Races>
+  MOEGRAPH_DEVICE Candidates race(Rank last, const Noise& noise) const {
+    return race_tokens<Races>(logits_, softmax_, last, noise,
+                              race_tiles<Races>(logits_, softmax_, last, noise));
+  }
+
+  const SampleLaunch& call_;
+  Logits logits_;
   Softmax softmax_{};
-  Rank raced_last_ = 0;  // a race sums its prefix on the way, and top-p often asks for that next
-  Mass raced_mass_ = 0;
+  Rank best_tile_ = 0;
 };
 
 }  // namespace moegraph::detail

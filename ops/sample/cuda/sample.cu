@@ -4,29 +4,28 @@
 namespace moegraph::detail {
 namespace {
 
-static_assert(sizeof(SampleShared) <= kSampleSharedBytes);
-static_assert(kMaxShortlist <= kSampleMaxThreads, "a shortlist needs a thread for each token");
+static_assert(kMaxShortlist <= kSampleMaxThreads / 2, "a shortlist needs a thread for each token");
+static_assert(RowSettings::kParts + 2 <= kSampleMaxWarps / 2,
+              "and the settings a warp for each part");
 
-struct SampleLaunch {
-  SampleParams params;
-  Cluster cluster;
-};
-
+// A barrier follows every access to another block's shared memory, so blocks may leave at any time.
 __global__ void __launch_bounds__(kSampleMaxThreads, 1)
     sample_kernel(const __grid_constant__ SampleLaunch call) {
-  const int index = block_id() / call.cluster.size;
-  DeviceRow row(call.params, index, call.cluster);
-  sample_row(row, call.params, index);
-  call.cluster.sync();  // no block may leave while another can still read its shared memory
+  Cluster{call.cluster_size}.announce_start();
+  const int index = block_id() >> call.log_cluster_size;
+  DeviceRow row(call, index);
+  await_earlier_kernels();
+  sample_row(row, call.params, index, shared().settings);
 }
 
 }  // namespace
 
 void run_on_gpu(const SampleParams& params, Stream stream) {
-  const LaunchShape shape = plan_sample(params.rows, params.vocabulary,
-                                        gpu_traits(stream.device().index), current_tuning());
-  launch(params.filtered ? "moegraph.filter_logits" : "moegraph.sample", sample_kernel, shape,
-         stream, SampleLaunch{params, {shape.cluster_size}});
+  const Tuning tuning = current_tuning();
+  const LaunchShape shape =
+      plan_sample(params.rows, params.vocabulary, gpu_traits(stream.device().index), tuning);
+  launch_dependent(params.filters_only ? "moegraph.filter_logits" : "moegraph.sample",
+                   sample_kernel, shape, stream, SampleLaunch(params, shape, tuning));
 }
 
 }  // namespace moegraph::detail

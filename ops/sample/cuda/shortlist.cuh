@@ -1,69 +1,75 @@
 #pragma once
 
-#include <array>
-
-#include "sample/cuda/masses.cuh"
-#include "sample/cuda/row_threads.cuh"
+#include "sample/cuda/quick_mass.cuh"
+#include "sample/cuda/ranked_list.cuh"
+#include "sample/policy.h"
 
 namespace moegraph::detail {
 
-// Tokens gathered in the first block's shared memory. They arrive in any order, and nothing that is
-// computed from them depends on it.
-struct Gathered {
-  std::array<Rank, kSampleMaxThreads> ranks;
-  // One for each attempt, so that none is cleared while in use: two for the draw, and two for
-  // its log-probability.
-  std::array<int, 4> sizes;
+// What top-p needs: the exact mass, or until that is asked for a quick mass of its base.
+struct LazyNeeded {
+  Mass exact = 0;
+  Rank base = 0;
+  float quick_base = 0.0F;
+
+  MOEGRAPH_DEVICE Mass least() const { return exact != 0 ? exact : bound(-1.0F); }
+  MOEGRAPH_DEVICE Mass most() const { return exact != 0 ? exact : bound(1.0F); }
+
+ private:
+  MOEGRAPH_DEVICE Mass bound(float side) const {
+    return shared().settings.needed(
+        static_cast<Mass>(quick_base * fmaf(side, kQuickTotalError, 1.0F) * kPeakMass));
+  }
 };
 
-// The k best of the gathered tokens, one a thread. Each block of a cluster works on a copy of its
-// own, since its barriers are much cheaper than the cluster's.
+// The Shortlist of policy.h: thread i has the i-th best token. Each block has a copy of its own.
+template <class Row>
 class DeviceShortlist {
  public:
-  struct alignas(16) Entry {
-    Rank rank;
-    Mass mass;
-  };
-  struct Shared {
-    std::array<Entry, kSampleMaxThreads> entries;
-    RowThreads::Shared block;
-  };
-
-  // The first `size` threads each bring a rank.
-  MOEGRAPH_DEVICE DeviceShortlist(Shared& shared, const Softmax& softmax, Rank rank, int size,
-                                  int k)
-      : block_(Cluster{1}, shared.block) {
-    const bool listed = thread_id() < size;
-    const Entry own{rank, listed ? softmax.mass_of_capped(value_of(key_in(rank))) : 0};
-    shared.entries[thread_id()] = own;
+  MOEGRAPH_DEVICE DeviceShortlist(Row& row, const Softmax& softmax, int size)
+      : row_(row), own_(weigh_sorted(softmax, size)) {
+    if (own_.rank != 0) shared().masses_through[thread_id()] = own_.ahead + own_.mass;
     __syncthreads();
-    if (!listed) return;
-    int place = 0;
-    for (int i = 0; i < size; ++i) {
-      const Entry other = shared.entries[i];
-      if (other.rank <= rank) continue;
-      ++place;
-      ahead_ += other.mass;
-    }
-    if (place < k) own_ = own;
   }
 
-  MOEGRAPH_DEVICE Mass mass(Rank last) { return block_.sum(own_.rank >= last ? own_.mass : 0); }
-
-  MOEGRAPH_DEVICE void keep(Mass needed, Rank last) {
-    if (ahead_ >= needed || own_.rank < last) own_ = {};
+  MOEGRAPH_DEVICE Mass mass(Rank last) const {
+    return shared().masses_through[count(own_.rank >= last) - 1];
   }
 
-  MOEGRAPH_DEVICE Rank last() { return ~block_.max(own_.rank != 0 ? ~own_.rank : 0); }
+  MOEGRAPH_DEVICE void keep(const LazyNeeded& needed, Rank last) {
+    needed_ = needed;
+    if (own_.rank < last) own_ = {};
+  }
 
+  MOEGRAPH_DEVICE Rank last() {
+    if (count(is_kept() && is_doubtful()) > 0) row_.exactly(needed_);
+    return shared().sorted[count(is_kept()) - 1];
+  }
+
+  // Whether a doubtful token is kept matters only if it wins.
   MOEGRAPH_DEVICE int race(const Noise& noise) {
-    return index_in(block_.max(entry_of(noise, Noise::kToken, 0, index_in(own_.rank), own_.mass)));
+    Rank entry = 0;
+    if (is_kept()) {
+      const int token = index_in(own_.rank);
+      entry = 2 * race_entry(own_.mass, noise.words(Noise::kToken, token)[0], token) +
+              (is_doubtful() ? 1 : 0);
+    }
+    Rank leader = block_max(entry);
+    if (leader % 2 != 0) {
+      row_.exactly(needed_);
+      leader = block_max(is_kept() ? entry : 0);
+    }
+    return index_in(leader / 2);
   }
 
  private:
-  RowThreads block_;
-  Entry own_{};  // zeros without an entry
-  Mass ahead_ = 0;
+  MOEGRAPH_DEVICE static int count(bool vote) { return __syncthreads_count(vote ? 1 : 0); }
+  MOEGRAPH_DEVICE bool is_kept() const { return own_.rank != 0 && own_.ahead < needed_.most(); }
+  MOEGRAPH_DEVICE bool is_doubtful() const { return own_.ahead >= needed_.least(); }
+
+  Row& row_;
+  ListEntry own_;
+  LazyNeeded needed_;
 };
 
 }  // namespace moegraph::detail

@@ -1,193 +1,157 @@
 #pragma once
 
-#include <array>
-#include <cstdint>
+// The ways to walk a row. A warp reads a whole tile at a time.
+//
+// A pass is shared by a `team`: the row's cluster, or Cluster{1} if there is so little to do that
+// each block had better do all of it than wait for the others. Every block has the same table of
+// tiles, so all come to the same results.
 
-#include "common/row_reader.cuh"
-#include "math/summary.h"
-#include "sample/adjust.h"
-#include "sample/race.h"
+#include <algorithm>
+#include <array>
+#include <type_traits>
+
+#include "sample/cuda/logits.cuh"
+#include "sample/cuda/shared.cuh"
 
 namespace moegraph::detail {
 
-inline constexpr int kTokensPerLane = kTileSize / kWarpSize;
-using LaneReader = RowReader<kTokensPerLane>;
-using LaneLogits = LaneReader::Floats;
+inline constexpr int kAlone = 1;
 
-// A run-time subscript would move the array to local memory.
-template <class T, std::size_t N>
-MOEGRAPH_DEVICE T select(std::array<T, N> values, int index) {
-  T value = values[0];
-  MOEGRAPH_UNROLL
-  for (int i = 1; i < static_cast<int>(N); ++i) {
-    const T other = values[i];
-    value = index == i ? other : value;
-  }
-  return value;
+MOEGRAPH_DEVICE int run_in(int tile) { return (tile * kWarpSize + lane_id()) * kRunSize; }
+
+// No token of the tile ranks higher.
+MOEGRAPH_DEVICE Rank rank_of_tile(int tile) {
+  return rank_of(tile_table()[tile].peak, tile * kTileSize);
 }
 
-// What a thread remembers of its runs, so that a search for the best tokens can skip most of them.
-struct RunPeaks {
-  float best = -kInfinity;
-  float second = -kInfinity;  // of another run
-  int best_run = 0;           // its first token
+// Calls `visit(tile)` for this thread's share of the table. The first warps read one tile more in
+// the first pass, so here the last ones do.
+template <class Visit>
+MOEGRAPH_DEVICE void for_each_entry(int tiles, const Visit& visit) {
+  MOEGRAPH_NO_UNROLL
+  for (int tile = block_size() - 1 - thread_id(); tile < tiles; tile += block_size()) visit(tile);
+}
 
-  MOEGRAPH_DEVICE void add(int token, float peak) {
-    second = larger(second, peak > best ? best : peak);
-    best_run = peak > best ? token : best_run;
-    best = larger(best, peak);
-  }
-};
-
-// Walks a row. Warps take tiles in turn, and a lane has the same run of each of them.
-// Past the vocabulary, logits are -Inf.
-struct Tiles {
-  const SampleParams* p;
-  LaneReader reader;
-  int row;
-  int first;          // token of this thread's first run
-  int step;           // to its next
-  int plain_end = 0;  // runs before it need only unpacking
-  bool adjusts = false;
-  RunPeaks peaks{};
-
-  MOEGRAPH_DEVICE float at(int token) const {
-    return adjusts ? adjusted_logit(*p, row, token, reader.at(token)) : reader.at(token);
-  }
-
-  // Capped, so that no pass has to test for +Inf.
-  MOEGRAPH_DEVICE LaneLogits values(const LaneReader::Pending& run, int token) const {
-    return token < plain_end ? reader.unpack(run)
-                             : careful_values(*p, row, token, adjusts, true, run);
-  }
-
-  MOEGRAPH_DEVICE LaneLogits read_uncapped(int token) const {
-    LaneReader::Pending run{};
-    reader.load(run, token);
-    if (token < reader.dense() && !adjusts) return reader.unpack(run);
-    return careful_values(*p, row, token, adjusts, false, run);
-  }
-
-  // The one pass that must come from memory.
-  MOEGRAPH_DEVICE Summary summarize() {
-    bool has_nan = false;
-    peaks = {};
-    const auto add = [&](int token, const LaneLogits& logits) {
-      const Summary run = summary_of(logits);
-      peaks.add(token, run.largest);
-      has_nan |= run.has_nan;
-    };
-    const int end = adjusts ? 0 : reader.dense();
-    int token = 0;
-    if (reader.holds(DType::kBFloat16)) {
-      token = stream<8>(reader.known_as(DType::kBFloat16), end, add);
-    } else if (reader.holds(DType::kFloat16)) {
-      token = stream<8>(reader.known_as(DType::kFloat16), end, add);
-    } else {
-      token = stream<7>(reader.known_as(DType::kFloat32), end, add);
-    }
-    MOEGRAPH_NO_UNROLL
-    for (; token < reader.size(); token += step) add(token, read_uncapped(token));
-    return {peaks.best, has_nan};
-  }
-
-  // The warp calls `visit(first_token, logits)` once for each of its runs that reaches `value`, on
-  // any lane. A lane with one such run reads only that one, and the warp shares out the runs of a
-  // crowded lane, which has more. If many are crowded, each lane reads all its own.
-  template <class Visit>
-  MOEGRAPH_DEVICE void for_each_run_reaching(float value, const Visit& visit) const {
-    const int end = reader.size();
-    unsigned crowded = __ballot_sync(kFullWarp, peaks.second >= value);
-    int token = peaks.best >= value && peaks.second < value ? peaks.best_run : end;
-    int stride = end;
-    if (__popc(crowded) > kWarpSize / 2 || __popc(crowded) * step >= end) {
-      token = first;
-      stride = step;
-      crowded = 0;
-    }
-    LaneReader::Pending next{};
-    const auto load_next = [&] {
-      for (; token >= end && crowded != 0; crowded &= crowded - 1) {
-        token = first + (lowest_bit(crowded) - lane_id()) * kTokensPerLane + lane_id() * step;
-        stride = kWarpSize * step;
-      }
-      reader.load(next, token);
-    };
-    load_next();
-    MOEGRAPH_NO_UNROLL
-    while (token < end) {
-      const int current = token;
-      const LaneReader::Pending loaded = next;
-      token += stride;
-      load_next();
-      const LaneLogits run = values(loaded, current);
-      if (summary_of(run).largest >= value) visit(current, run);
-    }
-  }
-
-  // The warp calls `visit(token, logit)` once for each of its tokens in `prefix`, on any lane.
-  template <class Visit>
-  MOEGRAPH_DEVICE void for_each_in(const Prefix& prefix, const Visit& visit) const {
-    for_each_run_reaching(prefix.last_value, [&](int token, const LaneLogits& run) {
-      unsigned held = 0;
-      MOEGRAPH_UNROLL
-      for (int i = 0; i < kTokensPerLane; ++i)
-        held |= prefix.holds(run[i], token + i) ? 1U << i : 0;
-      MOEGRAPH_NO_UNROLL
-      for (; held != 0; held &= held - 1)
-        visit(token + lowest_bit(held), select(run, lowest_bit(held)));
-    });
-  }
-
- private:
-  // Visits this thread's runs before `end`, with many loads in flight, and returns its next.
-  template <int InFlight, class Visit>
-  MOEGRAPH_DEVICE int stream(const LaneReader& source, int end, const Visit& visit) const {
-    int token = first;
-    MOEGRAPH_NO_UNROLL
-    while (token < end) {
-      std::array<LaneReader::Pending, InFlight> runs{};
-      MOEGRAPH_UNROLL
-      for (int i = 0; i < InFlight; ++i) source.load(runs[i], token + i * step);
-      MOEGRAPH_UNROLL
-      for (int i = 0; i < InFlight; ++i) {
-        if (token >= end) break;
-        visit(token, source.unpack(runs[i]));
-        token += step;
-      }
-    }
-    return token;
-  }
-
-  MOEGRAPH_OUT_OF_LINE static float adjusted_logit(const SampleParams& p, int row, int token,
-                                                   float logit) {
-    const Adjuster adjuster(p, row);
-    return adjuster.adjusted(logit, token, adjuster.changes_from(token), 0);
-  }
-
-  // Out of line, so that ordinary rows pay one branch and no registers for it.
-  MOEGRAPH_OUT_OF_LINE static LaneLogits careful_values(const SampleParams& p, int row, int token,
-                                                        bool adjusts, bool caps,
-                                                        LaneReader::Pending pending) {
-    static_assert(kTokensPerWord % kTokensPerLane == 0, "a run lies within one word of a mask");
-    LaneLogits run = LaneReader(p.logits, row, p.vocabulary).values(pending, token);
-    if (adjusts && token < p.vocabulary) {
-      const Adjuster adjuster(p, row);
-      const Adjuster::Changes changes = adjuster.changes_from(token);
-      MOEGRAPH_NO_UNROLL
-      for (unsigned seen = changes.seen % (1U << kTokensPerLane); seen != 0; seen &= seen - 1) {
-        const int bit = lowest_bit(seen);
-        const float logit = adjuster.adjusted(select(run, bit), token + bit, changes, bit);
-        MOEGRAPH_UNROLL
-        for (int i = 0; i < kTokensPerLane; ++i) run[i] = i == bit ? logit : run[i];
-      }
-      MOEGRAPH_UNROLL
-      for (int i = 0; i < kTokensPerLane; ++i)
-        run[i] = (changes.banned >> i & 1U) != 0 ? -kInfinity : run[i];
+// The warp calls `visit(tile, opened)` for `tile_at(i)`, with i from `first` on in steps of `step`.
+template <int InFlight, class Reader, class TileAt, class Visit>
+MOEGRAPH_DEVICE void stream_tiles(const Reader& reader, int first, int end, int step,
+                                  const TileAt& tile_at, const Visit& visit) {
+  MOEGRAPH_NO_UNROLL
+  for (; first < end; first += InFlight * step) {
+    std::array<typename Reader::Fetched, InFlight> runs;
+    std::array<int, InFlight> tiles;
+    MOEGRAPH_UNROLL
+    for (int i = 0; i < InFlight; ++i) {
+      tiles[i] = tile_at(first + i * step);
+      const int token = run_in(tiles[i]);
+      runs[i] = reader.fetch(token, (i == 0 || i * step < end - first) && token < reader.size());
     }
     MOEGRAPH_UNROLL
-    for (int i = 0; i < kTokensPerLane; ++i) run[i] = caps ? capped(run[i]) : run[i];
+    for (int i = 0; i < InFlight; ++i) {
+      if (i > 0 && i * step >= end - first) break;
+      visit(tiles[i], reader.open(runs[i], run_in(tiles[i])));
+    }
+  }
+}
+
+// The warp calls `visit(tile, opened)` for its share of the tiles that are `wanted`. They are
+// listed first, so that each warp gets as many. A block barrier must come before the next such
+// call. It loads `InFlight` tiles of a plain row at once, and half as many of others, which take
+// more registers. A pass with one tile in flight is rare, and gets no plain readers.
+template <int InFlight, class Wanted, class Visit>
+MOEGRAPH_DEVICE void for_each_tile_if(const Logits& logits, Cluster team, const Wanted& wanted,
+                                      const Visit& visit) {
+  const int tiles = logits.tiles();
+  std::uint16_t* listed = listed_tiles(tiles);
+  for_each_entry(tiles, [&](int tile) {
+    if ((tile & (team.size - 1)) != team.rank() || !wanted(tile)) return;
+    listed[take_slot(shared().counters.listed_size)] = static_cast<std::uint16_t>(tile);
+  });
+  __syncthreads();
+  const int size = uniform(static_cast<int>(shared().counters.listed_size));
+  __syncthreads();
+  if (thread_id() == 0) shared().counters.listed_size = 0;
+  const int first = uniform(warp_id());
+  const auto tile_at = [&](int i) { return int{listed[std::min(i, size - 1)]}; };
+  if constexpr (InFlight == 1) {
+    stream_tiles<1>(logits, first, size, block_warps(), tile_at, visit);
+  } else {
+    logits.with_reader([&]<class Reader>(const Reader& reader) {
+      stream_tiles<std::is_same_v<Reader, Logits> ? InFlight / 2 : InFlight>(
+          reader, first, size, block_warps(), tile_at, visit);
+    });
+  }
+}
+
+// The same for the tiles that can hold a rank of `last` or better.
+template <int InFlight, class Visit>
+MOEGRAPH_DEVICE void for_each_tile(const Logits& logits, Cluster team, Rank last,
+                                   const Visit& visit) {
+  for_each_tile_if<InFlight>(
+      logits, team, [&](int tile) { return rank_of_tile(tile) >= last; }, visit);
+}
+
+// The ranks from `low` to `high`.
+struct Window {
+  Rank low;
+  Rank high;
+};
+
+// Some lane calls `visit(rank, logit)` for each of the block's tokens in the window.
+template <int InFlight, class Visit>
+MOEGRAPH_DEVICE void for_each_token(const Logits& logits, Cluster team, Window window,
+                                    const Visit& visit) {
+  const float least = value_of(key_in(window.low));
+  const float most = value_of(key_in(window.high));
+  for_each_tile<InFlight>(logits, team, window.low, [&](int tile, const auto& opened) {
+    if (opened.peak() < least) return;
+    const Run run = opened.values();
+    unsigned held = 0;
+    MOEGRAPH_UNROLL
+    for (int i = 0; i < kRunSize; ++i) held |= run[i] >= least && run[i] <= most ? 1U << i : 0;
+    MOEGRAPH_NO_UNROLL
+    for (; held != 0; held &= held - 1) {
+      const float logit = select(run, lowest_bit(held));
+      const Rank rank = rank_of(key_of_finite(logit), run_in(tile) + lowest_bit(held));
+      if (rank >= window.low && rank <= window.high) visit(rank, logit);
+    }
+  });
+}
+
+// A Prefix that costs one comparison a logit: all runs but one lie on one side of its last token.
+struct RunPrefix {
+  float last_value;
+  float next_value;  // the float above
+  int last_index;
+
+  MOEGRAPH_DEVICE static RunPrefix of(Rank last) {
+    return {value_of(key_in(last)), value_of(key_in(last) + 1), index_in(last)};
+  }
+
+  // The least logit that is in the prefix wherever it stands in the run from `token` on.
+  MOEGRAPH_DEVICE float least_in(int token) const {
+    return token + kRunSize - 1 <= last_index ? last_value : next_value;
+  }
+
+  MOEGRAPH_DEVICE bool splits(int token) const {
+    return static_cast<unsigned>(last_index - token) < kRunSize - 1;
+  }
+
+  // The run with -Inf for all that is not in the prefix.
+  MOEGRAPH_DEVICE Run cut(int token, Run run) const {
+    MOEGRAPH_UNROLL
+    for (int i = 0; i < kRunSize; ++i) {
+      run[i] = run[i] >= (i <= last_index - token ? last_value : next_value) ? run[i] : -kInfinity;
+    }
     return run;
+  }
+
+  // For the run that it splits: how many tokens of the prefix lie below least_in().
+  MOEGRAPH_OUT_OF_LINE static int count_ties(Run run, float value, int last) {
+    int ties = 0;
+    MOEGRAPH_UNROLL
+    for (int i = 0; i < kRunSize - 1; ++i) ties += run[i] == value && i <= last ? 1 : 0;
+    return ties;
   }
 };
 

@@ -25,20 +25,23 @@ def test_a_threshold_moves_the_plan_until_the_next_setting():
     assert _native.describe_plan("route", 256, 256).startswith("1 launch ")
     _native.set_thresholds({"route_cluster_up_to_rows": 128})
     assert _native.describe_plan("route", 256, 256).startswith("2 launches ")
-    _native.set_thresholds({"gate_warps": 2})
-    assert changed() == {"gate_warps": 2}
+    _native.set_thresholds({"route_warps_per_block": 2})
+    assert changed() == {"route_warps_per_block": 2}
     assert _native.describe_plan("route", 256, 256).startswith("1 launch ")
 
 
 @pytest.mark.parametrize(
     ("values", "message"),
-    [({"gate_warps": 3}, "gate_warps is 3; expected one of 1, 2, 4"), ({"x": 1}, "no threshold x")],
+    [
+        ({"route_warps_per_block": 3}, "route_warps_per_block is 3; expected one of 2, 4, 8, 16"),
+        ({"x": 1}, "no threshold x"),
+    ],
 )
 def test_a_refused_setting_changes_nothing(values, message):
-    _native.set_thresholds({"gate_warps": 2})
+    _native.set_thresholds({"route_warps_per_block": 2})
     with pytest.raises(ValueError, match=message):
         _native.set_thresholds({"align_pairs_per_block": 256, **values})
-    assert changed() == {"gate_warps": 2}
+    assert changed() == {"route_warps_per_block": 2}
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -13,9 +14,9 @@
 #include "moegraph/detail/portable.h"
 
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
-#define MOEGRAPH_HAS_CLUSTERS 1
+#define MOEGRAPH_FROM_SM90 1
 #else
-#define MOEGRAPH_HAS_CLUSTERS 0
+#define MOEGRAPH_FROM_SM90 0
 #endif
 
 namespace moegraph::detail {
@@ -42,6 +43,15 @@ MOEGRAPH_DEVICE T read_input(const T* address) {
   return *address;
 }
 
+// Opens a kernel of launch_dependent(). The next kernel is let in only after the wait, since it may
+// count on all that came before this one being complete.
+MOEGRAPH_DEVICE void await_earlier_kernels() {
+#if MOEGRAPH_FROM_SM90
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
 MOEGRAPH_DEVICE int thread_id() { return static_cast<int>(threadIdx.x); }
 MOEGRAPH_DEVICE int block_id() { return static_cast<int>(blockIdx.x); }
 MOEGRAPH_DEVICE int block_size() { return static_cast<int>(blockDim.x); }
@@ -54,19 +64,33 @@ MOEGRAPH_DEVICE std::int64_t grid_thread_id() {
 MOEGRAPH_DEVICE std::int64_t grid_threads() { return std::int64_t{gridDim.x} * block_size(); }
 MOEGRAPH_DEVICE int lowest_bit(unsigned mask) { return __ffs(static_cast<int>(mask)) - 1; }
 
+// For a value that all lanes of the warp share. The compiler then knows that they do, and takes no
+// care for lanes that might have parted at a branch on it.
+template <class T>
+MOEGRAPH_DEVICE T uniform(T value) {
+  return __shfl_sync(kFullWarp, value, 0);
+}
+
+// A run-time subscript would move the array to local memory.
+template <class T, std::size_t N>
+MOEGRAPH_DEVICE T select(std::array<T, N> values, int index) {
+  T value = values[0];
+  MOEGRAPH_UNROLL
+  for (int i = 1; i < static_cast<int>(N); ++i) {
+    const T other = values[i];
+    value = index == i ? other : value;
+  }
+  return value;
+}
+
 MOEGRAPH_DEVICE void add_atomically(std::int64_t& total, unsigned count) {
   using Word = unsigned long long;  // as atomicAdd spells it
   atomicAdd(reinterpret_cast<Word*>(&total), Word{count});
 }
 
-// The reductions run over each aligned run of `width` lanes, a power of two, and give every lane
-// its run's result. A whole warp has an instruction for it, 32 bits at a time.
-MOEGRAPH_DEVICE std::uint32_t warp_max(std::uint32_t value, int width = kWarpSize) {
-  if (width == kWarpSize) return __reduce_max_sync(kFullWarp, value);
-  for (int step = 1; step < width; step *= 2) {
-    value = std::max(value, __shfl_xor_sync(kFullWarp, value, step));
-  }
-  return value;
+// The reductions give every lane the result. A warp has an instruction for them, 32 bits at a time.
+MOEGRAPH_DEVICE std::uint32_t warp_max(std::uint32_t value) {
+  return __reduce_max_sync(kFullWarp, value);
 }
 
 MOEGRAPH_DEVICE std::uint64_t warp_max(std::uint64_t value) {
@@ -75,7 +99,11 @@ MOEGRAPH_DEVICE std::uint64_t warp_max(std::uint64_t value) {
   return std::uint64_t{top} << 32 | warp_max(high == top ? static_cast<std::uint32_t>(value) : 0U);
 }
 
-// Values have `Bits` bits at most.
+MOEGRAPH_DEVICE std::uint32_t warp_sum(std::uint32_t value) {
+  return __reduce_add_sync(kFullWarp, value);
+}
+
+// Values have `Bits` bits at most. A `width`, a power of two, sums each run of so many lanes.
 template <int Bits = 64>
 MOEGRAPH_DEVICE std::uint64_t warp_sum(std::uint64_t value, int width = kWarpSize) {
   if (width < kWarpSize) {
@@ -102,33 +130,28 @@ MOEGRAPH_DEVICE T warp_inclusive_sum(T value) {
   return value;
 }
 
-template <class T>
-struct Scanned {
-  T before;  // the sum over lower threads
-  T total;
-};
-
-// `warp_totals` is shared memory for one value a warp. A barrier must come before its next use.
-template <class T>
-MOEGRAPH_DEVICE Scanned<T> block_exclusive_sum(T value, T* warp_totals) {
-  const T within = warp_inclusive_sum(value);
-  if (lane_id() == kWarpSize - 1) warp_totals[warp_id()] = within;
-  __syncthreads();
-  const T own = lane_id() < block_warps() ? warp_totals[lane_id()] : T{0};
-  const T through = warp_inclusive_sum(own);
-  const T earlier_warps = __shfl_sync(kFullWarp, through - own, warp_id());
-  return {earlier_warps + within - value, __shfl_sync(kFullWarp, through, kWarpSize - 1)};
-}
-
 // The blocks that cooperate on one piece of work. A size of 1 needs no hardware support.
 struct Cluster {
-  int size;
+  int size;  // a power of two
 
-  MOEGRAPH_DEVICE int rank() const { return block_id() % size; }
+  MOEGRAPH_DEVICE int rank() const { return block_id() & (size - 1); }
+
+  // Between these two, the blocks learn that all have started. They order no access to memory,
+  // which makes them much cheaper than sync().
+  MOEGRAPH_DEVICE void announce_start() const {
+#if MOEGRAPH_FROM_SM90
+    if (size > 1) __cluster_barrier_arrive_relaxed();
+#endif
+  }
+  MOEGRAPH_DEVICE void await_start() const {
+#if MOEGRAPH_FROM_SM90
+    if (size > 1) __cluster_barrier_wait();
+#endif
+  }
 
   // Orders the cluster's accesses to shared and global memory.
   MOEGRAPH_DEVICE void sync() const {
-#if MOEGRAPH_HAS_CLUSTERS
+#if MOEGRAPH_FROM_SM90
     if (size > 1) {
       __cluster_barrier_arrive();
       __cluster_barrier_wait();
@@ -138,10 +161,10 @@ struct Cluster {
     __syncthreads();
   }
 
-  // The same shared object in another block. Valid between the first sync and the last.
+  // The same shared object in another block. Valid once all have started, until the last sync.
   template <class T>
   MOEGRAPH_DEVICE T* peer(T* local, [[maybe_unused]] int peer_rank) const {
-#if MOEGRAPH_HAS_CLUSTERS
+#if MOEGRAPH_FROM_SM90
     if (size > 1) return static_cast<T*>(__cluster_map_shared_rank(local, peer_rank));
 #endif
     return local;

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -116,9 +117,14 @@ inline int __reduce_add_sync(unsigned mask, int value, MOEGRAPH_CALLER) {
   return static_cast<int>(__reduce_add_sync(mask, static_cast<unsigned>(value), site));
 }
 
-// Kernels call these two back to back, so the first may do all the waiting.
-inline void __cluster_barrier_arrive(MOEGRAPH_CALLER) { moegraph::emulator::meet_cluster(site); }
-inline void __cluster_barrier_wait() {}
+inline void __cluster_barrier_arrive() { moegraph::emulator::arrive_at_cluster(true); }
+inline void __cluster_barrier_arrive_relaxed() { moegraph::emulator::arrive_at_cluster(false); }
+inline void __cluster_barrier_wait(MOEGRAPH_CALLER) { moegraph::emulator::wait_for_cluster(site); }
+
+inline void cudaGridDependencySynchronize(MOEGRAPH_CALLER) {
+  moegraph::emulator::wait_for_earlier_grids(site);
+}
+inline void cudaTriggerProgrammaticLaunchCompletion() {}
 
 inline void* __cluster_map_shared_rank(const void* local, unsigned rank) {
   return moegraph::emulator::map_shared(local, rank);
@@ -128,17 +134,20 @@ inline void* __cluster_map_shared_rank(const void* local, unsigned rank) {
 
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline int __clzll(long long bits) { return std::countl_zero(static_cast<std::uint64_t>(bits)); }
 
-// The place of the `offset`-th set bit from `base`, upwards or, if negative, downwards.
-inline unsigned __fns(unsigned bits, unsigned base, int offset) {
-  if (base > 31) moegraph::emulator::fault("__fns needs a base below 32");
-  if (offset == 0) return (bits >> base & 1U) != 0 ? base : ~0U;
-  const int step = offset > 0 ? 1 : -1;
-  for (unsigned place = base; place < 32; place += step) {
-    if ((bits >> place & 1U) != 0) offset -= step;
-    if (offset == 0) return place;
-  }
-  return ~0U;
+inline unsigned __funnelshift_rc(unsigned low, unsigned high, unsigned shift) {
+  return static_cast<unsigned>((std::uint64_t{high} << 32 | low) >> (shift < 32 ? shift : 32));
+}
+
+inline unsigned __dp4a(unsigned bytes, unsigned factors, unsigned sum) {
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += (bytes >> shift & 255) * (factors >> shift & 255);
+  return sum;
+}
+
+inline unsigned __float2uint_rn(float value) {
+  return value >= 0x1p32F ? ~0U : value > 0 ? static_cast<unsigned>(std::nearbyint(value)) : 0;
 }
 
 // One thread runs at a time. These are atomic for ThreadSanitizer, and as on a GPU order nothing.
@@ -153,6 +162,11 @@ inline unsigned long long atomicAdd(unsigned long long* address, unsigned long l
 inline int atomicAdd(int* address, int value) {
   return static_cast<int>(
       atomicAdd(reinterpret_cast<unsigned*>(address), static_cast<unsigned>(value)));
+}
+
+inline unsigned atomicInc(unsigned* address, unsigned limit) {
+  if (limit != ~0U) moegraph::emulator::fault("only an atomicInc that never wraps is emulated");
+  return atomicAdd(address, 1U);
 }
 
 inline unsigned atomicOr(unsigned* address, unsigned value) {

@@ -11,7 +11,7 @@ namespace moegraph::emulator {
 // A kernel with its parameters bound. Every thread of the grid calls it.
 using Kernel = std::function<void()>;
 
-cudaError_t launch(const cudaLaunchConfig_t& config, Kernel kernel);
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* function, Kernel kernel);
 
 // How many grids have run, in streams or in graphs.
 std::int64_t grids_run();
@@ -25,6 +25,7 @@ std::int64_t context_uses(int device);
 // What the grids have done that costs time on a GPU, whatever its speed.
 struct Counts {
   std::int64_t launches = 0;
+  std::int64_t dependent_launches = 0;
   // For each launch, those of the block that passed the most; summed over launches.
   std::int64_t block_barriers = 0;
   std::int64_t cluster_barriers = 0;

@@ -20,11 +20,16 @@ struct Offers {
   std::uint64_t max = 0;
 };
 
-// Each returns once the whole warp, block or cluster has called it from the same place.
+// Each returns once the whole warp or block has called it from the same place.
 const Offers& meet_warp(unsigned mask, std::uint64_t value, Site site);  // valid until the next
 int meet_block(bool vote, Site site);                                    // the count of votes
-void meet_cluster(Site site);
 void sync_warp(unsigned mask, Site site);  // unlike meet_warp, it orders accesses to memory
+
+// The halves of a cluster barrier. One that is not `ordering` only waits.
+void arrive_at_cluster(bool ordering);
+void wait_for_cluster(Site site);
+
+void wait_for_earlier_grids(Site site);
 
 void* map_shared(const void* local, unsigned rank);
 

@@ -1,0 +1,63 @@
+#pragma once
+
+// The k best tokens of a usual row, from the table of tiles and about k tiles. Each block of a
+// cluster finds them for itself.
+
+#include <algorithm>
+#include <cstdint>
+
+#include "sample/cuda/histogram.cuh"
+#include "sample/cuda/tiles.cuh"
+
+namespace moegraph::detail {
+
+struct TileBound {
+  float value;  // the peaks of k tiles reach it, unless it is -kLargest
+  int tiles;    // about how many do
+};
+
+// The bins are of 1 + the depth of a tile's peak below the row's: 128 for each of eight octaves.
+// The histogram must be clear.
+MOEGRAPH_DEVICE TileBound bound_by_tiles(int tiles, float peak, int k) {
+  constexpr int kShift = 16;
+  constexpr std::uint32_t kFirstBin = 0x3F800000U >> kShift;
+  for_each_entry(tiles, [&](int tile) {
+    const std::uint32_t bin =
+        (bits_of(peak - value_of(tile_table()[tile].peak) + 1.0F) >> kShift) - kFirstBin;
+    if (bin < kBins) atomicAdd(&shared().counts[bin], 1U);
+  });
+  const Crossing crossing = find_crossing<false>({kAlone}, k);
+  if (crossing.bin == kBins) return {-kLargest, 0};
+  // A little below the bin's edge, to make up for the roundings in the depths.
+  const float depth = float_of((kFirstBin + crossing.bin + 1) << kShift) * (1.0F + 0x1p-20F) - 1.0F;
+  return {fmaxf(peak - depth, -kLargest), static_cast<int>(crossing.ahead) + crossing.count};
+}
+
+// Collects the ranks of the tokens that reach `bound` in shared().gathered, and returns how many
+// there are. If they are more than the block's threads, the list is of no use.
+MOEGRAPH_DEVICE int gather_best(const Logits& logits, float bound) {
+  // Few lanes of a tile hold such a token, so the warp only notes their runs.
+  const Key least = key_of_finite(bound);
+  for_each_tile_if<4>(
+      logits, {kAlone}, [&](int tile) { return tile_table()[tile].peak >= least; },
+      [&](int tile, const auto& opened) {
+        if (opened.peak() < bound) return;
+        const unsigned slot = take_slot(shared().counters.noted_size);
+        if (slot < kSampleMaxThreads) shared().noted_runs[slot] = run_in(tile);
+      });
+  __syncthreads();
+  const auto runs = static_cast<int>(shared().counters.noted_size);
+  if (runs > block_size()) return runs;
+  MOEGRAPH_NO_UNROLL
+  for (int i = thread_id(); i < runs * kRunSize; i += block_size()) {
+    const int token = shared().noted_runs[i / kRunSize] + i % kRunSize;
+    const float logit = token < logits.size() ? logits.at(token) : -kInfinity;
+    if (logit < bound) continue;
+    const unsigned slot = take_slot(shared().counters.best_size);
+    if (slot < kSampleMaxThreads) shared().gathered[slot] = rank_of(key_of_finite(logit), token);
+  }
+  __syncthreads();
+  return static_cast<int>(shared().counters.best_size);
+}
+
+}  // namespace moegraph::detail

@@ -1,0 +1,137 @@
+#pragma once
+
+// One step of a search for a rank: cut a window into bins, best first, and find the bin in which a
+// count or a mass runs out.
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#include "sample/cuda/tiles.cuh"
+
+namespace moegraph::detail {
+
+// Equal runs of ranks would crowd the floats near zero with empty bins. So a search starts with
+// bins of 1/32 in value, which reach 32 down from the window's top. Their edges are exact floats.
+class Bins {
+ public:
+  MOEGRAPH_DEVICE Bins(Window window, bool may_go_by_value) : window_(window) {
+    const float top = value_of(key_in(window.high));
+    top_ = floorf(top * kPerUnit);
+    by_value_ =
+        may_go_by_value && fabsf(top) < 1024.0F && value_of(key_in(window.low)) * kPerUnit < top_;
+    const int bits = 64 - __clzll(static_cast<long long>(window.high - window.low));
+    shift_ = std::max(bits - kBinBits, 0);
+    window_.low = lowest_in(kBins - 1);
+  }
+
+  // What the bins cover. It may end above the window that they were made for.
+  MOEGRAPH_DEVICE Window window() const { return window_; }
+
+  MOEGRAPH_DEVICE Window window_of(int bin) const {
+    return {lowest_in(bin), bin == 0 ? window_.high : lowest_in(bin - 1) - 1};
+  }
+
+  MOEGRAPH_DEVICE int bin_of(Rank rank, float value) const {
+    if (by_value_) return static_cast<int>(top_ - floorf(value * kPerUnit));
+    return static_cast<int>((window_.high - rank) >> shift_);
+  }
+
+ private:
+  static constexpr int kBinBits = 10;
+  static constexpr float kPerUnit = 32.0F;
+  static_assert(1 << kBinBits == kBins);
+
+  MOEGRAPH_DEVICE Rank lowest_in(int bin) const {
+    if (by_value_) {
+      const float edge = (top_ - static_cast<float>(bin)) / kPerUnit;
+      return std::max(window_.low, rank_of(key_of_finite(edge), kLastIndex));
+    }
+    const Rank depth = (static_cast<Rank>(bin + 1) << shift_) - 1;
+    return window_.high - std::min(depth, window_.high - window_.low);
+  }
+
+  Window window_;
+  float top_;
+  int shift_;
+  bool by_value_;
+};
+
+// A block barrier must come between this and the first addition.
+template <bool ByMass>
+MOEGRAPH_DEVICE void clear_histogram() {
+  if (thread_id() >= kBins / 4) return;
+  const auto clear = [](std::uint32_t* bins) {
+    reinterpret_cast<Packet<4>*>(bins)[thread_id()] = {};
+  };
+  clear(shared().counts.data());
+  if (!ByMass) return;
+  clear(shared().low_masses.data());
+  clear(shared().high_masses.data());
+}
+
+MOEGRAPH_DEVICE void add_mass_to_bin(int bin, Mass mass) {
+  const auto low = static_cast<std::uint32_t>(mass);
+  const std::uint32_t carry = atomicAdd(&shared().low_masses[bin], low) + low < low ? 1 : 0;
+  const std::uint32_t high = static_cast<std::uint32_t>(mass >> 32) + carry;
+  if (high != 0) atomicAdd(&shared().high_masses[bin], high);
+}
+
+// Over the histograms of the team's blocks. If the sum stays below `needed`, `ahead` is all of it.
+// One warp searches groups of 32 bins, and then the bins of one group.
+template <bool ByMass>
+MOEGRAPH_DEVICE Crossing find_crossing(Cluster team, std::uint64_t needed) {
+  using Weight = std::conditional_t<ByMass, Mass, std::uint32_t>;
+  const auto weight_of = [](const SampleShared& of, int bin) -> Weight {
+    if constexpr (ByMass) return Mass{of.high_masses[bin]} << 32 | of.low_masses[bin];
+    return of.counts[bin];
+  };
+  const auto over_team = [&](const auto& read) {
+    auto sum = read(*team.peer(&shared(), 0));
+    MOEGRAPH_UNROLL
+    for (int block = 1; block < kMaxClusterSize; ++block) {
+      if (block < team.size) sum += read(*team.peer(&shared(), block));
+    }
+    return sum;
+  };
+  Weight ahead = 0;
+  const auto crossing_lane = [&](Weight own) {
+    const Weight through = ahead + warp_inclusive_sum(own);
+    const bool falls_short = through < static_cast<Weight>(needed);
+    ahead += warp_sum(falls_short ? own : 0);
+    return __popc(__ballot_sync(kFullWarp, falls_short));
+  };
+
+  const int warp = uniform(warp_id());
+  __syncthreads();
+  if (warp < kBins / 4 / kWarpSize) {
+    Weight sum = 0;
+    MOEGRAPH_UNROLL
+    for (int i = 0; i < 4; ++i) sum += weight_of(shared(), 4 * thread_id() + i);
+    MOEGRAPH_UNROLL
+    for (int step = 1; step < 8; step *= 2) sum += __shfl_xor_sync(kFullWarp, sum, step);
+    if (thread_id() % 8 == 0) shared().of_bin_groups[thread_id() / 8] = sum;
+  }
+  team.sync();
+  if (warp == block_warps() / 2) {
+    int bin = kWarpSize * crossing_lane(over_team([](const SampleShared& of) {
+                return static_cast<Weight>(of.of_bin_groups[lane_id()]);
+              }));
+    int count = 0;
+    if (bin < kBins) {
+      const int own = bin + lane_id();
+      const std::uint32_t counted =
+          over_team([&](const SampleShared& of) { return of.counts[own]; });
+      const int lane = crossing_lane(
+          ByMass ? over_team([&](const SampleShared& of) { return weight_of(of, own); }) : counted);
+      bin += lane;
+      count = static_cast<int>(__shfl_sync(kFullWarp, counted, lane));
+    }
+    if (lane_id() == 0) shared().crossing = {bin, count, ahead};
+  }
+  team.sync();
+  return shared().crossing;
+}
+
+}  // namespace moegraph::detail

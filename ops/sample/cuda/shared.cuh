@@ -1,0 +1,110 @@
+#pragma once
+
+// A block's shared memory.
+
+#include <array>
+#include <cstdint>
+
+#include "moegraph/detail/simt.cuh"
+#include "sample/plan.h"
+#include "sample/settings.h"
+
+namespace moegraph::detail {
+
+// What the first pass finds in a tile. Each block of a cluster has this of all the row's tiles.
+struct alignas(8) TileEntry {
+  Key peak;
+  std::uint32_t weight;  // see quick_weight()
+};
+
+inline constexpr int kBins = kWarpSize * kWarpSize;
+
+// The bin in which a running sum first reaches what is needed.
+struct Crossing {
+  int bin;    // kBins if it never does
+  int count;  // of that bin
+  std::uint64_t ahead;
+};
+
+// They start at 0.
+struct alignas(16) Counters {
+  std::array<std::uint32_t, kRaces> ahead;
+  std::uint32_t ahead_of_first;
+  unsigned listed_size, noted_size, best_size, gathered_size;
+};
+
+struct SampleShared {
+  RowSettings settings;
+  Counters counters;
+  Rank weighed_last;  // of the prefix whose weights the table holds, or 0
+
+  // For reductions.
+  std::array<std::array<std::uint64_t, kSampleMaxWarps>, kRaces> of_warps;
+  std::array<std::uint64_t, kMaxClusterSize> of_blocks;
+
+  // A histogram. Masses are in halves: shared memory adds 32 bits natively, and 64 by a loop.
+  alignas(16) std::array<std::uint32_t, kBins> counts, low_masses, high_masses;
+  std::array<std::uint64_t, kWarpSize> of_bin_groups;
+  Crossing crossing;
+
+  // A list of tokens.
+  std::array<int, kSampleMaxThreads> noted_runs;
+  std::array<Rank, kSampleMaxThreads> gathered, sorted;
+  std::array<Mass, kMaxShortlist> masses_through;
+};
+
+MOEGRAPH_DEVICE SampleShared& shared() { return *reinterpret_cast<SampleShared*>(shared_memory()); }
+
+// The table of tiles follows, and then a list of those that a pass is to read.
+MOEGRAPH_DEVICE TileEntry* tile_table() {
+  return reinterpret_cast<TileEntry*>(shared_memory() + kSampleSharedBytes);
+}
+MOEGRAPH_DEVICE std::uint16_t* listed_tiles(int tiles) {
+  return reinterpret_cast<std::uint16_t*>(tile_table() + tiles);
+}
+
+static_assert(sizeof(SampleShared) <= kSampleSharedBytes);
+static_assert(sizeof(TileEntry) + sizeof(std::uint16_t) == kSharedBytesPerTile);
+
+// Every thread of the block gets `over_warp`, a maximum or a sum, of each value over all of them.
+template <class T, std::size_t N, class OverWarp>
+MOEGRAPH_DEVICE std::array<T, N> over_block(std::array<T, N> values, const OverWarp& over_warp) {
+  MOEGRAPH_UNROLL
+  for (std::size_t i = 0; i < N; ++i) {
+    const T of_warp = over_warp(values[i]);
+    if (lane_id() == 0) shared().of_warps[i][warp_id()] = of_warp;
+  }
+  __syncthreads();
+  MOEGRAPH_UNROLL
+  for (std::size_t i = 0; i < N; ++i) {
+    values[i] =
+        over_warp(lane_id() < block_warps() ? static_cast<T>(shared().of_warps[i][lane_id()]) : 0);
+  }
+  __syncthreads();
+  return values;
+}
+
+template <class T, std::size_t N>
+MOEGRAPH_DEVICE std::array<T, N> block_max(std::array<T, N> values) {
+  return over_block(values, [](T value) { return warp_max(value); });
+}
+template <class T>
+MOEGRAPH_DEVICE T block_max(T value) {
+  return block_max(std::array{value})[0];
+}
+
+template <std::size_t N>
+MOEGRAPH_DEVICE std::array<std::uint32_t, N> block_sum(std::array<std::uint32_t, N> values) {
+  return over_block(values, [](std::uint32_t value) { return warp_sum(value); });
+}
+// Of a sum that has `Bits` bits at most.
+template <int Bits = 64>
+MOEGRAPH_DEVICE Mass block_sum(Mass value) {
+  return over_block(std::array{value}, [](Mass own) { return warp_sum<Bits>(own); })[0];
+}
+
+// The next place in a list. For atomicAdd, the compiler would first have the warp pool its
+// requests, which costs more than it saves where few lanes ask.
+MOEGRAPH_DEVICE unsigned take_slot(unsigned& size) { return atomicInc(&size, ~0U); }
+
+}  // namespace moegraph::detail
