@@ -27,9 +27,9 @@ class Gating(NamedTuple):
     """The k experts of each of T rows."""
 
     ids: Tensor
-    """int32, uint32 or int64 [T, k]: distinct, best first."""
+    """int32, uint32 or int64 [T, k + shared_experts]: distinct, best first."""
     weights: Tensor
-    """float32 [T, k]."""
+    """float32, of the same shape."""
     status: Tensor
     """uint8 [T], of `Status`."""
 
@@ -42,7 +42,7 @@ class Alignment(NamedTuple):
     block_experts: Tensor
     """[capacity / block_size]: the expert of each block."""
     total: Tensor
-    """[1]: how much of `sorted_ids` is in use."""
+    """[1]: how much of `sorted_ids` is in use. With `dropped_first`, then the dropped blocks."""
     counts: Tensor
     """[E]: the live pairs of each expert."""
     offsets: Tensor

@@ -63,6 +63,10 @@ std::int64_t size(const TensorView& tensor, int axis, int rank = 2) {
 std::int64_t within(std::int64_t value, std::int64_t most) {
   return std::clamp<std::int64_t>(value, 1, most);
 }
+std::int64_t with_shared(std::int64_t count, const GateOptions& options, std::int64_t most) {
+  return within(within(count, most) + std::clamp<std::int64_t>(options.shared_experts, 0, most),
+                most);
+}
 
 Padding read_padding(Arguments& args) {
   Padding padding{.is_padding = args.optional_input("is_padding")};
@@ -71,6 +75,13 @@ Padding read_padding(Arguments& args) {
 }
 
 Pad read_pad(Arguments& args) { return args.choice<Pad>("pad", {"first", "mirror", "skip"}); }
+
+Tally read_totals(Arguments& args) {
+  const nb::handle totals = args.tuple("totals", args["totals"], kinds.tally.type);
+  return {args.tensor("totals.rows", totals[0], Use::kWritten),
+          args.tensor("totals.picks", totals[1], Use::kWritten),
+          args.tensor("totals.invalid", totals[2], Use::kWritten)};
+}
 
 GateOptions read_gate_options(Arguments& args) {
   return {.scoring = args.choice<Scoring>("scoring", {"softmax", "sigmoid", "sqrtsoftplus"}),
@@ -82,7 +93,10 @@ GateOptions read_gate_options(Arguments& args) {
           .group_score = args.choice<GroupScore>("group_score", {"max", "top2"}),
           .forced_ids = args.optional_input("forced_ids"),
           .padding = read_padding(args),
-          .pad = read_pad(args)};
+          .pad = read_pad(args),
+          .shared_experts = args.integer("shared_experts"),
+          .shared_weight = args.real("shared_weight"),
+          .totals = args["totals"].is_none() ? std::nullopt : std::optional(read_totals(args))};
 }
 
 History read_history(Arguments& args, Use use) {
@@ -134,15 +148,16 @@ DType read_index_dtype(Arguments& args, nb::handle ids) {
   return dtype;
 }
 
-Gating make_gating(Arguments& args, Result& out, std::int64_t rows, std::int64_t k) {
-  const Dims picks{rows, within(k, kMaxPicks)};
+Gating make_gating(Arguments& args, Result& out, std::int64_t rows, std::int64_t k,
+                   const GateOptions& options) {
+  const Dims picks{rows, with_shared(k, options, kMaxPicks)};
   return {out.next("out.ids", read_index_dtype(args, out.given()), picks),
           out.next("out.weights", DType::kFloat32, picks),
           out.next("out.status", DType::kUInt8, {rows})};
 }
 
 Alignment make_alignment(Result& out, const TensorView& ids, std::int64_t experts,
-                         std::int64_t block, bool keep_dropped) {
+                         std::int64_t block, bool keep_dropped, bool dropped_first) {
   experts = within(experts, kMaxExperts);
   block = within(block, kMaxBlockSize);
   const Dims picks{size(ids, 0), within(size(ids, 1), kMaxPicks)};
@@ -153,7 +168,7 @@ Alignment make_alignment(Result& out, const TensorView& ids, std::int64_t expert
       ints("out.sorted_ids", {align_capacity(picks.product(), experts, block, keep_dropped)});
   return {sorted_ids,
           ints("out.block_experts", {detail::ceil_div(size(sorted_ids, 0, 1), block)}),
-          ints("out.total", {1}),
+          ints("out.total", {dropped_first ? 2 : 1}),
           ints("out.counts", {experts}),
           ints("out.offsets", {experts + 1}),
           ints("out.slots", picks),
@@ -171,7 +186,7 @@ nb::object call_gate(Arguments& args) {
   const std::int64_t k = args.integer("k");
   const GateOptions options = read_gate_options(args);
   Result result(args, kinds.gating, args["out"]);
-  const Gating out = make_gating(args, result, size(logits, 0), k);
+  const Gating out = make_gating(args, result, size(logits, 0), k, options);
   args.run([&](Stream stream) { gate(logits, k, options, out, stream); });
   return result.finish();
 }
@@ -181,9 +196,10 @@ nb::object call_align(Arguments& args) {
   const std::int64_t experts = args.integer("num_experts");
   const std::int64_t block = args.integer("block_size");
   const AlignOptions options{args.optional_input("expert_map"), args.flag("keep_dropped"),
-                             read_padding(args), read_pad(args)};
+                             read_padding(args), read_pad(args), args.flag("dropped_first")};
   Result result(args, kinds.alignment, args["out"]);
-  const Alignment out = make_alignment(result, ids, experts, block, options.keep_dropped);
+  const Alignment out =
+      make_alignment(result, ids, experts, block, options.keep_dropped, options.dropped_first);
   const auto workspace = make_workspace(args, experts);
   args.run(
       [&](Stream stream) { align(ids, experts, block, options, out, workspace.second, stream); });
@@ -195,17 +211,17 @@ nb::object call_route(Arguments& args) {
   const std::int64_t k = args.integer("k");
   const std::int64_t block = args.integer("block_size");
   const RouteOptions options{read_gate_options(args), args.optional_input("expert_map"),
-                             args.flag("keep_dropped")};
+                             args.flag("keep_dropped"), args.flag("dropped_first")};
   const nb::handle out = args["out"];
   if (!out.is_none() && !(nb::isinstance<nb::tuple>(out) && nb::len(out) == 2)) {
     args.refuse_type("out", out, "a pair (Gating, Alignment) or None");
   }
   Result first(args, kinds.gating, out.is_none() ? out : PyTuple_GET_ITEM(out.ptr(), 0));
   Result second(args, kinds.alignment, out.is_none() ? out : PyTuple_GET_ITEM(out.ptr(), 1));
-  const std::int64_t experts = size(logits, 1);
-  const Gating gating = make_gating(args, first, size(logits, 0), k);
-  const Alignment alignment =
-      make_alignment(second, gating.ids, experts, block, options.keep_dropped);
+  const std::int64_t experts = with_shared(size(logits, 1), options.gate, kMaxExperts);
+  const Gating gating = make_gating(args, first, size(logits, 0), k, options.gate);
+  const Alignment alignment = make_alignment(second, gating.ids, experts, block,
+                                             options.keep_dropped, options.dropped_first);
   const auto workspace = make_workspace(args, experts);
   args.run([&](Stream stream) {
     route(logits, k, block, options, gating, alignment, workspace.second, stream);
@@ -270,10 +286,7 @@ nb::object call_remember(Arguments& args) {
 }
 
 nb::object call_tally(Arguments& args) {
-  const nb::handle tuple = args.tuple("totals", args["totals"], kinds.tally.type);
-  const Tally totals{args.tensor("totals.rows", tuple[0], Use::kWritten),
-                     args.tensor("totals.picks", tuple[1], Use::kWritten),
-                     args.tensor("totals.invalid", tuple[2], Use::kWritten)};
+  const Tally totals = read_totals(args);
   const TensorView status = args.input("status");
   const std::optional<TensorView> ids = args.optional_input("ids");
   args.run([&](Stream stream) { tally(totals, status, ids, stream); });

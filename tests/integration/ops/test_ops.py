@@ -18,14 +18,17 @@ def assert_same(actual, expected):
 
 
 def every_operation(logits, x, live, top_p):
+    totals = moegraph.Tally.zeros(logits.shape[1], x.device)
     gating, alignment = moegraph.route(logits, 2, 4, num_valid=live)
     ids = moegraph.gate(logits, 3, scoring="sigmoid", index_dtype=torch.int64).ids
     mixed = moegraph.combine(moegraph.dispatch(x, alignment), alignment, gating.weights)
     history = moegraph.History.zeros(x.shape[0], x.shape[1], x.device)
     moegraph.remember(history, ids[:, 0])
-    totals = moegraph.Tally.zeros(logits.shape[1], x.device)
     moegraph.tally(totals, gating.status, gating.ids)
+    extras = {"shared_experts": 2, "totals": totals, "num_valid": live, "pad": "skip"}
     return (
+        moegraph.gate(logits, 2, shared_weight=0.5, **extras),
+        moegraph.route(logits, 2, 4, keep_dropped=True, dropped_first=True, **extras),
         totals,
         history,
         moegraph.sample(
@@ -107,6 +110,41 @@ def test_route_is_gate_then_align(rows, device):
     alignment = moegraph.align(gating.ids, 32, 16, pad="skip", **align, **both)
     routed = moegraph.route(logits, 4, 16, pad="skip", **gate, **align, **both)
     assert_same(routed, (gating, alignment))
+
+
+@pytest.mark.parametrize("pad", ["first", "mirror", "skip"])
+def test_shared_experts_are_further_columns(pad, device):
+    logits = torch.randn(5, 16, device=device)
+    logits[1] = math.nan
+    options = {"num_valid": 3, "pad": pad, "scale": 2.5}
+    ids, weights, status = moegraph.gate(logits, 3, **options)
+    live = torch.arange(5, device=device)[:, None] < 3
+    shared = torch.tensor([[16, 17]] * 5, dtype=torch.int32, device=device)
+    ids = torch.cat([ids, shared.where(live, -1) if pad == "skip" else shared], dim=1)
+    expected = Gating(ids, torch.cat([weights, 0.25 * live.expand(5, 2)], dim=1), status)
+
+    options |= {"shared_experts": 2, "shared_weight": 0.25}
+    assert_same(moegraph.gate(logits, 3, **options), expected)
+    alignment = moegraph.align(ids, 18, 4, num_valid=3, pad=pad)
+    assert_same(moegraph.route(logits, 3, 4, **options), (expected, alignment))
+
+
+@pytest.mark.parametrize(("rows", "live"), [(0, 0), (3, 3), (9, 6), (700, 650)])
+def test_dropped_first_is_a_stable_sort_with_the_dropped_as_expert_minus_one(rows, live, device):
+    logits, block = torch.randn(rows, 8, device=device), 4
+    options = {"num_valid": live, "pad": "skip", "keep_dropped": True, "dropped_first": True}
+    gating, alignment = moegraph.route(logits, 2, block, **options)
+    assert_same(moegraph.align(gating.ids, 8, block, **options), alignment)
+
+    flat, pairs, labels = gating.ids.flatten().cpu(), [], []
+    for expert in range(-1, 8):
+        pairs += (flat == expert).nonzero().flatten().tolist()
+        pairs += [len(flat)] * (-len(pairs) % block)
+        labels += [expert] * (len(pairs) // block - len(labels))
+    assert alignment.total.tolist() == [len(pairs), labels.count(-1)]
+    assert alignment.sorted_ids[: len(pairs)].tolist() == pairs
+    assert alignment.block_experts[: len(labels)].tolist() == labels
+    assert alignment.offsets[0] == labels.count(-1) * block
 
 
 @pytest.mark.parametrize("keep_dropped", [False, True])
@@ -224,18 +262,18 @@ def test_compiles_into_one_graph_for_any_row_count(device):
 
 
 def test_every_operator_passes_opcheck(device):
-    calls = {}
+    calls = []
 
     class Record(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             if operator.namespace == "moegraph":
-                calls[operator] = args
+                calls.append((operator, args))
             return operator(*args, **(kwargs or {}))
 
     with Record():
         every_operation(*inputs(5, device))
-    assert len(calls) == 9
-    for operator, args in calls.items():
+    assert len(dict(calls)) == 9
+    for operator, args in calls:
         torch.library.opcheck(operator, args)
 
 

@@ -39,7 +39,8 @@ def every_keyword(logits, history):
     rows = {"num_valid": 5, "is_padding": torch.arange(6, device=device) == 1}
     gate = {"scoring": "sigmoid", "bias": logits[0], "renormalize": False, "scale": 3}
     gate |= {"groups": 4, "top_groups": 2, "group_score": "max", "index_dtype": torch.int64}
-    align = {"expert_map": torch.arange(32, device=device) - 8, "keep_dropped": True, "pad": "skip"}
+    gate |= {"shared_experts": 1, "shared_weight": 0.5, "totals": moegraph.Tally.zeros(32, device)}
+    align = {"expert_map": torch.arange(33, device=device) - 8, "keep_dropped": True, "pad": "skip"}
     requests = torch.arange(6, device=device) % 2
     filters = {"temperature": 2.0, "top_k": 9, "top_p": 0.8, "min_p": 0.4, "vocab_size": 30}
     filters |= {"top_p_over": "all", "history": history, "requests": requests}
@@ -50,9 +51,12 @@ def every_keyword(logits, history):
         moegraph.remember(history, gating.ids[:, +prompt], requests=requests, prompt=prompt, **rows)
     return (
         gating,
-        moegraph.gate(logits, 2, forced_ids=gating.ids[:, 1:], index_dtype=torch.uint32),
-        moegraph.align(gating.ids, 32, 4, **align, **rows),
+        moegraph.gate(logits, 2, forced_ids=gating.ids[:, 1:3], index_dtype=torch.uint32),
+        moegraph.align(gating.ids, 33, 4, **align, **rows),
+        moegraph.align(gating.ids, 33, 4, dropped_first=True, **align, **rows),
         moegraph.route(logits, 3, 4, **gate, **align, **rows),
+        moegraph.route(logits, 3, 4, dropped_first=True, **gate, **align, **rows),
+        gate["totals"],
         moegraph.sample(logits, seeds=-3, positions=8, logprobs="processed", **filters, **rows),
         moegraph.filter_logits(logits, **filters),
         history,

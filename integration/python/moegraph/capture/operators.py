@@ -99,6 +99,12 @@ def changed_tensors(op: Operator, args: Args, kwargs: Kwargs) -> list[torch.Tens
     return written
 
 
+def totals_of(op: Operator, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+    """Those that a gate adds to. It overwrites all else that it writes."""
+    named = by_name(op, args, kwargs) if op.namespace == "moegraph" else {}
+    return tensors_in(*(value for name, value in named.items() if name.startswith("totals_")))
+
+
 def is_collective(op: Operator) -> bool:
     return "c10d" in op.namespace
 

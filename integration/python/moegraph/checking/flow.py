@@ -44,13 +44,17 @@ class Flow:
                 self.choices[tensor.untyped_storage()] = width, line
 
     def follow_accesses(
-        self, op: Operator, inputs: list[torch.Tensor], written: list[torch.Tensor]
+        self,
+        op: Operator,
+        inputs: list[torch.Tensor],
+        written: list[torch.Tensor],
+        totals: list[torch.Tensor],
     ) -> None:
         overwrites = op._opname in _OVERWRITING or not op._opname.endswith(_ADDING)
-        targets = set(map(storage_id, written))
+        targets, added_to = set(map(storage_id, written)), set(map(storage_id, totals))
         for storage in map(storage_id, inputs):
             if storage in targets:
-                self._overwritten_first.setdefault(storage, overwrites)
+                self._overwritten_first.setdefault(storage, overwrites and storage not in added_to)
             elif self._overwritten_first.setdefault(storage, False):
                 self.scratch.add(storage)
 

@@ -18,6 +18,7 @@ from moegraph.capture.operators import (
     is_plain,
     storage_id,
     tensors_in,
+    totals_of,
     traits_of,
     written_tensors,
 )
@@ -112,7 +113,7 @@ class Watcher(DispatchMode):  # type: ignore[no-untyped-call]
             self.flow.follow_values(func, event.line, inputs, made + written)
             self.flow.follow_writes(written)
             if not self.in_break:
-                self.flow.follow_accesses(func, inputs, written)
+                self.flow.follow_accesses(func, inputs, written, totals_of(func, args, kwargs))
             if self._detailed:
                 event.digests = {storage_id(t): _digest(t, self._batch) for t in made + written}
         self.events.append(event)

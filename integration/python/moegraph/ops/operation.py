@@ -45,6 +45,8 @@ _IN_SCHEMA: dict[object, str] = {
     int | Tensor: "SymInt {name}={default}, Tensor? {name}_tensor=None",
     "num_valid": f"SymInt num_valid={2**63 - 1}, Tensor? num_valid_tensor=None",
     "history": "Tensor? seen=None, Tensor? counts=None",
+    "totals": "Tensor(k!)? totals_rows=None, Tensor(l!)? totals_picks=None, "
+    "Tensor(m!)? totals_invalid=None",
     "logprobs": "str logprobs_of='raw'",
     **dict.fromkeys(("seeds", "positions"), "SymInt {name}, Tensor? {name}_tensor"),
 }
@@ -58,8 +60,8 @@ class Operation:
     """Decorates a function, which gives the signature. Its body only allocates the result.
 
     The operator's arguments are `head`, and then the function's keywords in their order. It takes
-    each named tuple as its fields: `tuples` gives the class of each such argument.
-    `prepare` completes a call's arguments in place.
+    each named tuple as its fields, which may have its name as a prefix: `tuples` gives the class of
+    each such argument. `prepare` completes a call's arguments in place.
     """
 
     def __init__(
@@ -102,7 +104,7 @@ class Operation:
         flat = dict(self._defaults)
         for name, value in named.items():
             if name in self._tuples:
-                flat |= _fields_of(value)
+                flat |= _fields_of(value, self._prefixes[name])
             elif name in self._overridable and isinstance(value, Tensor):
                 flat[f"{name}_tensor"] = value
             elif name != "num_valid" or value is not None:
@@ -112,7 +114,9 @@ class Operation:
     def from_operator(self, flat: Named) -> Named:
         """The function's arguments for the operator's."""
         tensors = {name: flat[f"{name}_tensor"] for name in self._overridable}
-        tuples = {name: _gather(kind, flat) for name, kind in self._tuples.items()}
+        tuples = {
+            name: _gather(kind, flat, self._prefixes[name]) for name, kind in self._tuples.items()
+        }
         overrides = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         return flat | overrides | tuples | {"index_dtype": torch.int32}
 
@@ -139,6 +143,9 @@ class Operation:
         }
         self._written = [each.is_write for each in arguments]
         self._overridable = [each for each in self._defaults if f"{each}_tensor" in self._defaults]
+        self._prefixes = {
+            each: f"{each}_" if f" {each}_" in schema else "" for each in self._tuples
+        }
         for device in ("CPU", "CUDA"):
             _library.impl(name, self._run, device)
         _library.impl(name, self._run_autograd, "Autograd", with_keyset=True)
@@ -195,14 +202,14 @@ def _in_schema(keyword: inspect.Parameter) -> str:
     return form.format(name=keyword.name, default=keyword.default)
 
 
-def _fields_of(value: Any) -> Named:
+def _fields_of(value: Any, prefix: str = "") -> Named:
     if type(value) is tuple:  # route's pair
         return _fields_of(value[0]) | _fields_of(value[1])
-    return {} if value is None else dict(zip(value._fields, value, strict=True))
+    return {} if value is None else {prefix + name: getattr(value, name) for name in value._fields}
 
 
-def _gather(kind: Any, flat: Named) -> Any:
+def _gather(kind: Any, flat: Named, prefix: str = "") -> Any:
     if isinstance(kind, tuple):
         return tuple(_gather(each, flat) for each in kind)
-    fields = [flat.get(name) for name in kind._fields]
+    fields = [flat.get(prefix + name) for name in kind._fields]
     return None if all(field is None for field in fields) else kind(*fields)

@@ -38,7 +38,12 @@ def gating(out: Gating | None, logits: Tensor, k: int, index_dtype: torch.dtype)
 
 
 def alignment(
-    out: Alignment | None, ids: Tensor, num_experts: int, block_size: int, keep_dropped: bool
+    out: Alignment | None,
+    ids: Tensor,
+    num_experts: int,
+    block_size: int,
+    keep_dropped: bool,
+    dropped_first: bool,
 ) -> Alignment:
     experts, block = _within(num_experts, MAX_EXPERTS), _within(block_size, MAX_BLOCK_SIZE)
     rows, k = size(ids, 0), _within(size(ids, 1), MAX_PICKS)
@@ -51,8 +56,8 @@ def alignment(
     if out is not None and out.sorted_ids is not None:
         capacity = size(out.sorted_ids, 0, rank=1)
 
-    blocks = (capacity + block - 1) // block
-    shapes = (capacity,), (blocks,), (1,), (experts,), (experts + 1,), (rows, k), (1,)
+    blocks, total = (capacity + block - 1) // block, 2 if dropped_first else 1
+    shapes = (capacity,), (blocks,), (total,), (experts,), (experts + 1,), (rows, k), (1,)
     return completed(Alignment, out, ids, *[(shape, torch.int32) for shape in shapes])
 
 

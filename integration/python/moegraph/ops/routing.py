@@ -10,7 +10,7 @@ from torch import Tensor
 
 from moegraph.ops import outputs
 from moegraph.ops.operation import Operation
-from moegraph.results import Alignment, Gating
+from moegraph.results import Alignment, Gating, Tally
 
 Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 GroupScore = Literal["max", "top2"]
@@ -22,7 +22,7 @@ _ALIGNMENT = """Tensor(d!) sorted_ids, Tensor(e!) block_experts, Tensor(f!) tota
 _PLACES = "Tensor sorted_ids, Tensor slots"
 
 
-@Operation("Tensor logits, int k", _GATING, out=Gating)
+@Operation("Tensor logits, int k", _GATING, totals=Tally, out=Gating)
 def gate(
     logits: Tensor,
     k: int,
@@ -38,6 +38,9 @@ def gate(
     num_valid: int | Tensor | None = None,
     is_padding: Tensor | None = None,
     pad: Pad = "first",
+    shared_experts: int = 0,
+    shared_weight: float = 1.0,
+    totals: Tally | None = None,
     index_dtype: torch.dtype = torch.int32,
     out: Gating | None = None,
 ) -> Gating:
@@ -54,9 +57,11 @@ def gate(
         num_valid: Rows from here on are padded. An int, or one int32 on the device.
         is_padding: bool [T], marks further padded rows.
         pad: A padded row gets experts 0 to k - 1, those of row 0, or -1.
+        shared_experts: Appends so many columns, of experts E, E + 1, ... with `shared_weight`.
+        totals: Gets what `tally` would add for the status and the k picks, in the same launch.
         out: Is written into. Its fields that are None are allocated.
     """
-    return outputs.gating(out, logits, k, index_dtype)
+    return outputs.gating(out, logits, k + shared_experts, index_dtype)
 
 
 @Operation("Tensor ids, int num_experts, int block_size", _ALIGNMENT, out=Alignment)
@@ -70,6 +75,7 @@ def align(
     num_valid: int | Tensor | None = None,
     is_padding: Tensor | None = None,
     pad: Pad = "first",
+    dropped_first: bool = False,
     out: Alignment | None = None,
 ) -> Alignment:
     """Sorts the pairs of `ids` [T, k] by expert, stably, into whole blocks.
@@ -80,12 +86,19 @@ def align(
         expert_map: [E], from global to local id. An expert that maps outside [0, E) is dropped.
         keep_dropped: Lists the dropped pairs last, in blocks labelled -1. Needs `pad="skip"`.
         pad: Unused blocks are labelled -1 under "skip", else 0.
+        dropped_first: Lists the kept ones first instead, and their number of blocks in `total[1]`.
         out: Is written into. Its fields that are None are allocated.
     """
-    return outputs.alignment(out, ids, num_experts, block_size, keep_dropped)
+    return outputs.alignment(out, ids, num_experts, block_size, keep_dropped, dropped_first)
 
 
-@Operation("Tensor logits, int k, int block_size", _GATING, _ALIGNMENT, out=(Gating, Alignment))
+@Operation(
+    "Tensor logits, int k, int block_size",
+    _GATING,
+    _ALIGNMENT,
+    totals=Tally,
+    out=(Gating, Alignment),
+)
 def route(
     logits: Tensor,
     k: int,
@@ -104,13 +117,20 @@ def route(
     pad: Pad = "first",
     expert_map: Tensor | None = None,
     keep_dropped: bool = False,
+    shared_experts: int = 0,
+    shared_weight: float = 1.0,
+    totals: Tally | None = None,
+    dropped_first: bool = False,
     index_dtype: torch.dtype = torch.int32,
     out: tuple[Gating | None, Alignment | None] | None = None,
 ) -> tuple[Gating, Alignment]:
     """The same bits as `gate` then `align`, in one launch at decode sizes."""
     first, second = out or (None, None)
-    gating, experts = outputs.gating(first, logits, k, index_dtype), outputs.size(logits, 1)
-    return gating, outputs.alignment(second, gating.ids, experts, block_size, keep_dropped)
+    gating = outputs.gating(first, logits, k + shared_experts, index_dtype)
+    experts = outputs.size(logits, 1) + shared_experts
+    return gating, outputs.alignment(
+        second, gating.ids, experts, block_size, keep_dropped, dropped_first
+    )
 
 
 @Operation("Tensor x", _PLACES, "Tensor(a!) out", alignment=Alignment)

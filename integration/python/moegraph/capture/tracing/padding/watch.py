@@ -22,6 +22,7 @@ from moegraph.capture.operators import (
     is_collective,
     is_plain,
     tensors_in,
+    totals_of,
     traits_of,
     with_defaults,
 )
@@ -35,6 +36,7 @@ from moegraph.capture.tracing.padding.labels import TANGLED, Labels, Rows
 from moegraph.capture.tracing.padding.live_count import COUNTING, ROW_OUTPUTS, with_live_count
 from moegraph.capture.tracing.padding.narrowing import Launch, Narrowing
 from moegraph.capture.tracing.padding.rules import Call, rule_of
+from moegraph.results import Status
 
 Serve = Callable[[Args, Kwargs], tuple[Any, PaddedRows]]
 
@@ -226,7 +228,9 @@ class RowWatch:
 
     def _run_ours(self, op: Operator, args: Args, found: dict[int, Rows], launch: Launch) -> None:
         counted, in_break = None, self.labels.ledger.in_break
-        if not in_break or (op._opname in COUNTING and not self.is_in_charge):
+        totals = totals_of(op, args, {})
+        counts = bool(totals) or op._opname in COUNTING
+        if not in_break or (counts and not self.is_in_charge):
             counted = with_live_count(op, args, self.labels, self._live_rows, launch)
         if in_break and counted:  # its replays are not followed, so they would lack the count
             self.mix(leaks=False)
@@ -239,12 +243,17 @@ class RowWatch:
         rows = next(iter(found.values()))
         if (
             set(found.values()) != {Rows(0, rows.inner)}
-            or (op._opname in COUNTING and counted is None)
+            or (counts and counted is None)
             or any(map(self._outlasts_the_rows, outputs))
         ):
             self._run_mixing(op, counted or args, {}, launch)
             return
         launch(op, counted or args, {})
+        if totals:  # Even with a count, padded rows show in them.
+            self.mix(leaks=not self.needs_narrowing)
+        if totals and self.needs_narrowing:
+            padding = len(args[0]) - self.narrowing.live * rows.inner
+            launch(torch.ops.aten.sub_.Scalar, (totals[0][Status.PADDED.value], padding), {})
         for output in outputs:
             if not self.labels.label(output, 0, rows.inner):
                 self.mix()
