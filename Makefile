@@ -93,6 +93,7 @@ test-engines: module $(ENGINES:%=build/engines/%/installed)
 build/engines/%/installed: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv venv --allow-existing --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --python $(@D) --group engine-$*
+	$(if $(filter sglang,$*),$(BIN)/uv pip install --python $(@D) --no-deps --group engine-$*-wheel)
 	$(BIN)/uv pip install --python $(@D) $(EDITABLE)
 	@touch $@
 

@@ -38,6 +38,7 @@ SHAPES = {
     "DeepSeek-V3": Shape(256, 8, "sigmoid", biased=True, scale=2.5, groups=8, top_groups=4),
     "Kimi K2": Shape(384, 8, "sigmoid", biased=True, scale=2.827, groups=1, top_groups=1),
 }
+DEEPSEEK_V4 = Shape(256, 6, "sqrtsoftplus", biased=True, scale=1.5)
 
 
 def assert_same_routing(actual, expected):

@@ -1,12 +1,9 @@
 """What SGLang's model runner hands to a sampler."""
 
 import torch
-from sglang import __version__
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.sampling import sampling_batch_info
 from sglang.srt.sampling.sampling_params import SamplingParams
-
-BEFORE_1_0 = __version__.startswith("0.")
 
 
 def batch_for(requests, seeds=None, masks=None, **fields):
@@ -15,20 +12,10 @@ def batch_for(requests, seeds=None, masks=None, **fields):
     top_ks = [request.top_k for request in requests]
     need_top_p = any(request.top_p != 1 for request in requests)
     need_min_p = any(request.min_p > 0 for request in requests)
-    if BEFORE_1_0:
-        fields |= {
-            "sampling_seed": seeds,
-            "is_all_greedy": max(top_ks) == 1,
-            "is_any_greedy": min(top_ks) == 1,
-            "need_top_k_sampling": min(top_ks) < 2**30,
-            "need_top_p_sampling": need_top_p,
-            "need_min_p_sampling": need_min_p,
-        }
-    else:
-        fields["sampling_seeds"] = seeds
-        fields["facts"] = sampling_batch_info.SamplingFacts.from_top_ks(
-            min(top_ks), max(top_ks), need_top_p=need_top_p, need_min_p=need_min_p
-        )
+    fields["sampling_seeds"] = seeds
+    fields["facts"] = sampling_batch_info.SamplingFacts.from_top_ks(
+        min(top_ks), max(top_ks), need_top_p=need_top_p, need_min_p=need_min_p
+    )
     if masks is not None:
         fields["sampling_mask_batch_indices"] = torch.tensor(masks)
         fields["sampling_support_logprobs_capture_indices"] = torch.arange(len(masks))

@@ -1,14 +1,12 @@
 """SGLang's TopK on moegraph's gate, against SGLang's torch implementations."""
 
 import contextlib
-import functools
 import math
 from dataclasses import replace
 
 import pytest
 import torch
 from sglang.kernels.ops.moe.moe_fused_gate import moe_fused_gate
-from sglang.kernels.ops.moe.router import fused_moe_router_shim
 from sglang.srt.eplb import expert_distribution
 from sglang.srt.eplb.expert_location_dispatch import ExpertLocationDispatchInfo
 from sglang.srt.layers.moe import topk
@@ -18,8 +16,7 @@ from sglang.srt.runtime_context import get_exec, get_flags
 from sglang.srt.state_capturer.routed_experts import set_global_experts_capturer
 
 import moegraph
-from moe_layers import SHAPES, Shape, assert_same_routing
-from moegraph.engines.sglang.formula import Formula
+from moe_layers import DEEPSEEK_V4, SHAPES, assert_same_routing
 from routers import (
     batch_of,
     expert_parallelism,
@@ -31,11 +28,11 @@ from routers import (
 
 pytestmark = pytest.mark.usefixtures("poisoned_buffers")
 SERVED = ["Kimi K2", "DeepSeek-V3", "Qwen3-MoE"]
-ALL_SHAPES = SHAPES | {"DeepSeek-V4": Shape(256, 6, "sqrtsoftplus", biased=True, scale=1.5)}
+ALL_SHAPES = SHAPES | {"DeepSeek-V4": DEEPSEEK_V4}
 
 
 def assert_is_ours(router):
-    assert isinstance(router.topk_config.moegraph_formula, Formula)
+    assert router.topk_config.moegraph_has_routed
 
 
 def padded(logits, rows):
@@ -96,18 +93,6 @@ def test_two_shared_experts_equal_sglangs_triton_gate(scales):
         apply_routed_scaling_factor_on_output=scales,
     )
     assert_same_routing(select(router, logits), expected)
-
-
-@pytest.mark.parametrize("cap", [0.0, 3.0, 30.0])
-def test_soft_capping_equals_groks_triton_router(cap):
-    function = functools.partial(fused_moe_router_shim, cap)
-    router = router_for(Shape(8, 2, renormalize=False), custom_routing_function=function)
-    hidden, matrix = torch.randn(5, 32), torch.nn.Parameter(torch.randn(8, 32) / 2)
-    with forward_pass(5):
-        weights, ids = select(router, matrix, padded(hidden, 7))
-    assert_is_ours(router)
-    assert_same_routing((weights[:5], ids[:5]), select_without_moegraph(router, matrix, hidden))
-    assert_padded_rows_follow_row_0((weights, ids), 5)
 
 
 @pytest.mark.parametrize(("name", "shared"), [*((name, 0) for name in SERVED), ("DeepSeek-V3", 1)])
@@ -199,8 +184,13 @@ def test_the_load_balancers_map(algorithm, ranks, shared):
     assert_is_ours(router)
     expected = select_without_moegraph(router, logits, **options)
     assert_same_routing((weights[:5], ids[:5]), expected)
-    if ranks == 1:
+    assert (weights[5:] == 0).all()
+    if ranks == 1 and algorithm == "static":
         assert_padded_rows_follow_row_0((weights, ids), 5)
+    elif ranks == 1:  # Whichever replica the balancer takes, it is of one of row 0's experts.
+        replicas = options["expert_location_dispatch_info"].partial_logical_to_all_physical_map
+        logical = replicas.flatten().argsort()[ids[:, : shape.k]] // 2
+        assert (logical[5:] == logical[0]).all()
     else:
         assert (ids[5:] == -1).all()
 
@@ -230,30 +220,16 @@ def recording():
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("live", [0, 5])
-def test_recording_counts_the_live_rows_alone(ranks, live):
+def test_recording_leaves_out_the_rows_that_sglang_marks(ranks, live):
     shape = SHAPES["DeepSeek-V3"]
     router = router_for(shape, shared=1, layer_id=3)
     with recording() as records, expert_parallelism(ranks), forward_pass(live):
         weights, ids = select(router, shape.logits(8))
     assert torch.equal(records.counted[:live], ids[:live, :-1])
-    assert (records.counted[live:] == -1).all()
+    assert (records.counted[live:] == (ids[0, :-1] if ranks == 1 else -1)).all()
     assert records.captured[0] == 3 and torch.equal(records.captured[1][:live], ids[:live])
     if ranks == 1:
         assert_padded_rows_follow_row_0((weights, ids), live)
-
-
-def test_a_routing_function_stays_and_its_padded_rows_follow_row_0():
-    def argmax(hidden_states, gating_output, topk, renormalize):
-        weights, ids = gating_output.topk(topk)
-        return weights, ids.int().where(weights.isfinite(), 2**30)
-
-    shape = Shape(16, 1)
-    router, logits = router_for(shape, custom_routing_function=argmax), shape.logits(3)
-    with forward_pass(3):
-        weights, ids = select(router, padded(logits, 8))
-    assert "of its own" in router.topk_config.moegraph_formula
-    assert_same_routing((weights[:3], ids[:3]), select_without_moegraph(router, logits))
-    assert_padded_rows_follow_row_0((weights, ids), 3)
 
 
 def test_a_bias_for_each_token_stays_sglangs():
@@ -261,7 +237,7 @@ def test_a_bias_for_each_token_stays_sglangs():
     router, logits = router_for(shape), shape.logits(3)
     options = {"dynamic_expert_bias": torch.randn(3, shape.experts)}
     actual = select(router, logits, **options)
-    assert router.topk_config.moegraph_formula == "each token has a bias of its own"
+    assert router.topk_config.moegraph_obstacle == "each token has a bias of its own"
     assert_same_routing(actual, select_without_moegraph(router, logits, **options))
 
 

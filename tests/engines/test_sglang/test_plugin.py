@@ -65,7 +65,7 @@ def test_a_misspelt_switch_is_refused(monkeypatch):
 
 def test_a_version_that_does_not_fit_names_those_that_do(monkeypatch):
     monkeypatch.setattr(topk, "select_experts", lambda hidden_states, novelty: None)
-    with pytest.raises(RuntimeError, match=r"supported is SGLang 0\.5\.23 or 1\.0.*novelty"):
+    with pytest.raises(RuntimeError, match=r"supported is SGLang 1\.0.*novelty"):
         importlib.reload(moegraph.engines.sglang)
 
 
@@ -97,6 +97,7 @@ def test_the_table_says_what_stays_sglangs(caplog):
         router_for(shape),
         router_for(shape, output_format=topk.TopKOutputFormat.BYPASSED),
         router_for(shape, custom_routing_function=topk.fused_topk_torch_native),
+        router_for(SHAPES["MiniMax-M2"]),
     ]
     runner = ModelRunner.__new__(ModelRunner)
     runner.model, runner.is_draft_worker = torch.nn.ModuleList(routers), False
@@ -104,17 +105,20 @@ def test_the_table_says_what_stays_sglangs(caplog):
     runner.decode_cuda_graph_runner, runner.device = object(), "cpu"
 
     def capture(runner):
-        for router in routers[1:]:
+        for router in routers[1:4]:
             select(router, shape.logits(2))
+        for bias in (None, torch.zeros(2, 256)):
+            select(routers[4], torch.randn(2, 256), dynamic_expert_bias=bias)
 
     caplog.set_level(logging.INFO)
     with get_exec().deterministic.override(rl_on_policy_target="fsdp"):
         runner.sampler = sampler.create_sampler()
         worker._Report(LiveRows(), Aligner())(capture, runner)
     gate, alignment, sampling, graphs = caplog.messages[-1].splitlines()[1:]
-    assert gate.startswith("  gate       active    1 of 4 layers did not call select_experts")
-    assert "1 of 4 layers stay SGLang's: the expert backend routes inside" in gate
-    assert "1 of 4 layers stay SGLang's: the model has a routing function" in gate
+    assert gate.startswith("  gate       active    1 of 5 layers did not call select_experts")
+    assert "1 of 5 layers stay SGLang's: the expert backend routes inside" in gate
+    assert "1 of 5 layers stay SGLang's: the model has a routing function" in gate
+    assert "), but stay SGLang's in batches where each token has a bias of its own" in gate
     assert alignment.startswith("  alignment  inactive  no expert backend called")
     assert sampling.startswith("  sampler    inactive  --rl-on-policy-target")
     assert graphs == "  graphs     active    SGLang's own (decode)"

@@ -11,7 +11,7 @@ from sglang.srt.layers.logits_processor import SamplingMaskStatus
 from sglang.srt.runtime_context import get_exec
 
 import moegraph
-from batches import BEFORE_1_0, batch_for, run
+from batches import batch_for, run
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.sglang import sampler as adapter
 
@@ -24,7 +24,6 @@ MIXED = [
     {"min_p": 0.1},
     {"temperature": 1.5, "top_k": 20, "top_p": 0.8, "min_p": 0.2},
 ]
-before_1_0 = pytest.mark.skipif(not BEFORE_1_0, reason="SGLang 1.0 has no such path")
 
 
 @pytest.fixture
@@ -80,20 +79,6 @@ def test_draws_follow_sglangs_distribution(ours, theirs, seeded):
         assert ((drawn.bincount(minlength=40) - draws * shares).abs() <= five_sigma).all()
 
 
-@before_1_0
-def test_flashinfers_order_is_kept_in_a_batch_with_min_p(ours):
-    logits = torch.tensor([[0.3, 0.25, 0.2, 0.15, 0.1]]).log()
-    request = {"top_k": 3, "top_p": 0.6}
-
-    def kept(backend, **more):
-        with get_exec().kernel.override(sampling_backend=backend):
-            output = run(ours, logits, batch_for([request | more], masks=[0]))[1]
-        return set(supports(output)[0])
-
-    assert kept("flashinfer") == kept("pytorch", min_p=0.01) == {0, 1, 2}
-    assert kept("flashinfer", min_p=0.01) == {0, 1}
-
-
 def test_a_seeded_request_does_not_depend_on_its_batch(ours):
     logits, seeds, positions = torch.randn(6, 1000), torch.arange(6) - 3, torch.arange(6) + 9
     together, _ = run(ours, logits, batch_for(MIXED, seeds), positions)
@@ -123,21 +108,6 @@ def test_logprobs_equal_sglangs(ours, theirs, monkeypatch, requests, original, w
         torch.testing.assert_close(getattr(actual, name), getattr(expected, name))
 
 
-@before_1_0
-def test_a_custom_logit_processor_runs_once(ours):
-    from sglang.srt.sampling.sampling_batch_info import ProcessorEntry
-
-    entry = ProcessorEntry(lambda logits, params: -logits, [1], torch.tensor([1]))
-    batch = batch_for(
-        GREEDY,
-        has_custom_logit_processor=True,
-        custom_params=[None] * 3,
-        custom_logit_processor={0: entry},
-    )
-    tokens, _ = run(ours, torch.arange(9.0).repeat(3, 1), batch, logprobs=True)
-    assert tokens.tolist() == [8, 0, 8]
-
-
 def test_a_row_with_nothing_to_choose_is_logged_and_harms_no_other(ours, caplog):
     ours.monitor = Monitor(0, "cpu", logging.getLogger("sglang.moegraph"))
     logits, batch = torch.randn(6, 100), batch_for(MIXED, torch.arange(6), masks=[1, 3])
@@ -163,7 +133,7 @@ def test_the_draw_replays(requests, seeded):
     batch, rows = batch_for(requests), len(requests)
 
     def step(logits, positions, seeds, **settings):
-        settings["sampling_seed" if BEFORE_1_0 else "sampling_seeds"] = seeds if seeded else None
+        settings["sampling_seeds"] = seeds if seeded else None
         return adapter.draw(logits, replace(batch, **settings), positions)
 
     names = "temperatures", "top_ks", "top_ps", "min_ps"

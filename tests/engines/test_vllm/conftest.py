@@ -64,5 +64,7 @@ def padding(config):
 
 @pytest.fixture
 def aligner(monkeypatch):
-    monkeypatch.setattr(_custom_ops, "moe_align_block_size", Aligner())
+    monkeypatch.setattr(
+        _custom_ops, "moe_align_block_size", Aligner(_custom_ops.moe_align_block_size)
+    )
     return _custom_ops.moe_align_block_size

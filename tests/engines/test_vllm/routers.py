@@ -25,8 +25,8 @@ def router_for(shape, bias, *, on_cpu=False, **options):
         )
 
 
-def switched_on(router, pad="mirror"):
-    router._compute_routing = Gate(router, pad)
+def switched_on(router):
+    router._compute_routing = Gate(router)
     return router
 
 

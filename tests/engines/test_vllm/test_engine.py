@@ -11,7 +11,7 @@ import torch
 import transformers
 from vllm import SamplingParams, _custom_ops
 from vllm.config import CUDAGraphMode
-from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
+from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.worker.worker_base import WorkerBase
@@ -19,7 +19,7 @@ from vllm.v1.worker.worker_base import WorkerBase
 import interpreted_worker
 import moegraph_plugins.vllm
 from moegraph.engines.monitor import Monitor
-from moegraph.engines.vllm.gate import gate_for
+from moegraph.engines.vllm.gate import Gate, gate_for
 from moegraph.tools import cli
 
 ON = {"additional_config": {"moegraph": True}}
@@ -131,24 +131,11 @@ def test_speculative_decoding_gives_the_same_tokens(start, greedy_tokens, log, c
     assert "steps with draft tokens use vLLM's rejection sampler" in log.text
 
 
-def test_the_backend_decides_the_padding_and_the_table(start, log, monkeypatch):
+def test_the_table_follows_the_routers_padding_and_the_graphs(start, log, monkeypatch):
+    monkeypatch.setattr(CPURouter, "masks_padding", True)  # as the GPU's routers do
     worker = worker_of(start(**ON))
-    layer = worker.get_model().model.layers[0].mlp.experts
-    parallel, method = layer.moe_config.moe_parallel_config, layer.routed_experts.quant_method
-    dispatching, one = replace(parallel, use_ep=True, dp_size=2), torch.ones(1)
-
-    def pad_with(owner, name, value):
-        with monkeypatch.context() as patch:
-            patch.setattr(owner, name, value)
-            return gate_for(layer).pad
-
-    assert pad_with(layer.moe_config, "moe_parallel_config", dispatching) == "mirror"
-    monkeypatch.setattr(type(layer.router), "masks_padding", True)  # as the GPU's routers do
-    assert gate_for(layer).pad == "mirror"
-    assert pad_with(layer.moe_config, "moe_parallel_config", dispatching) == "skip"
-    assert pad_with(method, "moe_quant_config", fp8_w8a8_moe_quant_config(one, one)) == "skip"
-    static_scales = fp8_w8a8_moe_quant_config(one, one, one, one)
-    assert pad_with(method, "moe_quant_config", static_scales) == "mirror"
+    assert "gate       active    2 of 2 layers (padded rows get -1)" in log.text
+    assert "fused with a scatter index or with DeepEP's ids stays vLLM's" in log.text
 
     monkeypatch.setattr(worker.compilation_config, "cudagraph_mode", CUDAGraphMode.PIECEWISE)
     worker.compile_or_warm_up_model()
@@ -157,8 +144,18 @@ def test_the_backend_decides_the_padding_and_the_table(start, log, monkeypatch):
 
 def test_a_backend_that_routes_by_itself_is_reported(start, log, monkeypatch, greedy_tokens):
     monkeypatch.setattr(MoERunner, "is_monolithic", True)
-    assert generate(start(**ON), PROMPTS[1:], GREEDY)[0].token_ids == greedy_tokens[1]
+    engine = start(**ON)
+    assert generate(engine, PROMPTS[1:], GREEDY)[0].token_ids == greedy_tokens[1]
     assert "gate       inactive  2 of 2 layers stay vLLM's: the expert backend routes" in log.text
+
+    # Under data parallelism vLLM calls the router all the same, if the kernel takes its routes.
+    layer = worker_of(engine).get_model().model.layers[0].mlp.experts
+    parallel = replace(layer.moe_config.moe_parallel_config, dp_size=2)
+    monkeypatch.setattr(layer.moe_config, "moe_parallel_config", parallel)
+    with pytest.raises(ValueError, match="inside its own kernel"):
+        gate_for(layer)
+    monkeypatch.setattr(type(layer.routed_experts), "supports_precomputed_routing", True)
+    assert isinstance(gate_for(layer), Gate)
 
 
 def test_hooks_that_the_warm_up_does_not_reach_are_reported(start, log, monkeypatch):
@@ -177,7 +174,7 @@ def test_a_hook_that_does_not_fit_stops_the_start(start, monkeypatch):
     monkeypatch.setattr(_custom_ops, "moe_align_block_size", lambda topk_ids, something_new: None)
     for name in ("moegraph.engines.vllm", "moegraph.engines.vllm.worker"):
         monkeypatch.delitem(sys.modules, name, raising=False)
-    with pytest.raises(RuntimeError, match=r"supported is vLLM 0\.35.*something_new"):
+    with pytest.raises(RuntimeError, match=r"supported is vLLM 0\.36.*something_new"):
         start(**ON)
 
 

@@ -31,8 +31,9 @@ def every_other_expert(experts):
     ("mapped", "options"),
     [
         (False, {}),
-        (False, {"pad_sorted_ids": True, "return_scatter_idx": True}),
+        (False, {"pad_sorted_ids": True}),
         (True, {}),
+        (True, {"ignore_invalid_experts": True}),
         (True, {"ignore_invalid_experts": True, "return_scatter_idx": True}),
     ],
 )
@@ -46,7 +47,7 @@ def test_the_wrapper_fills_every_buffer_as_a_stable_sort_does(
     expected = moe_align_block_size(ids, block, shape.experts, expert_map, **options)
     aligner = request.getfixturevalue("aligner")
     actual = moe_align_block_size(ids, block, shape.experts, expert_map, **options)
-    assert aligner.was_called
+    assert aligner.was_called != ("return_scatter_idx" in options)
     torch.testing.assert_close(actual, expected)
 
 
@@ -81,8 +82,8 @@ def modular_experts(x, gate_up, down, weights, ids, global_num_experts, expert_m
 
 @pytest.mark.parametrize("experts", [modular_experts, fused_experts])
 @pytest.mark.parametrize("mapped", [False, True])
-@pytest.mark.parametrize("pad", ["mirror", "skip"])
-def test_triton_experts_give_the_layers_output(experts, mapped, pad, aligner, padding):
+@pytest.mark.parametrize("on_cpu", [False, True], ids=["minus one", "mirrored"])
+def test_triton_experts_give_the_layers_output(experts, mapped, on_cpu, aligner, padding):
     shape, rows, live = Shape(16, 4, "sigmoid", True, scale=2.5, groups=4, top_groups=2), 24, 19
     bias, logits, x = shape.bias(), shape.logits(rows), torch.randn(rows, 32)
     bias[5] = 10  # more pairs than a block holds
@@ -91,7 +92,7 @@ def test_triton_experts_give_the_layers_output(experts, mapped, pad, aligner, pa
     matrices = expert_weights(shape.experts // 2 if mapped else shape.experts)
 
     with padding(torch.arange(rows) >= live):
-        routing = select(switched_on(router_for(shape, bias), pad), logits)
+        routing = select(switched_on(router_for(shape, bias, on_cpu=on_cpu)), logits)
     output = experts(x, *matrices, *routing, global_num_experts=16, expert_map=expert_map)
 
     weights, ids = select(router_for(shape, bias, on_cpu=True), logits[:live])
@@ -101,19 +102,19 @@ def test_triton_experts_give_the_layers_output(experts, mapped, pad, aligner, pa
 
 
 @pytest.mark.parametrize("name", ["Qwen3-MoE", "DeepSeek-V3", "Kimi K2"])
-@pytest.mark.parametrize("pad", ["mirror", "skip"])
-def test_what_vllm_captures_passes_the_check(name, pad, aligner, padding):
+@pytest.mark.parametrize("on_cpu", [False, True], ids=["minus one", "mirrored"])
+def test_what_vllm_captures_passes_the_check(name, on_cpu, aligner, padding):
     shape = SHAPES[name]
-    router = switched_on(router_for(shape, shape.bias()), pad)
+    router = switched_on(router_for(shape, shape.bias(), on_cpu=on_cpu))
     expert_map = every_other_expert(shape.experts)
 
     def step(logits, is_padding):
         with padding(is_padding):
             weights, ids = select(router, logits)
-        *blocks, scatter = moe_align_block_size(
-            ids, 16, shape.experts, expert_map, ignore_invalid_experts=True, return_scatter_idx=True
+        blocks = moe_align_block_size(
+            ids, 16, shape.experts, expert_map, ignore_invalid_experts=True
         )
-        return weights, ids, scatter.view(ids.shape), *map(moegraph.whole, blocks)
+        return weights, ids, *map(moegraph.whole, blocks)
 
     unpadded = torch.zeros(5, dtype=torch.bool)
     report = moegraph.check(step, shape.logits(5), unpadded, pad_values={"is_padding": True})

@@ -2,8 +2,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+from vllm.model_executor.layers.fused_moe.router import fused_topk_bias_router
 
-from moe_layers import SHAPES, Shape, assert_same_routing
+from moe_layers import DEEPSEEK_V4, SHAPES, Shape, assert_same_routing
 from moegraph.engines.vllm.gate import Gate
 from routers import router_for, select, switched_on
 
@@ -40,13 +41,13 @@ def test_marked_padding_equals_the_grouped_routers_own(shape, padding):
     logits[11:] = torch.nan
     with padding(torch.arange(32) >= 11):
         expected = select(router_for(shape, bias), logits)
-        assert_same_routing(select(switched_on(router_for(shape, bias), "skip"), logits), expected)
+        assert_same_routing(select(switched_on(router_for(shape, bias)), logits), expected)
     assert (expected[1][11:] == -1).all()
 
 
 def test_sqrtsoftplus_follows_its_formula():
     """vLLM has this router as GPU and AVX-512 kernels only."""
-    shape = Shape(256, 6, "sqrtsoftplus", biased=True, scale=1.5)
+    shape = DEEPSEEK_V4
     bias, logits = shape.bias(), shape.logits(4)
     scores = torch.nn.functional.softplus(logits).sqrt()
     ids = (scores + bias).topk(shape.k).indices
@@ -55,16 +56,29 @@ def test_sqrtsoftplus_follows_its_formula():
 
 
 @each_shape
-def test_padded_and_nan_rows_get_valid_ids_and_no_weight(shape, padding):
+@pytest.mark.parametrize("on_cpu", [False, True])
+def test_padded_and_nan_rows_get_no_weight_and_minus_one_as_from_vllm(shape, on_cpu, padding):
     bias, logits = shape.bias(), shape.logits(8)
     expected = select(router_for(shape, bias, on_cpu=True), logits[:3])
     logits[3], logits[4], logits[5] = torch.nan, torch.nan, torch.inf
     with padding(torch.arange(8) >= 4):
-        weights, ids = select(switched_on(router_for(shape, bias)), logits)
+        weights, ids = select(switched_on(router_for(shape, bias, on_cpu=on_cpu)), logits)
     assert_same_routing((weights[:3], ids[:3]), expected)
     assert ids[3].tolist() == list(range(shape.k))
-    assert (ids[4:] == ids[0]).all()
+    assert (ids[4:] == (ids[0] if on_cpu else -1)).all()
     assert (weights[3:] == 0).all()
+
+
+def test_fused_shared_experts_are_appended_as_by_vllm(monkeypatch):
+    shape = SHAPES["MiniMax-M2"]
+    bias, logits = shape.bias(), shape.logits(4)
+    router = router_for(shape, bias, num_fused_shared_experts=2, shared_expert_weight=0.4)
+    # The router's own code appends them to what its GPU kernel gives.
+    routed = select(router_for(shape, bias, on_cpu=True), logits)
+    monkeypatch.setattr(fused_topk_bias_router, "fused_topk_bias", lambda **_: routed)
+    expected = select(router, logits)
+    assert expected[1].shape == (4, shape.k + 2)
+    assert_same_routing(select(switched_on(router), logits), expected)
 
 
 def test_a_mask_that_vllm_does_not_keep_up_is_ignored(padding, monkeypatch):
@@ -77,12 +91,12 @@ def test_a_mask_that_vllm_does_not_keep_up_is_ignored(padding, monkeypatch):
     assert_same_routing(actual, select(router_for(shape, None, on_cpu=True), logits))
 
 
-@pytest.mark.parametrize("pad", ["mirror", "skip"])
+@pytest.mark.parametrize("on_cpu", [False, True])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.uint32])
-def test_ids_have_the_backends_type_and_are_recorded(pad, dtype):
+def test_ids_have_the_backends_type_and_are_recorded(on_cpu, dtype):
     shape = SHAPES["Mixtral"]
     logits, recorded = shape.logits(4), []
-    router = switched_on(router_for(shape, None), pad)
+    router = switched_on(router_for(shape, None, on_cpu=on_cpu))
     router.set_capture_fn(recorded.append)
     _, ids = select(router, logits, dtype)
     assert ids.dtype == dtype
@@ -122,7 +136,7 @@ def test_a_bias_that_is_loaded_later_is_used():
         (Shape(8, 2), {"custom_routing_function": max, "on_cpu": True}, "routing function"),
         (Shape(8, 2), {"hash_indices_table": torch.zeros(4, 2)}, "token ids"),
         (Shape(8, 2, biased=True), {"bias_vl": torch.zeros(8)}, "token ids"),
-        (Shape(8, 2, biased=True), {"num_fused_shared_experts": 1}, "shared experts"),
+        (Shape(8, 2, groups=2, top_groups=1), {"num_fused_shared_experts": 1}, "shared experts"),
         (Shape(8, 2, groups=8, top_groups=4), {}, "no more than one expert"),
         (Shape(8, 2, groups=3, top_groups=2), {}, "groups is 3"),
         (Shape(128, 65), {}, "k is 65"),

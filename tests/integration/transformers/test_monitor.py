@@ -49,8 +49,8 @@ def test_the_log_has_a_line_when_it_is_due_and_nothing_of_the_warm_up(device, ca
         monitor.seconds_between_lines = seconds
         monitor.count_pass(status, graphed=True)
         monitor.count_pass(status[:1], graphed=False)
-        monitor.count_gate(0, status[:2], ids[1::2], 2)
-        monitor.count_gate(1, status, ids, 4)
+        moegraph.tally(monitor.totals(0, 2), status[:2], ids[1::2])
+        moegraph.tally(monitor.totals(1, 4), status, ids)
         settle(monitor, device)
     assert caplog.messages == [
         "moegraph: 4 tokens so far, padding waste 20.0%; bucket hits 4:1; busiest is expert 1 of "
@@ -59,13 +59,59 @@ def test_the_log_has_a_line_when_it_is_due_and_nothing_of_the_warm_up(device, ca
     ]
 
 
+def test_an_engines_first_gate_counts_the_passes_and_keeps_its_repairs(device, caplog):
+    monitor = Monitor(3, device, logging.getLogger("engine"))
+    logits = torch.eye(4, device=device)
+    logits[0], logits[1, 1] = torch.nan, torch.inf
+    layers = {1: logits, 2: logits[[1, 1, 1, 1], :2]}  # Layer 0 is not on our gate.
+
+    def forward():
+        for layer, given in layers.items():
+            moegraph.gate(given, 1, num_valid=3, totals=monitor.totals_in_engine(layer, given))
+
+    forward()
+    if device.type == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
+            forward()
+        graph.replay()
+    else:
+        forward()
+    stats = monitor.read()
+    assert (stats["tokens"], stats["tokens_per_expert"]) == (6, [[2, 2, 2, 0], [0, 6]])
+    assert (stats["gate_empty_rows"], stats["gate_nonfinite_rows"]) == ([2, 0], [2, 6])
+    assert stats["bucket_hits"] == stats["bucket_padding"] == ({4: 1} if logits.is_cuda else {})
+
+    caplog.set_level(logging.INFO, "engine")
+    monitor.seconds_between_lines = 0
+    monitor.poll(wait=True)
+    assert "expert 1 of MoE layer 1 at 2.0x an even share, 2 of 6 unused" in caplog.text
+
+
+def test_a_lone_request_is_counted_in_the_gates_launch(device, monkeypatch):
+    model, batch = build("qwen3", device), prompts(device, 1)
+    sequences = greedy(model, batch, 5)[:, :-1]
+    choices = stock_choices(model, sequences, torch.ones_like(sequences).bool())[0]
+    expected = [layer.flatten().bincount(minlength=8).tolist() for layer in choices.unbind(1)]
+
+    def tally(totals, status, ids=None):
+        assert ids is None
+        moegraph.tally(totals, status)
+
+    monkeypatch.setattr(moegraph.ops, "tally", tally)
+    handle = moegraph.enable(model)
+    greedy(model, batch, 5)
+    assert handle.stats()["replays"] > 0
+    assert (handle.stats()["tokens"], handle.stats()["tokens_per_expert"]) == (5, expected)
+
+
 def test_an_engine_may_compile_the_counting():
     monitor = Monitor(2, "cpu", logging.getLogger("engine"))
 
     @torch.compile(backend="aot_eager", fullgraph=True, dynamic=True)
     def layers(logits):
         for layer in range(2):
-            monitor.count_in_engine(layer, moegraph.gate(logits, 1, num_valid=2), 3)
+            moegraph.gate(logits, 1, num_valid=2, totals=monitor.totals_in_engine(layer, logits))
 
     for _ in range(2):
         layers(torch.eye(3))

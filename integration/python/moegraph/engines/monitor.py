@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from moegraph import ops
 from moegraph._native import MAX_EXPERTS
-from moegraph.results import Gating, Status, Tally
+from moegraph.results import Status, Tally
 
 # A row of totals is a `Tally` laid end to end: the rows by status, the invalid ids, the picks.
 _INVALID, _PICKS = len(Status), len(Status) + 1
@@ -20,7 +21,7 @@ _SAMPLER, _UNGRAPHED, _FIRST_BUCKET, _SLOTS = 0, 1, 2, 256
 
 
 class Monitor:
-    """The `count_` methods only launch, so they can be captured. `poll` and `read` cannot."""
+    """Counting only launches, so it can be captured. `poll` and `read` cannot."""
 
     seconds_between_lines = 10.0
 
@@ -39,6 +40,7 @@ class Monitor:
         self.layers = layers
         self._experts = [0] * layers
         self._slots: dict[int, int] = {}  # by the bucket's rows
+        self._counts_passes: int | None = None  # the layer whose statuses are in the passes' slots
         self._logger = logger
         self._quiet_seconds = seconds_between_warnings
         self.reset()
@@ -59,25 +61,25 @@ class Monitor:
             self._gates.copy_(earlier._gates)
             self._experts = list(earlier._experts)
 
-    def count_gate(self, layer: int, status: Tensor, ids: Tensor, experts: int) -> None:
+    def totals(self, layer: int, experts: int) -> Tally:
+        """For the layer's gate to count in, or for `tally`."""
         self._experts[layer] = experts
-        ops.tally(_as_tally(self._gates[layer], experts), status, ids)
+        return _as_tally(self._gates[layer], experts)
+
+    def totals_in_engine(self, layer: int, logits: Tensor) -> Tally:
+        """For an engine with graphs of its own, whose passes only show in their first gate."""
+        totals = self.totals(layer, logits.shape[1])
+        if self._counts_passes is None:
+            self._counts_passes = layer
+        if layer != self._counts_passes:
+            return totals
+        can_tell = logits.is_cuda and not torch.compiler.is_compiling()
+        slot = self._slot(logits.shape[0], can_tell and torch.cuda.is_current_stream_capturing())
+        return Tally(self._others[slot, :_INVALID], totals.picks, totals.invalid)
 
     def count_pass(self, status: Tensor, graphed: bool) -> None:
         """Once for each forward pass, with a status that tells which of its rows are padding."""
-        slot, rows = _UNGRAPHED, len(status)
-        if graphed and rows in self._slots:  # A recording reads this entry alone, and none after.
-            slot = self._slots[rows]
-        elif graphed and (free := _FIRST_BUCKET + len(self._slots)) < _SLOTS:
-            slot = self._slots[rows] = free
-        ops.tally(_as_tally(self._others[slot]), status)
-
-    def count_in_engine(self, layer: int, gating: Gating, experts: int) -> None:
-        """For an engine with graphs of its own, whose passes only show in their first gate."""
-        self.count_gate(layer, gating.status, gating.ids, experts)
-        if not any(self._experts[:layer]):
-            can_tell = gating.ids.is_cuda and not torch.compiler.is_compiling()
-            self.count_pass(gating.status, can_tell and torch.cuda.is_current_stream_capturing())
+        ops.tally(_as_tally(self._others[self._slot(len(status), graphed)]), status)
 
     def count_samples(self, status: Tensor, live: Tensor | None = None) -> None:
         if live is not None:
@@ -86,7 +88,10 @@ class Monitor:
 
     def read(self) -> dict[str, Any]:
         """The totals, as docs/observing.md lists them. Waits for the device."""
-        return self._stats(*(totals.cpu() for totals in self._totals()))
+        others, gates = (totals.cpu() for totals in self._totals())
+        layers = zip(gates[:, _PICKS:].tolist(), self._experts, strict=True)
+        load = [picks[:experts] for picks, experts in layers if experts]
+        return {"tokens_per_expert": load} | self._health(others, gates)
 
     def poll(self, wait: bool = False) -> None:
         """After a step: warns of repaired samples, and now and then logs a line of totals.
@@ -111,32 +116,42 @@ class Monitor:
             stream = torch.accelerator.current_stream(self._others.device)
             self._in_flight = copies, stream.record_event()
 
+    def _slot(self, rows: int, graphed: bool) -> int:
+        if graphed and rows in self._slots:  # A recording reads this entry alone, and none after.
+            return self._slots[rows]
+        if graphed and (free := _FIRST_BUCKET + len(self._slots)) < _SLOTS:
+            self._slots[rows] = free
+            return free
+        return _UNGRAPHED
+
     def _totals(self) -> list[Tensor]:
         widest = max(self._experts, default=0)
         return [self._others, self._gates[:, : _PICKS + widest]]
 
-    def _stats(self, others: Tensor, gates: Tensor) -> dict[str, Any]:
-        seen = [(row, n) for row, n in zip(gates.tolist(), self._experts, strict=True) if n]
+    def _health(self, others: Tensor, gates: Tensor) -> dict[str, Any]:
         slots = sorted(self._slots.copy().items())  # A capture on another thread may add one.
         counts = others[: _FIRST_BUCKET + len(slots)].tolist()
         buckets = {rows: counts[slot] for rows, slot in slots if any(counts[slot])}
-        rows = sum(map(sum, counts[_UNGRAPHED:]))
-        padding = sum(row[Status.PADDED] for row in counts[_UNGRAPHED:])
+        passes = [sum(column) for column in zip(*counts[_UNGRAPHED:], strict=True)]
+        rows, padding = sum(passes), passes[Status.PADDED]
+        layers = gates[:, :_PICKS].tolist()
+        if self._counts_passes is not None:
+            layers[self._counts_passes] = passes
+        seen = list(compress(layers, self._experts))
         return {
             "tokens": rows - padding,
-            "tokens_per_expert": [row[_PICKS : _PICKS + n] for row, n in seen],
             "empty_rows": counts[_SAMPLER][Status.EMPTY],
             "nonfinite_rows": counts[_SAMPLER][Status.NONFINITE],
-            "gate_empty_rows": [row[Status.EMPTY] for row, _ in seen],
-            "gate_nonfinite_rows": [row[Status.NONFINITE] for row, _ in seen],
-            "invalid_ids": sum(row[_INVALID] for row, _ in seen),
+            "gate_empty_rows": [row[Status.EMPTY] for row in seen],
+            "gate_nonfinite_rows": [row[Status.NONFINITE] for row in seen],
+            "invalid_ids": sum(row[_INVALID] for row in seen),
             "bucket_hits": {size: sum(row) // size for size, row in buckets.items()},
             "bucket_padding": {size: row[Status.PADDED] for size, row in buckets.items()},
             "padding_waste": padding / max(rows, 1),
         }
 
     def _report(self, copies: list[Tensor]) -> None:
-        sampled = copies[0].tolist()[_SAMPLER]
+        sampled = copies[0][_SAMPLER].tolist()
         counts = sampled[Status.EMPTY], sampled[Status.NONFINITE]
         if counts != self._warned_of and time.monotonic() - self._warned_at >= self._quiet_seconds:
             self._warned_at, self._warned_of = time.monotonic(), counts
@@ -146,7 +161,25 @@ class Monitor:
                 *counts,
             )
         if len(copies) > 1:
-            self._logger.info("moegraph: %s", summary(self._stats(*copies)))
+            self._logger.info("moegraph: %s", self._summary(*copies))
+
+    def _summary(self, others: Tensor, gates: Tensor) -> str:
+        stats = self._health(others, gates)
+        parts = [f"{stats['tokens']} tokens so far, padding waste {stats['padding_waste']:.1%}"]
+        if hits := stats["bucket_hits"]:
+            parts.append("bucket hits " + " ".join(f"{size}:{n}" for size, n in hits.items()))
+        # This runs on the engine's thread, so the experts are never walked in Python.
+        picks, experts = gates[:, _PICKS:], self._experts
+        if used := int(picks.count_nonzero()):
+            layers = zip(picks.amax(1).tolist(), picks.sum(1).tolist(), experts, strict=True)
+            peaks = [most * count / max(total, 1) for most, total, count in layers]
+            layer = peaks.index(max(peaks))
+            parts.append(
+                f"busiest is expert {int(picks[layer].argmax())} of MoE layer "
+                f"{sum(map(bool, experts[:layer]))} at {peaks[layer]:.1f}x an even share, "
+                f"{sum(experts) - used} of {sum(experts)} unused"
+            )
+        return "; ".join([*parts, repairs(stats)])
 
 
 def _as_tally(totals: Tensor, experts: int = 0) -> Tally:
@@ -166,23 +199,3 @@ def repairs(stats: dict[str, Any]) -> str:
         f"{sum(stats['gate_nonfinite_rows'])} non-finite, sampler {stats['empty_rows']} empty, "
         f"{stats['nonfinite_rows']} non-finite; {stats['invalid_ids']} invalid ids"
     )
-
-
-def summary(stats: dict[str, Any]) -> str:
-    """What `Monitor.read` returns, in one line."""
-    parts = [f"{stats['tokens']} tokens so far, padding waste {stats['padding_waste']:.1%}"]
-    if hits := stats["bucket_hits"]:
-        parts.append("bucket hits " + " ".join(f"{size}:{count}" for size, count in hits.items()))
-    loads = {
-        (layer, expert): load
-        for layer, tokens in enumerate(stats["tokens_per_expert"])
-        for expert, load in enumerate(relative_load(tokens))
-    }
-    if any(loads.values()):
-        layer, expert = max(loads, key=loads.__getitem__)
-        unused = sum(not load for load in loads.values())
-        parts.append(
-            f"busiest is expert {expert} of MoE layer {layer} at {loads[layer, expert]:.1f}x an "
-            f"even share, {unused} of {len(loads)} unused"
-        )
-    return "; ".join([*parts, repairs(stats)])

@@ -5,7 +5,6 @@ import sglang
 from moegraph.engines.status import verify_hooks
 
 ENGINE = f"SGLang {sglang.__version__}"
-BEFORE_1_0 = sglang.__version__.startswith("0.")
 
 _LAYERS = "sglang.srt.layers"
 _EXECUTOR = "sglang.srt.model_executor"
@@ -20,15 +19,15 @@ _HOOKS = {
     f"{_EXECUTOR}.forward_batch_info:ForwardBatch.moe_num_token_non_padded": "self",
     f"{_EXECUTOR}.forward_context:ForwardContext.moe_num_token_non_padded": None,
     f"{_LAYERS}.moe.topk:TopKConfig.num_shared_topk_slots": None,
+    f"{_LAYERS}.moe.topk:TopKConfig.fused_gate_packed_ids": None,
+    f"{_LAYERS}.moe.topk:_resolve_dp_real_rows": "",
+    f"{_LAYERS}.moe.route_quant_handoff:_handoff.request_x": None,
+    f"{_LAYERS}.moe.utils:has_per_rank_fused_shared_slots": None,
     f"{_LAYERS}.moe.topk:fused_shared_expert_weight": "routed_scaling_factor fused_in_topk",
     f"{_LAYERS}.moe.utils:is_moe_input_scattered_across_dp_ranks": "",
     f"{_LAYERS}.moe.topk:select_experts": (
         "hidden_states router_logits topk_config layer_id num_token_non_padded "
         "expert_location_dispatch_info dynamic_expert_bias router_logits_partials"
-    ),
-    "sglang.kernels.ops.moe.router:fused_moe_router_shim": (
-        "moe_softcapping hidden_states gating_output topk renormalize correction_bias "
-        "enable_deterministic_inference"
     ),
     f"{_LAYERS}.moe.moe_runner.triton_utils.moe_align_block_size:moe_align_block_size": (
         "topk_ids block_size num_experts ignore_invalid_expert return_inactive_prefix_count "
@@ -52,16 +51,13 @@ _HOOKS = {
     f"{_LAYERS}.logprob_processor:OutputLogprobProcessor.compute_logprobs": (
         "self logprobs top_logprobs_nums token_ids_logprobs batch_next_token_ids"
     ),
+    f"{_BATCH}.sampling_seeds": None,
+    f"{_BATCH}.facts": None,
 }
-if BEFORE_1_0:
-    _HOOKS[f"{_LAYERS}.sampler:Sampler._preprocess_logits"] = "self logits sampling_info"
-    _HOOKS[f"{_BATCH}.sampling_seed"] = None
-else:
-    _HOOKS[f"{_BATCH}.sampling_seeds"] = _HOOKS[f"{_BATCH}.facts"] = None
 
 # Here, so that the modules of this package can import from SGLang without a guard.
 verify_hooks(
     ENGINE,
-    "SGLang 0.5.23 or 1.0",
+    "SGLang 1.0",
     {name: None if words is None else words.split() for name, words in _HOOKS.items()},
 )

@@ -3,13 +3,11 @@
 from typing import Any
 
 from sglang.srt.layers import sampler as sglang_sampler
-from sglang.srt.runtime_context import get_exec
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 from torch import Tensor
 
 from moegraph import ops
 from moegraph.engines.monitor import Monitor
-from moegraph.engines.sglang import BEFORE_1_0
 from moegraph.results import Samples
 
 
@@ -32,12 +30,6 @@ class Sampler(sglang_sampler.Sampler):  # type: ignore[misc]
         logprob_logits: Tensor | None = None,
     ) -> Tensor:
         logits = logits_output.next_token_logits
-        # Since 1.0, custom logit processors run before the sampler.
-        if BEFORE_1_0:
-            logits = self._preprocess_logits(logits, sampling_info)
-            if logprob_logits is not None:
-                logprob_logits = self._preprocess_logits(logprob_logits, sampling_info)
-
         tokens, status = draw(logits, sampling_info, positions)
         if self.monitor is not None:
             self.monitor.count_samples(status)
@@ -46,7 +38,9 @@ class Sampler(sglang_sampler.Sampler):  # type: ignore[misc]
 
         if return_logprob:
             reported = logits if logprob_logits is None else logprob_logits
-            if not (_is_greedy(sampling_info) or sglang_sampler.SGLANG_RETURN_ORIGINAL_LOGPROB):
+            if not (
+                sampling_info.facts.all_greedy or sglang_sampler.SGLANG_RETURN_ORIGINAL_LOGPROB
+            ):
                 reported = reported / sampling_info.temperatures
             self.output_logprob_processor.compute_logprobs(
                 reported.log_softmax(-1), top_logprobs_nums, token_ids_logprobs, tokens
@@ -59,7 +53,7 @@ class Sampler(sglang_sampler.Sampler):  # type: ignore[misc]
         """What each request that asks for it could have drawn."""
         rows = batch.sampling_mask_batch_indices
         with_logprobs = batch.sampling_support_logprobs_capture_indices
-        if _is_greedy(batch):
+        if batch.facts.all_greedy:
             return self._build_greedy_sampling_mask_output(rows, tokens, with_logprobs)
         kept = ops.filter_logits(logits[rows], **_settings(batch, rows))
         capture = sglang_sampler._SamplingMaskCapture(
@@ -76,17 +70,13 @@ def draw(logits: Tensor, batch: SamplingBatchInfo, positions: Tensor) -> Samples
 
     Without seeds the noise comes from torch's generator, which SGLang seeds alike on all ranks.
     """
-    if _is_greedy(batch):
+    if batch.facts.all_greedy:
         return ops.sample(logits, seeds=0, positions=0, temperature=0.0)
-    seeds = batch.sampling_seed if BEFORE_1_0 else batch.sampling_seeds
+    seeds = batch.sampling_seeds
     samples: Samples = ops.sample(
         logits, seeds=seeds, positions=None if seeds is None else positions, **_settings(batch)
     )
     return samples
-
-
-def _is_greedy(batch: SamplingBatchInfo) -> bool:
-    return bool(batch.is_all_greedy if BEFORE_1_0 else batch.facts.all_greedy)
 
 
 def _settings(batch: SamplingBatchInfo, rows: Tensor | None = None) -> dict[str, Any]:
@@ -98,10 +88,4 @@ def _settings(batch: SamplingBatchInfo, rows: Tensor | None = None) -> dict[str,
     }
     if rows is not None:
         settings = {name: values[rows] for name, values in settings.items()}
-    # The backend that this one replaces took top-k first in a batch with any min-p.
-    top_k_first = (
-        BEFORE_1_0
-        and batch.need_min_p_sampling
-        and get_exec().kernel.sampling_backend == "flashinfer"
-    )
-    return settings | {"top_p_over": "top_k" if top_k_first else "all"}
+    return settings | {"top_p_over": "all"}

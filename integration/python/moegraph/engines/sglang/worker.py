@@ -17,8 +17,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.sglang import ENGINE
 from moegraph.engines.sglang.alignment import Aligner
-from moegraph.engines.sglang.formula import formula_of
-from moegraph.engines.sglang.gate import select_experts
+from moegraph.engines.sglang.gate import obstacle_in, select_experts
 from moegraph.engines.sglang.padding import LiveRows
 from moegraph.engines.sglang.sampler import Sampler
 from moegraph.engines.status import ALIGNS, Part, by_layers, graphs_part, table, verify_device
@@ -75,7 +74,7 @@ def _monitored_afterwards(runner: ModelRunner) -> Iterator[None]:
     routers = [] if runner.is_draft_worker else _routers(runner)
     monitor = Monitor(len(routers), runner.device, _logger)
     for layer, router in enumerate(routers):
-        router.topk_config.moegraph_count = functools.partial(monitor.count_in_engine, layer)
+        router.topk_config.moegraph_totals_for = functools.partial(monitor.totals_in_engine, layer)
     yield
     monitor.reset()
     if isinstance(runner.sampler, Sampler) and not runner.is_draft_worker:
@@ -113,8 +112,8 @@ class _Report:
             served = "(padded rows get -1)"
         else:
             served = "(padded rows are left to SGLang)"
-        outcomes = [_obstacle(router.topk_config, bool(phases)) or served for router in routers]
-        return Part(served in outcomes, by_layers(outcomes))
+        outcomes = [_outcome(router.topk_config, bool(phases), served) for router in routers]
+        return Part(any(each.startswith(served) for each in outcomes), by_layers(outcomes))
 
     def _alignment_part(self, phases: list[str]) -> Part:
         if phases and not self._aligner.was_called:
@@ -129,15 +128,16 @@ def _sglang_marks_padding() -> bool:
     return bool(parallel.moe_ep_size > 1 and not gathered)
 
 
-def _obstacle(config: TopKConfig, has_run: bool) -> str | None:
-    formula = getattr(config, "moegraph_formula", None)
-    if formula is None:
-        if config.output_format not in (None, TopKOutputFormat.STANDARD):
-            return "stay SGLang's: the expert backend routes inside its own kernel"
-        if has_run:
-            return "did not call select_experts during capture"
-        formula = formula_of(config)
-    return f"stay SGLang's: {formula}" if isinstance(formula, str) else None
+def _outcome(config: TopKConfig, has_run: bool, served: str) -> str:
+    obstacle = getattr(config, "moegraph_obstacle", None)
+    if getattr(config, "moegraph_has_routed", False):
+        return f"{served}, but stay SGLang's in batches where {obstacle}" if obstacle else served
+    if not obstacle and config.output_format not in (None, TopKOutputFormat.STANDARD):
+        obstacle = "the expert backend routes inside its own kernel"
+    if not obstacle and has_run:
+        return "did not call select_experts during capture"
+    obstacle = obstacle or obstacle_in(config)
+    return f"stay SGLang's: {obstacle}" if obstacle else served
 
 
 def _captured_phases(runner: ModelRunner) -> list[str]:

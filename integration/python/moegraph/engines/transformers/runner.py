@@ -27,6 +27,8 @@ class Runner:
     the same rows, `decode` is both in one graph.
     """
 
+    packs_tokens = True  # so that only a bucket adds padding
+
     def __init__(
         self,
         network: Network,
@@ -63,7 +65,9 @@ class Runner:
 
         `live` is false for the tokens that are padding, or of a request that has finished.
         """
-        with counted(self.monitor, live, len(live) in self.buckets) as choices:
+        # A lone request has no padding, and its call ends when it does.
+        graphed, is_packed = len(live) in self.buckets, self.packs_tokens or len(live) == 1
+        with counted(self.monitor, live, graphed, is_packed=is_packed) as choices:
             hidden = self.network.hidden(tokens, position_ids, kv)
         return hidden, compact(choices) if records else None
 

@@ -16,8 +16,7 @@ _HOOKS = {
     "vllm.v1.worker.worker_base:WorkerBase.execute_model": None,
     "vllm.v1.worker.worker_base:WorkerBase.compile_or_warm_up_model": None,
     f"{_MOE}.runner.moe_runner:MoERunner.is_monolithic": None,
-    f"{_MOE}.config:FusedMoEQuantConfig.act_scale_is_tensor_wide": "self scale",
-    f"{_MOE}.config:FusedMoEParallelConfig.use_all2all_kernels": None,
+    f"{_MOE}.routed_experts:RoutedExperts.supports_precomputed_routing": None,
     f"{_MOE}.router.base_router:get_moe_padding_mask": "num_tokens",
     f"{_MOE}.router.base_router:BaseRouter.masks_padding": None,
     f"{_MOE}.router.fused_topk_router:FusedTopKRouter._compute_routing": _ROUTING,
@@ -45,4 +44,4 @@ _HOOKS = {
 }
 
 # Here, so that the modules of this package can import from vLLM without a guard.
-verify_hooks(ENGINE, "vLLM 0.35", {name: words and words.split() for name, words in _HOOKS.items()})
+verify_hooks(ENGINE, "vLLM 0.36", {name: words and words.split() for name, words in _HOOKS.items()})

@@ -1,19 +1,21 @@
 """`moegraph.align` in the place of `vllm._custom_ops.moe_align_block_size`."""
 
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from moegraph import ops
+from moegraph._native import MAX_EXPERTS
 from moegraph.results import Alignment
 
 
 class Aligner:
     """Fills the buffers that vLLM's wrapper allocates, which are never shorter than moegraph's."""
 
-    def __init__(self) -> None:
+    def __init__(self, original: Callable[..., None]) -> None:
         self.was_called = False
+        self._original = original
 
     def __call__(
         self,
@@ -26,9 +28,14 @@ class Aligner:
         expert_map: Tensor | None = None,
         scatter_idx: Tensor | None = None,
     ) -> None:
+        blocks = sorted_token_ids, experts_ids, num_tokens_post_pad
+        # vLLM's kernel writes the scatter index in the same launch.
+        if scatter_idx is not None or num_experts > MAX_EXPERTS:
+            self._original(topk_ids, num_experts, block_size, *blocks, expert_map, scatter_idx)
+            return
         self.was_called = True
-        fields: Any = sorted_token_ids, experts_ids, num_tokens_post_pad, None, None, None, None
-        alignment = ops.align(
+        fields: Any = *blocks, None, None, None, None
+        ops.align(
             topk_ids if topk_ids.dim() == 2 else topk_ids.reshape(-1, 1),
             num_experts,
             block_size,
@@ -37,7 +44,3 @@ class Aligner:
             pad="skip",
             out=Alignment(*fields),
         )
-        if scatter_idx is not None:
-            pairs = scatter_idx.view(-1)
-            torch.arange(pairs.shape[0], out=pairs)
-            pairs.masked_fill_(alignment.slots.view(-1) < 0, -1)

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import Grou
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from moegraph import ops
-from moegraph.results import Gating
+from moegraph.results import Tally
 
 
 class Gate:
@@ -23,16 +23,11 @@ class Gate:
     `num_experts` is the width of the logits. The router's own count includes redundant experts.
     """
 
-    def __init__(
-        self,
-        router: BaseRouter,
-        pad: Literal["mirror", "skip"] = "mirror",
-        num_experts: int | None = None,
-    ) -> None:
+    def __init__(self, router: BaseRouter, num_experts: int | None = None) -> None:
         num_experts = num_experts or router.global_num_experts
-        self.pad = pad
+        self.pad: Literal["mirror", "skip"] = "skip" if router.masks_padding else "mirror"
         self.was_called = False
-        self.count: Callable[[Gating, int], None] | None = None
+        self.totals_for: Callable[[Tensor], Tally] | None = None
         self._router = router
         self._biased, self._formula = _formula_of(router, num_experts)
         # With no rows, this only checks the arguments against moegraph's limits.
@@ -47,46 +42,26 @@ class Gate:
         input_ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         self.was_called = True
-        # -1 needs a signed type. The router converts the ids if they are not of its type.
-        if indices_type is None or (self.pad == "skip" and not indices_type.is_signed):
-            indices_type = torch.int32
-        gating = ops.gate(
+        ids, weights, _ = ops.gate(
             router_logits,
             bias=self._router.e_score_correction_bias.data if self._biased else None,
             is_padding=get_moe_padding_mask(router_logits.shape[0]),
             pad=self.pad,
-            index_dtype=indices_type,
+            totals=self.totals_for(router_logits) if self.totals_for else None,
+            index_dtype=torch.int64 if indices_type == torch.int64 else torch.int32,
             **self._formula,
         )
-        if self.count is not None:
-            self.count(gating, router_logits.shape[1])
-        return gating.weights, gating.ids
+        # -1 needs a signed type, and the router would launch a kernel to convert it.
+        return weights, ids.view(indices_type) if indices_type == torch.uint32 else ids
 
 
 def gate_for(layer: MoERunner) -> Gate:
     """The gate of a `MoERunner`. Raises ValueError, with the reason, if it cannot have one."""
-    if layer.is_monolithic:
+    # Under data parallelism, vLLM routes ahead of such a kernel if that takes ready routes.
+    config, experts = layer.moe_config, layer.routed_experts
+    if layer.is_monolithic and not (config.dp_size > 1 and experts.supports_precomputed_routing):
         raise ValueError("the expert backend routes inside its own kernel")
-    return Gate(
-        layer.router,
-        "skip" if _relies_on_minus_one(layer) else "mirror",
-        layer.moe_config.num_logical_experts,
-    )
-
-
-def _relies_on_minus_one(layer: MoERunner) -> bool:
-    """Whether vLLM marks this layer's padded rows with -1 for a consumer that acts on the mark.
-
-    All-to-all dispatch would otherwise send those rows to other ranks, and a scale taken over a
-    whole tensor would let them change the live rows.
-    """
-    quantization = layer.routed_experts.quant_method.moe_quant_config
-    shares_a_scale = quantization is not None and any(
-        quantization.act_scale_is_tensor_wide(scale)
-        for scale in (quantization.a1_scale, quantization.a2_scale)
-    )
-    dispatches = layer.moe_config.moe_parallel_config.use_all2all_kernels
-    return bool(layer.router.masks_padding and (dispatches or shares_a_scale))
+    return Gate(layer.router, config.num_logical_experts)
 
 
 def _formula_of(router: BaseRouter, num_experts: int) -> tuple[bool, dict[str, Any]]:
@@ -100,10 +75,13 @@ def _formula_of(router: BaseRouter, num_experts: int) -> tuple[bool, dict[str, A
         raise ValueError("the model has a routing function of its own")
     if getattr(router, "_hash_indices_table", None) is not None or router.bias_vl is not None:
         raise ValueError("the routing depends on the token ids")
-    if getattr(router, "num_fused_shared_experts", 0):
-        raise ValueError("shared experts are fused into the router")
 
     formula = {"k": router.top_k, "scoring": router.scoring_func, "renormalize": router.renormalize}
+    if shared := getattr(router, "num_fused_shared_experts", 0):
+        appends = routing is FusedTopKBiasRouter._compute_routing
+        if not appends or router.global_num_experts != num_experts:
+            raise ValueError("its fused shared experts do not follow the routed ones")
+        formula |= {"shared_experts": shared, "shared_weight": router.shared_expert_weight}
     grouped = routing is GroupedTopKRouter._compute_routing or (on_cpu and router.use_grouped_topk)
     # These two ignore any bias and scale.
     plain_on_cpu = on_cpu and not grouped and router.scoring_func == "softmax"

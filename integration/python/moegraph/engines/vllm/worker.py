@@ -44,7 +44,7 @@ class _Adapter:
 
     def __init__(self, worker: WorkerBase) -> None:
         self._worker = worker
-        self._aligner = Aligner()
+        self._aligner = Aligner(_custom_ops.moe_align_block_size)
         # Each is what was installed, or else the reason why not.
         self._gates: list[Gate | str] = []
         self._draw: Draw | str = "the model has not been loaded"
@@ -58,7 +58,7 @@ class _Adapter:
         self._monitor = Monitor(len(self._gates), self._worker.model_runner.device, _logger)
         for layer, gate in enumerate(self._gates):
             if isinstance(gate, Gate):
-                gate.count = functools.partial(self._monitor.count_in_engine, layer)
+                gate.totals_for = functools.partial(self._monitor.totals_in_engine, layer)
 
     def report(self) -> None:
         # The warm-up has routed tokens, and sampled from logits, that mean nothing.
@@ -96,9 +96,10 @@ class _Adapter:
         )
 
     def _alignment_part(self) -> Part:
+        kept = "alignment that is fused with a scatter index or with DeepEP's ids stays vLLM's"
         if self._is_used(self._aligner):
-            return ALIGNS
-        return Part(False, "no expert backend called moe_align_block_size during the warm-up")
+            return Part(True, f"{ALIGNS.detail}; {kept}")
+        return Part(False, f"no expert backend called for a plain one during the warm-up; {kept}")
 
     def _sampler_part(self) -> Part:
         if isinstance(self._draw, str):

@@ -19,6 +19,8 @@ from moegraph.engines.transformers.sampling import Sampler, sampler_part
 class GenerateRunner(Runner):
     """The runner of one model, with the static KV caches that its calls of `generate` share."""
 
+    packs_tokens = False
+
     def __init__(self, model: PreTrainedModel, buckets: Sequence[int]) -> None:
         patch, logger = Patch(model), logging.getLogger("moegraph")
         monitor = Monitor(patch.layers, model.device, logger, seconds_between_warnings=0)

@@ -92,6 +92,7 @@ def pick(logits: Tensor, k: int, bias: Tensor | None = None, **options: Any) -> 
         block_size=1,
         bias=bias,
         num_valid=capture.live_rows(),
+        totals=hooks.totals_for(logits) if hooks.totals_for else None,
         index_dtype=torch.int64,
         **options,
     )

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moegraph import ops
 from moegraph.engines.monitor import Monitor
-from moegraph.results import Alignment, Status
+from moegraph.results import Alignment, Status, Tally
 
 
 class Choice(NamedTuple):
@@ -27,6 +28,7 @@ class _Hooks(threading.local):
     def __init__(self) -> None:
         self.overrule: Callable[..., tuple[Tensor, Tensor]] | None = None  # stands in for `pick`
         self.choices: list[Choice] | None = None
+        self.totals_for: Callable[[Tensor], Tally | None] | None = None  # a gate, by its logits
         self.routed: tuple[Tensor, Alignment] | None = None  # from a gate to its experts
 
     def gate_chose(self, choice: Choice, alignment: Alignment) -> None:
@@ -47,24 +49,41 @@ hooks = _Hooks()
 
 
 @contextmanager
-def counted(monitor: Monitor, live: Tensor, graphed: bool) -> Iterator[list[Choice]]:
+def counted(
+    monitor: Monitor, live: Tensor, graphed: bool, *, is_packed: bool
+) -> Iterator[list[Choice]]:
     """Counts the forward pass within. `live` [rows] is false for padding of any kind.
+
+    The gates count in their own launch if it `is_packed`: it has no padding but a bucket's. Other
+    padding they must route as transformers does, since it shows in the cache and the logits.
 
     Gives the layers' choices, in the order in which they are made.
     """
     choices: list[Choice] = []
-    hooks.choices = choices
+    rows = len(live)
+
+    def whole() -> list[Choice]:
+        """A router that gets only some of the tokens does not say which."""
+        return [choice for choice in choices if choice.ids.shape[0] == rows][: monitor.layers]
+
+    def totals_for(logits: Tensor) -> Tally | None:
+        layer = len(whole())
+        fits = logits.shape[0] == rows and layer < monitor.layers
+        return monitor.totals(layer, logits.shape[1]) if fits else None
+
+    hooks.choices, hooks.totals_for = choices, totals_for if is_packed else None
     try:
         yield choices
     finally:
-        hooks.choices = hooks.routed = None
+        hooks.choices = hooks.totals_for = hooks.routed = None
     padding = ~live
     unrepaired = padding.view(torch.uint8)  # OK is 0 and PADDED is 1
     monitor.count_pass(unrepaired, graphed)
-    # A router that gets only some of the tokens does not say which.
-    whole = [choice for choice in choices if len(choice.ids) == len(live)][: monitor.layers]
-    if whole:
-        statuses = torch.stack([unrepaired if c.status is None else c.status for c in whole])
+    left = {layer: c for layer, c in enumerate(whole()) if c.status is None or not is_packed}
+    if left:
+        statuses = torch.stack(
+            [unrepaired if c.status is None else c.status for c in left.values()]
+        )
         statuses.masked_fill_(padding, Status.PADDED.value)
-        for layer, choice in enumerate(whole):
-            monitor.count_gate(layer, statuses[layer], choice.ids, choice.experts)
+        for at, (layer, choice) in enumerate(left.items()):
+            ops.tally(monitor.totals(layer, choice.experts), statuses[at], choice.ids)

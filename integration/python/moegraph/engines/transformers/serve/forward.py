@@ -47,7 +47,7 @@ class Forward:
         live = torch.ones_like(batch["input_ids"][0], dtype=torch.bool)
         if self.runner and not self.is_checking:
             return partial(self.runner.head, self._hidden(self.runner, batch, live, count))
-        with counted(self._monitor, live, graphed=False):
+        with counted(self._monitor, live, graphed=False, is_packed=True):
             logits: Tensor = self._model(**batch).logits[0]
         logits = (logits if "logits_to_keep" in batch else logits[batch["logits_indices"]])[:count]
         if self.runner:
