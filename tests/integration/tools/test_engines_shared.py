@@ -1,10 +1,12 @@
 """What the adapters share. The adapters themselves are tested in tests/engines."""
 
+import contextlib
 import importlib.metadata
 import importlib.util
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -97,6 +99,32 @@ def test_compare_says_where_tokens_part(capsys):
     assert "agree for 1 of 3" in output
     assert "prompt 2 differs from token 2 on\n  prompt 3 differs from token 2 on" in output
     assert ["greedy", "100.0", "150.0", "1.50"] in map(str.split, output.splitlines())
+
+
+@pytest.mark.parametrize(
+    ("answers", "status", "control"),
+    [((1, 1), 0, None), ((1, 2, 2), 1, "agree for 4 of 4"), ((1, 2, 3), 1, "agree for 0 of 4")],
+)
+def test_compare_runs_a_control_if_tokens_differ(
+    answers, status, control, monkeypatch, capsys, tmp_path
+):
+    """Each server in turn answers every request with one token of `answers`."""
+    flags = []
+
+    def server(engine, model, arguments, log, timeout):
+        token = answers[len(flags)]
+        flags.append("--enable-moegraph" in arguments)
+        fields = {"generate": lambda request: [token], "log": lambda: "moegraph in Engine:"}
+        return contextlib.nullcontext(SimpleNamespace(**fields))
+
+    monkeypatch.setattr("moegraph.tools.compare.command.Server", server)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setitem(ENGINES, "json", ENGINES["sglang"])  # a package that is installed
+    assert cli.main(["compare", "json", "model", "--requests", "1"]) == status
+    assert flags == [True, False, False][: len(answers)]
+    twice = capsys.readouterr().out.partition("flag off twice, greedy tokens ")[2]
+    assert twice.startswith(control) if control else not twice
+    assert ("does not repeat itself" in twice) == (len(set(answers)) == 3)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from pathlib import Path
 from moegraph.tools.child_server import ServerError
 from moegraph.tools.compare.engines import ENGINES
 from moegraph.tools.compare.server import Server
-from moegraph.tools.compare.workload import Measurement, measure
+from moegraph.tools.compare.workload import Measurement, greedy_tokens, measure
 from moegraph.tools.usage import at_least
 
 _TABLE_LINE = re.compile(r"moegraph in .*:$|  (?:gate|alignment|sampler|graphs) +(?:in)?active.*")
@@ -52,10 +52,22 @@ def run(options: argparse.Namespace) -> int:
         print("Running with the flag off", flush=True)
         with Server(engine, model, options.server_args, logs / "off.log", timeout) as server:
             off = measure(server, options.requests, options.new_tokens)
+        status = report(off, on)
+        if status:  # Some kernels, such as Marlin's, add in another order on every run.
+            print("Running with the flag off again, as a control", flush=True)
+            with Server(engine, model, options.server_args, logs / "again.log", timeout) as server:
+                _report_control(off.greedy_tokens, greedy_tokens(server, options.new_tokens))
     except (ValueError, ServerError) as error:
         print(f"moegraph compare: {error}", file=sys.stderr)
         return 2
-    return report(off, on)
+    return status
+
+
+def _report_control(first: list[list[int]], second: list[list[int]]) -> None:
+    same = sum(one == other for one, other in zip(first, second, strict=True))
+    print(f"With the flag off twice, greedy tokens agree for {same} of {len(first)} prompts")
+    if same < len(first):
+        print("The engine does not repeat itself, so the difference need not come from the flag.")
 
 
 def _status_table(log: str) -> str:

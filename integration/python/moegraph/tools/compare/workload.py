@@ -24,12 +24,14 @@ class Measurement:
     tokens_per_second: dict[str, float]
 
 
-def measure(server: Server, requests: int, new_tokens: int) -> Measurement:
-    greedy = [Request(prompt, new_tokens) for prompt in _PROMPTS]
-    # One at a time: the batch that a request lands in can change its rounding.
-    tokens = [server.generate(request) for request in greedy]
+def greedy_tokens(server: Server, new_tokens: int) -> list[list[int]]:
+    """One prompt at a time: the batch that a request lands in can change its rounding."""
+    return [server.generate(Request(prompt, new_tokens)) for prompt in _PROMPTS]
 
-    greedy = list(islice(cycle(greedy), requests))
+
+def measure(server: Server, requests: int, new_tokens: int) -> Measurement:
+    tokens = greedy_tokens(server, new_tokens)
+    greedy = [Request(prompt, new_tokens) for prompt in islice(cycle(_PROMPTS), requests)]
     sampled = [replace(request, temperature=0.8, top_k=50, top_p=0.9) for request in greedy]
     mixed = [
         (sampled[n], replace(sampled[n], seed=n), greedy[n], replace(sampled[n], top_k=-1))[n % 4]
