@@ -37,6 +37,9 @@ def shrink():
     replace(sweep, ROWS=(128,), BATCHES=(1,), _HIDDEN_SIZE=64)
     for suite in routing, sampling, sweep:
         replace(suite, rotation=lambda *_: 2)
+    # A counter cannot tell a call from the eviction before it.
+    for suite in routing, sampling:
+        replace(suite, warm_and_cold=lambda setup, case: [case])
     replace(timing, CALLS_PER_GRAPH=2)
     replace(machine, measure_floor=partial(machine.measure_floor, size=1024))
     replace(generation, trial=partial(generation.trial, new_tokens=4))

@@ -119,6 +119,27 @@ def test_ratios_floor_and_verdicts(clock):
     assert FLOOR.seconds(10) == 1e-6
 
 
+def test_a_cold_case_evicts_before_each_call_and_takes_that_time_off(clock):
+    is_cold = False
+
+    def evict():
+        nonlocal is_cold
+        clock.seconds, is_cold = clock.seconds + 64, True
+
+    def side(name, seconds):
+        def run(x):
+            nonlocal is_cold
+            clock.seconds, is_cold = clock.seconds + seconds * is_cold, False
+            return 2 * x
+
+        return Side(name, lambda: run)
+
+    sides = [side(OURS, 1), side("peer", 3), side("too quick to tell", 0)]
+    outcome = outcome_of(sides, Stopwatch(clock=clock), evict=evict)
+    assert [side.median for side in outcome.sides] == [1, 3, None]
+    assert "noise of the eviction" in outcome.sides[2].reason
+
+
 def test_a_verdict_names_its_peer_and_counts_the_absent(clock):
     def absent():
         raise Missing("not installed")

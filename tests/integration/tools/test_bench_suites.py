@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from moegraph.tools.bench.filters import Filters, check_distribution, check_toke
 from moegraph.tools.bench.harness import measure
 from moegraph.tools.bench.peers import pytorch
 from moegraph.tools.bench.routers import check_gate, check_route
-from moegraph.tools.bench.timing import Stopwatch
+from moegraph.tools.bench.timing import Stopwatch, record_cuda_graph
 from moegraph.tools.cli import main
 from tiny_models import build, word_tokenizer
 
@@ -40,6 +41,21 @@ def test_every_router_passes_on_both_sides(device, dtype):
         assert_all_right(
             partial(routing.trial, Setup(device, dtype), "route", model, 33), "PyTorch"
         )
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_gpus_targets_come_again_with_cold_caches(setup, monkeypatch):
+    cases = {case.name: case for suite in (routing, sampling) for case in suite.cases(setup)}
+    cold = {name.removesuffix(" cold") for name in cases if name.endswith(" cold")}
+    assert cold == {name for name, case in cases.items() if case.targets}
+
+    small = SimpleNamespace(L2_cache_size=1024)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: small)
+    trial = cases["route softmax 256/8 T=1 cold"].build()
+    assert trial.evict.__self__.nbytes == 4096
+    run = trial.sides[0].prepare()
+    replay = record_cuda_graph(lambda: (trial.evict(), run(trial.inputs[0]))[1])
+    trial.check(trial.inputs[0], replay())
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """What a suite is made of. A suite is a module with `cases(setup) -> Iterable[Case]`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, Literal
 
@@ -76,6 +76,8 @@ class Trial:
     """Is closed after the timing."""
     host_only: bool = False
     """What the device still has to do when a call returns is not timed."""
+    evict: Callable[[], object] | None = None
+    """Runs before each call. It is also timed alone, and that time is taken off every side's."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,19 @@ class Case:
     build: Callable[[], Trial]
     tier: Tier = Tier.DEFAULT
     targets: Sequence[Target] = ()
+
+
+def warm_and_cold(setup: Setup, case: Case) -> Iterator[Case]:
+    """On a GPU, a case with targets comes again with an emptied L2, as between a model's layers."""
+
+    def build() -> Trial:
+        # Reading leaves no dirty lines, whose write-back the next call would pay for.
+        size = 4 * torch.cuda.get_device_properties(setup.device).L2_cache_size
+        return replace(case.build(), evict=torch.zeros(size // 4, device=setup.device).sum)
+
+    yield case
+    if setup.on_gpu and case.targets:
+        yield Case(f"{case.name} cold", build)
 
 
 def rotation(setup: Setup, input_bytes: int) -> int:

@@ -7,7 +7,7 @@ import torch
 from moegraph.tools.bench.cases import OURS, Case, Missing, Run, Side, Trial, Wrong
 from moegraph.tools.bench.machine import Floor, workspace_bytes
 from moegraph.tools.bench.outcomes import Measurement, Outcome
-from moegraph.tools.bench.timing import Stopwatch, Work
+from moegraph.tools.bench.timing import Stopwatch, Timing, Work
 
 
 def measure(
@@ -46,7 +46,13 @@ def _run(trial: Trial, sides: list[Side], stopwatch: Stopwatch, outcome: Outcome
         except Exception as error:
             _disqualify(measurement, error)
 
-    timings = stopwatch.interleave([work for _, _, work in entrants])
+    works = [work for _, _, work in entrants]
+    if trial.evict:
+        alone = stopwatch.work(_after_evicting(trial, lambda _: None), trial.inputs, replayed=True)
+        *timings, eviction = stopwatch.interleave([*works, alone])
+        timings = [_less(timing, eviction) for timing in timings]
+    else:
+        timings = stopwatch.interleave(works)
     for (side, measurement, _), timing in zip(entrants, timings, strict=True):
         if isinstance(timing, Exception):
             _disqualify(measurement, timing)
@@ -61,9 +67,25 @@ def _qualify(side: Side, trial: Trial, stopwatch: Stopwatch) -> tuple[Run, Work,
     ready = stopwatch.now() - start
     trial.check(trial.inputs[0], first)
     # What is timed is checked too: a replay, or a later call on another input.
-    work = stopwatch.work(run, trial.inputs, replayed=trial.bytes_moved is not None)
+    work = stopwatch.work(
+        _after_evicting(trial, run), trial.inputs, replayed=trial.bytes_moved is not None
+    )
     trial.check(trial.inputs[-1], work.do(len(trial.inputs) - 1))
     return run, work._replace(host_only=trial.host_only), ready
+
+
+def _after_evicting(trial: Trial, run: Run) -> Run:
+    evict = trial.evict
+    return run if evict is None else lambda one: (evict(), run(one))[1]
+
+
+def _less(timing: Timing | Exception, eviction: Timing | Exception) -> Timing | Exception:
+    if isinstance(timing, Exception):
+        return timing
+    if isinstance(eviction, Exception):
+        return eviction
+    rest = Timing(tuple(sample - eviction.median for sample in timing.samples))
+    return rest if rest.median > 0 else ArithmeticError("lost in the noise of the eviction")
 
 
 def _disqualify(measurement: Measurement, error: Exception) -> None:

@@ -9,7 +9,18 @@ import torch
 from torch import Tensor
 
 import moegraph
-from moegraph.tools.bench.cases import OURS, Case, Run, Setup, Side, Target, Tier, Trial, rotation
+from moegraph.tools.bench.cases import (
+    OURS,
+    Case,
+    Run,
+    Setup,
+    Side,
+    Target,
+    Tier,
+    Trial,
+    rotation,
+    warm_and_cold,
+)
 from moegraph.tools.bench.peers import pytorch, sglang, vllm
 from moegraph.tools.bench.routers import Router, check_gate, check_route
 
@@ -46,12 +57,14 @@ def our_route(router: Router) -> Run:
     return lambda logits: moegraph.route(logits, k, block_size, **options)
 
 
-def _sides(setup: Setup, work: str) -> Peers:
+def _sides(setup: Setup, work: str, router: Router) -> Peers:
     gates: Peers = {OURS: our_gate, "PyTorch": pytorch.gate}
     routes: Peers = {OURS: our_route, "PyTorch": pytorch.route}
     if setup.on_gpu:
         gates |= {"SGLang": sglang.gate, "vLLM": vllm.gate}
         routes |= {"SGLang": sglang.route, "SGLang-JIT": sglang.route_jit, "vLLM": vllm.route}
+        if router.experts >= sglang.CUDA_GATE_FROM_EXPERTS:
+            gates["SGLang-CUDA"] = sglang.cuda_gate
     return gates if work == "gate" else routes
 
 
@@ -72,7 +85,9 @@ def problem(setup: Setup, model: str, rows: int) -> tuple[Router, list[Tensor]]:
 def trial(setup: Setup, work: str, model: str, rows: int) -> Trial:
     """`work` is "gate" or "route"."""
     router, inputs = problem(setup, model, rows)
-    sides = [Side(name, partial(make, router)) for name, make in _sides(setup, work).items()]
+    sides = [
+        Side(name, partial(make, router)) for name, make in _sides(setup, work, router).items()
+    ]
     check, bytes_a_pick = (check_gate, 8) if work == "gate" else (check_route, 12)
     moved = inputs[0].nbytes + rows * router.k * bytes_a_pick
     return Trial(sides, inputs, partial(check, router), moved)
@@ -93,4 +108,5 @@ def cases(setup: Setup) -> Iterator[Case]:
                 targets = _targets(setup, work, model, rows)
                 build = partial(trial, setup, work, model, rows)
                 tier = Tier.QUICK if targets else Tier.DEFAULT
-                yield Case(f"{work} {model} T={rows}", build, tier, targets)
+                case = Case(f"{work} {model} T={rows}", build, tier, targets)
+                yield from warm_and_cold(setup, case)

@@ -9,7 +9,18 @@ from torch import Tensor
 
 import moegraph
 from moegraph.tools.bench import logits
-from moegraph.tools.bench.cases import OURS, Case, Run, Setup, Side, Target, Tier, Trial, rotation
+from moegraph.tools.bench.cases import (
+    OURS,
+    Case,
+    Run,
+    Setup,
+    Side,
+    Target,
+    Tier,
+    Trial,
+    rotation,
+    warm_and_cold,
+)
 from moegraph.tools.bench.filters import Filters, check_distribution, check_tokens
 from moegraph.tools.bench.peers import flashinfer, llama_cpp, pytorch, transformers, vllm
 
@@ -69,7 +80,7 @@ def _targets(setup: Setup, filters: Filters, vocabulary: int, batch: int) -> lis
     if vocabulary != 151936 or batch not in (1, 128 if setup.on_gpu else 32):
         return []
     if setup.on_gpu:
-        return [Target(2.5 if filters.top_k else 3)]
+        return [Target(4 if filters.top_k else 3)]
     if filters.top_k:
         return [Target(100, "transformers"), Target(5, "llama.cpp")]
     return [Target(50, "transformers")]
@@ -81,9 +92,10 @@ def cases(setup: Setup) -> Iterator[Case]:
         targets = _targets(setup, filters, vocabulary, batch)
         # On a CPU, the peers that sort take seconds for a large batch.
         tier = Tier.DEFAULT if targets or setup.on_gpu or batch == 1 else Tier.FULL
-        yield Case(
+        case = Case(
             f"sample {label} {kind} V={vocabulary} B={batch}",
             partial(trial, setup, filters, kind, vocabulary, batch),
             Tier.QUICK if targets and kind == "peaked" else tier,
             targets,
         )
+        yield from warm_and_cold(setup, case)

@@ -1,4 +1,6 @@
-"""SGLang's fused gate, and its alignment in two forms."""
+"""SGLang's fused gate and its alignment, each in two forms."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -6,12 +8,26 @@ from torch import Tensor
 from moegraph.tools.bench.cases import Run
 from moegraph.tools.bench.routers import Blocks, Router, gate_then
 
+CUDA_GATE_FROM_EXPERTS = 128  # SGLang has none for fewer
+
 
 def gate(router: Router) -> Run:
+    """Whichever of its kernels this release takes for the shape."""
     from sglang.kernels.ops.moe.moe_fused_gate import moe_fused_gate
 
+    return _bound(moe_fused_gate, router)
+
+
+def cuda_gate(router: Router) -> Run:
+    """The kernel with a warp for each row, which the sglang wheel compiles on first use."""
+    from sglang.kernels.ops.moe.moe_route_warp import moe_route_warp
+
+    return _bound(moe_route_warp, router)
+
+
+def _bound(kernel: Callable[..., tuple[Tensor, Tensor]], router: Router) -> Run:
     def run(logits: Tensor) -> tuple[Tensor, Tensor]:
-        weights, ids = moe_fused_gate(
+        weights, ids = kernel(
             logits,
             router.bias,
             router.k,
@@ -38,8 +54,11 @@ def route(router: Router) -> Run:
 
 def route_jit(router: Router) -> Run:
     """With the alignment kernels that the sglang wheel compiles on first use."""
-    from sglang.kernels.ops.moe.moe_align import moe_align_block_size
-    from sglang.kernels.ops.moe.moe_align_small_numel import moe_align_small_numel
+    from sglang.kernels.ops.moe import moe_align
+    from sglang.kernels.ops.moe.moe_align_small_numel import (
+        SMALL_NUMEL_LIMIT,
+        moe_align_small_numel,
+    )
 
     lists, block = router.experts + 1, router.block_size  # one more, for the id -1
 
@@ -48,10 +67,18 @@ def route_jit(router: Router) -> Run:
         capacity = -(-(pairs + min(lists, pairs) * (block - 1)) // block) * block
         sizes = capacity, capacity // block, 1, lists + 1
         *out, sums = (ids.new_empty(size, dtype=torch.int32) for size in sizes)
-        if pairs * pairs <= lists:  # where the engine takes it too
+        # Each kernel where the engine takes it too.
+        threads = moe_align.select_single_cta_threads(
+            pairs, lists, sorted_ids_to_pad=capacity, pairwise_available=True
+        )
+        if threads is not None:
+            moe_align.moe_align_single_cta(
+                ids, lists, block, *out, pad_sorted_token_ids=True, cta_threads=threads
+            )
+        elif pairs <= SMALL_NUMEL_LIMIT:
             moe_align_small_numel(ids, lists, block, *out)
         else:
-            moe_align_block_size(ids, lists, block, *out, sums, True)
+            moe_align.moe_align_block_size(ids, lists, block, *out, sums, True)
         return Blocks(*out)
 
     return gate_then(gate(router), align)
