@@ -88,7 +88,7 @@ def test_the_flag_arrives_in_each_worker(generate, log):
         "  graphs     inactive  SGLang captures no CUDA graphs",
     ):
         assert text.count(line) == 2
-    assert sorted(re.findall(r"TP(\d)\] moegraph in SGLang", text)) == ["0", "1"]
+    assert sorted(re.findall(r"TP(\d) PID\d+\] moegraph in SGLang", text)) == ["0", "1"]
 
 
 def test_greedy_tokens_equal_transformers(generate, logits_before):

@@ -66,6 +66,7 @@ torch.ops._moe_C.moe_sum = moe_sum
 torch.ops._moe_C.moe_align_block_size = moe_align_block_size
 # The interpreter cannot run vLLM's top-p kernel. This selects its torch form.
 topk_topp_sampler.HAS_TRITON = False
+topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
 torch.cuda.get_device_capability = lambda device=None: (9, 0)
 TritonExperts._supports_current_device = staticmethod(lambda: True)
 type(current_platform).get_attn_backend_cls = classmethod(
