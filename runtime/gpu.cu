@@ -17,7 +17,8 @@ int clusters_at_once(int device, int size) {
   check_cuda(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
              "cudaDeviceGetAttribute");
   allow_shared_bytes(probe_kernel, bytes);
-  const LaunchConfig config({size, kWarpSize, bytes, size}, nullptr, false);
+  // Not the legacy stream, which no call may use while another stream is being captured.
+  const LaunchConfig config({size, kWarpSize, bytes, size}, cudaStreamPerThread, false);
   int clusters = 0;
   check_cuda(cudaOccupancyMaxActiveClusters(&clusters, probe_kernel, config.get()),
              "cudaOccupancyMaxActiveClusters");

@@ -52,7 +52,7 @@ struct DenseGate {
   float shared_weight;
   int lanes_per_group;
   int top_groups;
-  int mirrors;  // no trait: it is tested while the logits load, which brings these 64 bytes in
+  int mirrors;  // a field and not a trait, so that testing it fetches these 64 bytes early
 
   std::int64_t* row_totals;
   std::int64_t* pick_totals;

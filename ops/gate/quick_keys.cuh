@@ -39,7 +39,8 @@ MOEGRAPH_DEVICE bool are_quick(const std::array<float, N>& logits) {
 // same step of 2^-15 can be misranked.
 MOEGRAPH_DEVICE float logit_in_binade(float logit) { return logit + 384.0F; }
 
-// From 2^-5 on, a 16-bit logit is a whole number of steps: two on one step are a true tie.
+// From 2^-5 on, a 16-bit logit is a whole number of steps: two on one step are a true tie. A key
+// near that edge may have been rounded across it, so the margin ends only at 2^-4.
 MOEGRAPH_DEVICE Key margin_of_logit(Key key, bool is_float32) {
   constexpr Key kSixteenth = kStep << 11;
   const bool near_zero = key - (kKeySign - kSixteenth) < 2 * kSixteenth;
@@ -53,7 +54,8 @@ MOEGRAPH_DEVICE float quick_sigmoid(float logit) {
 }
 
 // Within 30 u of the true value. The logarithm, 2 atanh(s) with s <= 1/3, errs by (16 + 1.3 |x|) u
-// of itself; the root halves that and adds 2 u. That is 9 u at x = 0, and 2.5 u of 11.3 at most.
+// of itself; the root halves that and adds 2 u. That is 9 u at x = 0. For a large x it is 2.5 u of
+// the score, which is sqrt(127) at most.
 MOEGRAPH_DEVICE float quick_sqrt_softplus(float logit) {
   const float decay = approximate_exp2(fabsf(logit) * -kLog2E);
   const float s = decay * approximate_reciprocal(2.0F + decay);
@@ -115,8 +117,9 @@ MOEGRAPH_DEVICE Key quick_worth(const BestTwo& best, bool sums, int group) {
 }
 MOEGRAPH_DEVICE Key margin_of_groups(Key margin_of_keys) { return 2 * margin_of_keys; }
 
-// The greatest of `keys` below `top`, less `top`, modulo 2^32; a `top` of 0 admits all. Keys that
-// are not below wrap round to small numbers, so a key costs one instruction from sm_90 on.
+// The greatest of `keys` below `top`, less `top`, modulo 2^32; a `top` of 0 admits all. Keys below
+// `top` wrap round to large numbers and beat all others. So a key costs one instruction from sm_90
+// on.
 template <std::size_t N>
 MOEGRAPH_DEVICE Key step_down(const std::array<Key, N>& keys, Key top) {
   Key step = keys[0] - top;

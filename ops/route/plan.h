@@ -40,7 +40,8 @@ inline RoutePlan plan_route(const RouteParams& p, const GpuTraits& gpu, const Tu
   const int wanted = ceil_div(p.align.rows, tuning.route_rows_per_block);
   AlignPlan chunks =
       plan_chunks(p.align, count_chunks(p.align, gpu, tuning, wanted, one_launch), one_launch);
-  // A row names an expert once, unless a map joins two.
+  // A row names an expert once, unless a map joins two. The count of dropped pairs can overflow,
+  // but only keep_dropped reads it.
   if (!p.align.expert_map && !p.align.keep_dropped)
     chunks.count_bytes = bytes_to_hold(chunks.rows_per_chunk);
 

@@ -43,7 +43,7 @@ struct SampleLaunch {
   int log_cluster_size;
   int tiles;
   int tiles_per_warp;  // in the first pass
-  // Else the first logits load meanwhile: no row is padded, and none has a mask or a history.
+  // If a row may be padded, masked or penalised. Otherwise logits and settings load together.
   bool reads_settings_first;
   SampleParams params;
   // A single row usually accepts its first candidate. Of many rows, one usually does not.

@@ -18,12 +18,8 @@ class RowSettings {
  public:
   static constexpr int kParts = 6;
 
-  enum Route : std::uint32_t {
-    kPadded,
-    kGreedy,
-    kShortlist,
-    kWholeRow
-  };  // NOLINT(*-enum-size): a byte would be widened at each use
+  // A byte would be widened at each use.
+  enum Route : std::uint32_t { kPadded, kGreedy, kShortlist, kWholeRow };
 
   Route route;
   float weighing;  // the inverse temperature if the row's whole mass will be asked for, else 0

@@ -33,14 +33,11 @@ class Loop(NamedTuple):
 
 
 WIDE_LOAD = r"\bLDG?\.E\.128"
-TOURNAMENT = "gate TournamentRow<8>"
 LOOPS = [
-    Loop("first pass, 16-bit", "sample", r"FADD.*\|", 64, 64),
-    Loop("first pass, float32", "sample", r"FADD.*\|", 56, 56),
-    Loop("mass passes", "sample", r"F2I\.U64\.TRUNC", 8, 8, r"CALL|FSETP\.(NEU|EQ)"),
-    Loop("scores and keys", TOURNAMENT, r"FADD.*-12582912", 8, 8, "CALL|MUFU"),
-    Loop("one pick, for 4 rows", TOURNAMENT, r"SHFL\.BFLY", 6, 1),
-    Loop("one pick", "gate RegisterRow<8>", r"REDUX\.MAX", 1, 1),
+    Loop("first pass", "sample", r"REDUX\.MAX", 5, 40, r"CALL|MUFU\.EX2|LDG?\.E\.U8"),
+    Loop("first pass with quick masses", "sample", r"MUFU\.EX2", 40, 40, r"CALL|LDG?\.E\.U8"),
+    Loop("test of one candidate", "sample", r"MUFU\.EX2", 24, 24),
+    Loop("exact masses", "sample", r"F2I\.U64\.TRUNC", 24, 24),
 ]
 
 
@@ -52,7 +49,8 @@ def run(*command: str | Path) -> str:
 
 
 def short_name(symbol: str) -> str:
-    found = re.search(r"(\w+)_kernel(?:<moegraph::detail::(.*?) ?>)?\(", run("c++filt", symbol))
+    declaration = run("c++filt", symbol).replace("moegraph::detail::", "")
+    found = re.search(r"(\w+)_kernel(?:<(.*?) ?>)?\(", declaration)
     return " ".join(filter(None, found.groups())) if found else symbol
 
 

@@ -184,8 +184,13 @@ class Grid {
     for (Block& block : blocks_) {
       block.started = false;
       block.barriers_passed = 0;
+      if (has_peers()) block.shared.open();
+      // As a float: NaN, huge or tiny. As an integer: -1, or far from any valid index.
+      constexpr std::array kPoisons{std::byte{0xFF}, std::byte{0x7F}, std::byte{0xA5}};
+      std::ranges::fill(block.shared.bytes(), kPoisons[random_() % kPoisons.size()]);
       if (has_peers()) block.shared.close();
     }
+    start_.arrive();
     if (memory_ != nullptr && (cluster < kEarlyClusters || cluster == clusters() - 1)) {
       start_early(cluster);
     }
@@ -219,13 +224,7 @@ class Grid {
 
   // A block's shared memory is open to its peers from its start to its exit.
   Stop run_block(Block& block) {
-    if (!std::exchange(block.started, true)) {
-      if (has_peers()) block.shared.open();
-      // As a float: NaN, huge or tiny. As an integer: -1, or far from any valid index.
-      constexpr std::array kPoisons{std::byte{0xFF}, std::byte{0x7F}, std::byte{0xA5}};
-      std::ranges::fill(block.shared.bytes(), kPoisons[random_() % kPoisons.size()]);
-      start_.arrive();
-    }
+    if (!std::exchange(block.started, true) && has_peers()) block.shared.open();
     Stop stop = run_warps(block);
     for (; stop.kind == Stop::kBlock; stop = run_warps(block)) {
       most_block_barriers_ = std::max(most_block_barriers_, ++block.barriers_passed);

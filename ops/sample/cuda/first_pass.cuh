@@ -23,7 +23,7 @@ MOEGRAPH_DEVICE void fill_tile_table(const Reader& reader, int tiles, Cluster cl
   int first = (cluster.rank() * block_warps() + uniform(warp_id())) * share;
   const int end = std::min(first + share, tiles);
   TileEntry* theirs = cluster.peer(tile_table(), lane_id() & (cluster.size - 1));
-  float scale = kNan;
+  float scale = kNan;  // until get_ready() has been called
   MOEGRAPH_NO_UNROLL
   do {
     // Lanes past the warp's last token load nothing.

@@ -91,8 +91,8 @@ MOEGRAPH_DEVICE float quick_share_ahead(const Logits& logits, Cluster cluster, Q
     }
   });
 
-  // In fixed point, so that every block gets the same sums. Each lane adds one of them in one
-  // block.
+  // In fixed point, so that every block gets the same sums. Lane i adds that of race i % Races
+  // in block i / Races.
   constexpr float kWhole = 0x1p30F;
   const float scale = kWhole * approximate_reciprocal(base);
   std::array<std::uint32_t, Races> of_warp;

@@ -24,8 +24,8 @@ MOEGRAPH_DEVICE Rank rank_of_tile(int tile) {
   return rank_of(tile_table()[tile].peak, tile * kTileSize);
 }
 
-// Calls `visit(tile)` for this thread's share of the table. The first warps read one tile more in
-// the first pass, so here the last ones do.
+// Calls `visit(tile)` for this thread's share of the table. The first warps are the busiest in
+// the passes, so here the last ones come first.
 template <class Visit>
 MOEGRAPH_DEVICE void for_each_entry(int tiles, const Visit& visit) {
   MOEGRAPH_NO_UNROLL

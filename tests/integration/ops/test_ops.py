@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import moegraph
 from moegraph import Alignment, Gating, Samples, Status
+from processes import passes_alone
 
 
 def assert_same(actual, expected):
@@ -250,6 +251,12 @@ def test_a_plain_cuda_graph_gives_the_bits_of_the_host(device):
         buffer.copy_(tensor)
     graph.replay()
     assert_same(result, every_operation(*fresh))
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_the_first_call_of_a_process_can_be_captured(device):
+    """That call also asks the device what it can run."""
+    passes_alone(test_a_plain_cuda_graph_gives_the_bits_of_the_host, device)
 
 
 def test_compiles_into_one_graph_for_any_row_count(device):
