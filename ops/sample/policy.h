@@ -119,11 +119,10 @@ MOEGRAPH_DEVICE float log_probability(Row& row, const SampleParams& p, const Row
 }
 
 template <class Row>
-MOEGRAPH_DEVICE void write_sample(const Row& row, const SampleParams& p, std::int64_t index,
-                                  int token, Status status, float logprob) {
+MOEGRAPH_DEVICE void write_token(const Row& row, const SampleParams& p, std::int64_t index,
+                                 int token, float logprob) {
   if (!row.is_writer()) return;
   p.tokens(index) = token;
-  p.status(index) = status;
   if (p.is_scored) p.logprobs(index) = logprob;
 }
 
@@ -132,17 +131,19 @@ template <class Row>
 MOEGRAPH_DEVICE void sample_row(Row& row, const SampleParams& p, std::int64_t index,
                                 const RowSettings& settings) {
   const Summary summary = row.summarize();
+  if (!p.filters_only && row.is_writer()) {
+    p.status(index) = settings.route == RowSettings::kPadded ? Status::kPadded : summary.status();
+  }
   if (summary.status() == Status::kEmpty) {
-    const Status status = settings.route == RowSettings::kPadded ? Status::kPadded : Status::kEmpty;
-    if (p.filters_only) return row.write_filtered(rank_of(kNanKey, 0));  // no value ranks so high
-    return write_sample(row, p, index, 0, status, 0.0F);
+    if (p.filters_only) return row.write_filtered(rank_of(kNanKey, 0));  // as a Prefix, it is empty
+    return write_token(row, p, index, 0, 0.0F);
   }
   const Softmax softmax{summary.peak(), settings.inverse_temperature};
   row.set_softmax(softmax);
   const Decided decided = decide(row, settings, softmax.peak, {!p.filters_only, p.needs_last});
   if (p.filters_only) return row.write_filtered(decided.last);
   const float logprob = p.is_scored ? log_probability(row, p, settings, decided, softmax) : 0.0F;
-  write_sample(row, p, index, decided.token, summary.status(), logprob);
+  write_token(row, p, index, decided.token, logprob);
 }
 
 }  // namespace moegraph::detail

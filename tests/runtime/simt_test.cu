@@ -115,6 +115,17 @@ TEST_P(Simt, AddsBytesAndShiftsWithAClamp) {
   expect_each(funnel, [&](int t) { return Word{0x01010101} >> (values[t] & 63); });
 }
 
+MOEGRAPH_MAP_KERNEL(floor_of_quarter,
+                    static_cast<Word>(__float2int_rd((static_cast<float>(x) - 128) / 4) + 32))
+MOEGRAPH_MAP_KERNEL(floor_of_huge,
+                    static_cast<unsigned>(__float2int_rd(x % 2 == 0 ? 1e30F : -1e30F)))
+
+TEST_P(Simt, RoundsDownToAnIntegerAndSaturates) {
+  draw(0xFF);
+  expect_each(floor_of_quarter, [&](int t) { return values[t] / 4; });
+  expect_each(floor_of_huge, [&](int t) { return 0x7FFFFFFF + values[t] % 2; });
+}
+
 // Each block ends with the sum of its cluster's values. values[0] is the cluster size.
 __global__ void sum_over_cluster(int* values) {
   const detail::Cluster cluster{values[0]};

@@ -18,9 +18,9 @@ class Bins {
  public:
   MOEGRAPH_DEVICE Bins(Window window, bool may_go_by_value) : window_(window) {
     const float top = value_of(key_in(window.high));
-    top_ = floorf(top * kPerUnit);
-    by_value_ =
-        may_go_by_value && fabsf(top) < 1024.0F && value_of(key_in(window.low)) * kPerUnit < top_;
+    top_ = __float2int_rd(top * kPerUnit);
+    by_value_ = may_go_by_value && fabsf(top) < 1024.0F &&
+                value_of(key_in(window.low)) * kPerUnit < static_cast<float>(top_);
     const int bits = 64 - __clzll(static_cast<long long>(window.high - window.low));
     shift_ = std::max(bits - kBinBits, 0);
     window_.low = lowest_in(kBins - 1);
@@ -33,9 +33,14 @@ class Bins {
     return {lowest_in(bin), bin == 0 ? window_.high : lowest_in(bin - 1) - 1};
   }
 
+  MOEGRAPH_DEVICE bool go_by_value() const { return by_value_; }
+
+  // Outside the window, these give any number.
+  MOEGRAPH_DEVICE int bin_of_value(float value) const {
+    return static_cast<int>(static_cast<unsigned>(top_) - __float2int_rd(value * kPerUnit));
+  }
   MOEGRAPH_DEVICE int bin_of(Rank rank, float value) const {
-    if (by_value_) return static_cast<int>(top_ - floorf(value * kPerUnit));
-    return static_cast<int>((window_.high - rank) >> shift_);
+    return by_value_ ? bin_of_value(value) : static_cast<int>((window_.high - rank) >> shift_);
   }
 
  private:
@@ -45,7 +50,7 @@ class Bins {
 
   MOEGRAPH_DEVICE Rank lowest_in(int bin) const {
     if (by_value_) {
-      const float edge = (top_ - static_cast<float>(bin)) / kPerUnit;
+      const float edge = static_cast<float>(top_ - bin) / kPerUnit;
       return std::max(window_.low, rank_of(key_of_finite(edge), kLastIndex));
     }
     const Rank depth = (static_cast<Rank>(bin + 1) << shift_) - 1;
@@ -53,7 +58,7 @@ class Bins {
   }
 
   Window window_;
-  float top_;
+  int top_;
   int shift_;
   bool by_value_;
 };

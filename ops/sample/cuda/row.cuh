@@ -99,7 +99,10 @@ class DeviceRow {
   }
 
   MOEGRAPH_DEVICE Rank last_by_count(int k) const {
-    return cut_by_count(k, bound_by_tiles(tiles(), softmax_.peak, std::min(k, tiles())));
+    // Seldom do more than four tokens a tile lie above the lowest of the tiles' peaks.
+    return cut_by_count(k, k > 4 * tiles()
+                               ? TileBound{-kLargest, 0}
+                               : bound_by_tiles(tiles(), softmax_.peak, std::min(k, tiles())));
   }
 
   MOEGRAPH_DEVICE Rank last_by_mass(Mass needed, Rank last) const {

@@ -43,7 +43,8 @@ struct SampleShared {
   std::array<std::uint64_t, kMaxClusterSize> of_blocks;
 
   // A histogram. Masses are in halves: shared memory adds 32 bits natively, and 64 by a loop.
-  alignas(16) std::array<std::uint32_t, kBins> counts, low_masses, high_masses;
+  alignas(16) std::array<std::uint32_t, kBins> low_masses, high_masses;
+  alignas(16) std::array<std::uint32_t, kBins + 1> counts;  // the last is never read
   std::array<std::uint64_t, kWarpSize> of_bin_groups;
   Crossing crossing;
 

@@ -139,6 +139,12 @@ struct RunPrefix {
 
   // The run with -Inf for all that is not in the prefix.
   MOEGRAPH_DEVICE Run cut(int token, Run run) const {
+    if (!splits(token)) {
+      const float least = least_in(token);
+      MOEGRAPH_UNROLL
+      for (int i = 0; i < kRunSize; ++i) run[i] = run[i] >= least ? run[i] : -kInfinity;
+      return run;
+    }
     MOEGRAPH_UNROLL
     for (int i = 0; i < kRunSize; ++i) {
       run[i] = run[i] >= (i <= last_index - token ? last_value : next_value) ? run[i] : -kInfinity;

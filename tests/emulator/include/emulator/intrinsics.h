@@ -146,6 +146,12 @@ inline unsigned __dp4a(unsigned bytes, unsigned factors, unsigned sum) {
   return sum;
 }
 
+inline int __float2int_rd(float value) {
+  return std::isnan(value)
+             ? 0
+             : static_cast<int>(std::clamp<double>(std::floor(value), -0x1p31, 0x1p31 - 1));
+}
+
 inline unsigned __float2uint_rn(float value) {
   return value >= 0x1p32F ? ~0U : value > 0 ? static_cast<unsigned>(std::nearbyint(value)) : 0;
 }
