@@ -104,14 +104,13 @@ struct Packed {
   }
 };
 
-// One element of the same dtypes, or 0 if it is not `wanted`. No branch is taken for either.
+// One element of the same dtypes, or 0 if it is not `wanted`.
 MOEGRAPH_DEVICE float read_float(const char* address, DType dtype, bool wanted = true) {
-  const bool wide = dtype == DType::kFloat32;
-  std::uint32_t bits = 0;
-  if (wanted && wide) bits = read_input(reinterpret_cast<const std::uint32_t*>(address));
-  if (wanted && !wide) bits = read_input(reinterpret_cast<const std::uint16_t*>(address));
-  if (dtype == DType::kFloat16) return to_float(Float16{static_cast<std::uint16_t>(bits)});
-  return float_of(wide ? bits : bits << 16);
+  if (dtype == DType::kFloat32)
+    return wanted ? read_input(reinterpret_cast<const float*>(address)) : 0.0F;
+  const std::uint16_t bits =
+      wanted ? read_input(reinterpret_cast<const std::uint16_t*>(address)) : 0;
+  return dtype == DType::kFloat16 ? to_float(Float16{bits}) : to_float(BFloat16{bits});
 }
 
 }  // namespace moegraph::detail

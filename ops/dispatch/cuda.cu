@@ -11,20 +11,22 @@
 namespace moegraph::detail {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kWarps = 4;
+constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kPicksInFlight = 8;
 
 // A warp takes one piece of a row at a time: 32 items, one a lane. `make(row, item)` returns where
 // an item goes and its value. The whole warp calls it: lanes past the row's end repeat its last.
+// Counts are unsigned, since signed ones take several instructions more to divide.
 template <class Make>
-MOEGRAPH_DEVICE void for_each_item(std::int64_t rows, std::int64_t items, const Make& make) {
-  const std::int64_t pieces = (items + kWarpSize - 1) / kWarpSize;
-  const std::int64_t warps = grid_threads() / kWarpSize;
-  std::int64_t piece = std::int64_t{block_id()} * block_warps() + uniform(warp_id());
+MOEGRAPH_DEVICE void for_each_item(std::uint64_t rows, std::uint64_t items, const Make& make) {
+  const std::uint64_t pieces = (items + kWarpSize - 1) / kWarpSize;
+  const unsigned warps = gridDim.x * kWarps;
+  std::uint64_t piece = static_cast<unsigned>(block_id() * kWarps + uniform(warp_id()));
   await_earlier_kernels();
   for (; piece < rows * pieces; piece += warps) {
-    const std::int64_t row = piece / pieces;
-    const std::int64_t item = (piece - row * pieces) * kWarpSize + lane_id();
+    const std::uint64_t row = piece / pieces;
+    const std::uint64_t item = (piece - row * pieces) * kWarpSize + lane_id();
     const auto [target, value] = make(row, std::min(item, items - 1));
     if (item < items) *target = value;
   }
@@ -87,37 +89,38 @@ __global__ void __launch_bounds__(kThreads, 6)
     return reinterpret_cast<Item*>(N > 1 ? tensor.address<T>(row) + item * N
                                          : tensor.address<T>(row, item));
   };
-  for_each_item(p.rows, p.width / N, [&](std::int64_t row, std::int64_t item) {
-    const auto* column = reinterpret_cast<const char*>(item_at(p.y, 0, item));
-    std::array<float, N> sums{};
-    MOEGRAPH_NO_UNROLL
-    for (int base = 0; base < p.k; base += kPicksInFlight) {
-      // Lanes look a pick up each. A dropped one adds 0 times 0, which changes no sum.
-      const int own_pick = base + lane_id() % kPicksInFlight;
-      const std::int64_t slot = own_pick < p.k ? p.source_of(row, own_pick) : -1;
-      const float given = own_pick < p.k ? p.weights(row, own_pick) : 0.0F;
-      const unsigned kept = __ballot_sync(kFullWarp, slot >= 0);
-      const std::int64_t own_offset = slot * p.y.layout.row_stride * std::int64_t{sizeof(T)};
-      std::array<Bits, kPicksInFlight> loaded{};
-      MOEGRAPH_UNROLL
-      for (int pick = 0; pick < kPicksInFlight; ++pick) {
-        const std::int64_t offset = __shfl_sync(kFullWarp, own_offset, pick);
-        if ((kept >> pick & 1U) != 0)
-          loaded[pick] = *reinterpret_cast<const Bits*>(column + offset);
-      }
-      MOEGRAPH_UNROLL
-      for (int pick = 0; pick < kPicksInFlight; ++pick) {
-        const float weight = __shfl_sync(kFullWarp, slot < 0 ? 0.0F : given, pick);
-        const std::array<float, N> values = floats_of<T>(loaded[pick]);
+  for_each_item(
+      p.rows, static_cast<std::uint64_t>(p.width) / N, [&](std::int64_t row, std::int64_t item) {
+        const auto* column = reinterpret_cast<const char*>(item_at(p.y, 0, item));
+        std::array<float, N> sums{};
+        MOEGRAPH_NO_UNROLL
+        for (int base = 0; base < p.k; base += kPicksInFlight) {
+          // Lanes look a pick up each. A dropped one adds 0 times 0, which changes no sum.
+          const int own_pick = base + lane_id() % kPicksInFlight;
+          const std::int64_t slot = own_pick < p.k ? p.source_of(row, own_pick) : -1;
+          const float given = own_pick < p.k ? p.weights(row, own_pick) : 0.0F;
+          const unsigned kept = __ballot_sync(kFullWarp, slot >= 0);
+          const std::int64_t own_offset = slot * p.y.layout.row_stride * std::int64_t{sizeof(T)};
+          std::array<Bits, kPicksInFlight> loaded{};
+          MOEGRAPH_UNROLL
+          for (int pick = 0; pick < kPicksInFlight; ++pick) {
+            const std::int64_t offset = __shfl_sync(kFullWarp, own_offset, pick);
+            if ((kept >> pick & 1U) != 0)
+              loaded[pick] = *reinterpret_cast<const Bits*>(column + offset);
+          }
+          MOEGRAPH_UNROLL
+          for (int pick = 0; pick < kPicksInFlight; ++pick) {
+            const float weight = __shfl_sync(kFullWarp, slot < 0 ? 0.0F : given, pick);
+            const std::array<float, N> values = floats_of<T>(loaded[pick]);
+            MOEGRAPH_UNROLL
+            for (int i = 0; i < N; ++i) sums[i] += weight * values[i];
+          }
+        }
+        Item rounded;
         MOEGRAPH_UNROLL
-        for (int i = 0; i < N; ++i) sums[i] += weight * values[i];
-      }
-    }
-    Item rounded;
-    MOEGRAPH_UNROLL
-    for (int i = 0; i < N; ++i) rounded.elements[i] = from_float<T>(sums[i]);
-    return std::pair{item_at(p.out, row, item), rounded};
-  });
+        for (int i = 0; i < N; ++i) rounded.elements[i] = from_float<T>(sums[i]);
+        return std::pair{item_at(p.out, row, item), rounded};
+      });
 }
 
 bool has_wide_rows(const AnyStrided& tensor, std::int64_t width) {

@@ -29,12 +29,13 @@ struct DenseGate {
     kSkip = 1 << 12,
     kWideIds = 1 << 13,
     kTotals = 1 << 14,
+    kFloat16Bias = 1 << 15,
   };
 
   const char* logits;
   const char* bias;
   const std::int32_t* device_count;
-  int row_bytes;
+  unsigned row_bytes;
   int rows;
   int host_count;
   int last_run;  // its first expert
@@ -61,6 +62,11 @@ struct DenseGate {
   MOEGRAPH_HD DType dtype() const {
     return has(kFloat32) ? DType::kFloat32 : has(kFloat16) ? DType::kFloat16 : DType::kBFloat16;
   }
+  MOEGRAPH_HD DType bias_dtype() const {
+    return has(kFloat32Bias)   ? DType::kFloat32
+           : has(kFloat16Bias) ? DType::kFloat16
+                               : DType::kBFloat16;
+  }
   MOEGRAPH_HD Scoring scoring() const {
     return has(kSoftmax)   ? Scoring::kSoftmax
            : has(kSigmoid) ? Scoring::kSigmoid
@@ -74,7 +80,7 @@ inline bool has_dense_runs(const AnyStrided& floats, std::int64_t stride, std::i
   const std::int64_t row_bytes = row_stride * size_of(floats.dtype);
   const std::int64_t offsets = reinterpret_cast<std::intptr_t>(floats.layout.data) | row_bytes;
   return floats.dtype != DType::kFloat64 && stride == 1 && offsets % std::min(2 * run, 16) == 0 &&
-         std::in_range<int>(row_bytes);
+         std::in_range<unsigned>(row_bytes);
 }
 
 // Whether a DenseGate can stand for the call, if a lane takes `run` experts.
@@ -103,7 +109,7 @@ inline DenseGate dense_gate(const GateParams& p, int run, int rows_per_block) {
   return {.logits = p.logits.layout.data,
           .bias = p.bias.layout.data,
           .device_count = p.mask.device_count,
-          .row_bytes = static_cast<int>(p.logits.layout.row_stride * size_of(p.logits.dtype)),
+          .row_bytes = static_cast<unsigned>(p.logits.layout.row_stride * size_of(p.logits.dtype)),
           .rows = static_cast<int>(p.rows),
           .host_count = static_cast<int>(std::clamp<std::int64_t>(p.mask.host_count, 0, p.rows)),
           .last_run = p.experts - run,
@@ -112,6 +118,7 @@ inline DenseGate dense_gate(const GateParams& p, int run, int rows_per_block) {
                     trait(kFloat16, p.logits.dtype == DType::kFloat16) |
                     trait(kBias, static_cast<bool>(p.bias)) |
                     trait(kFloat32Bias, p.bias && p.bias.dtype == DType::kFloat32) |
+                    trait(kFloat16Bias, p.bias && p.bias.dtype == DType::kFloat16) |
                     trait(kSoftmax, softmax) | trait(kSigmoid, p.scoring == Scoring::kSigmoid) |
                     trait(kGroups, p.groups > 1) | trait(kSumsGroups, p.sums_groups()) |
                     trait(kNeedsTotal, p.needs_total()) |

@@ -37,8 +37,8 @@ struct QuickPicks {
 template <int N, int Rows>
 class QuickPicker {
  public:
-  MOEGRAPH_DEVICE QuickPicker(const GateLaunch& call, int first_expert)
-      : d_(call.dense), p_(call.params), first_expert_(first_expert) {}
+  MOEGRAPH_DEVICE QuickPicker(const DenseGate& call, int first_expert)
+      : d_(call), first_expert_(first_expert) {}
 
   // `scratch` is the warp's kPoppedWords.
   MOEGRAPH_DEVICE QuickPicks pick(const std::array<Packed<N>, Rows>& logits, const Packed<N>& bias,
@@ -106,8 +106,7 @@ class QuickPicker {
       fill([](float logit, int) { return logit_in_binade(logit); });
       return kStep;
     }
-    const QuickBias<N> bias(d_.scoring(),
-                            biases.unpack(d_.has(kFloat32Bias) ? DType::kFloat32 : p_.bias.dtype));
+    const QuickBias<N> bias(d_.scoring(), biases.unpack(d_.bias_dtype()));
     if (d_.has(kSigmoid)) {
       fill([&](float logit, int i) { return bias.in_binade(quick_sigmoid(logit), i); });
     } else {
@@ -152,7 +151,6 @@ class QuickPicker {
   }
 
   const DenseGate& d_;
-  const GateParams& p_;
   int first_expert_;
   std::array<std::array<Key, N>, Rows> keys_;
   unsigned open_rows_ = 0;

@@ -33,8 +33,8 @@ class RegisterRows {
   // The whole warp calls it, for the rows from `first` on and before `end`.
   MOEGRAPH_DEVICE static OwnPick gate(const GateLaunch& call, int first, int end, Key* scratch) {
     RegisterRows rows(call, first, end);
-    const QuickPicks quick =
-        QuickPicker<N, Rows>(call, rows.first_expert_).pick(rows.logits_, rows.bias_, scratch);
+    const QuickPicks quick = QuickPicker<N, Rows>(call.dense, rows.first_expert_)
+                                 .pick(rows.logits_, rows.bias_, scratch);
     rows.id_ = quick.id;
     const unsigned open_rows = call.dense.has(kNoQuickKeys) ? ~0U : quick.open_rows;
     if (__ballot_sync(kFullWarp, open_rows != 0 || call.dense.has(kNeedsTotal)) != 0) {
@@ -73,11 +73,12 @@ class RegisterRows {
     if (has_first_row) found_.status = Status::kOk;
   }
 
-  MOEGRAPH_DEVICE const char* address_of(int row) const {
-    return d_.logits + std::int64_t{row} * d_.row_bytes;
+  MOEGRAPH_DEVICE const char* address_of(unsigned row, unsigned expert) const {
+    const char* column = d_.logits + static_cast<std::size_t>(expert * (d_.has(kFloat32) ? 4 : 2));
+    return column + std::size_t{row} * d_.row_bytes;
   }
   MOEGRAPH_DEVICE void load(Packed<N>& logits, int row) const {
-    logits.load(address_of(row), d_.has(kFloat32), first_expert_);
+    logits.load(address_of(row, first_expert_), d_.has(kFloat32), 0);
   }
   MOEGRAPH_DEVICE void load_bias(Packed<N>& bias) const {
     bias.load(d_.bias, d_.has(kFloat32Bias), first_expert_);
@@ -98,7 +99,7 @@ class RegisterRows {
       if (is_open) {
         Packed<N> bias{};
         if (d_.has(kBias)) load_bias(bias);
-        id = row.pick_best(bias.unpack(p_.bias.dtype), d_.lanes_per_group, Lanes::pick());
+        id = row.pick_best(bias.unpack(d_.bias_dtype()), d_.lanes_per_group, Lanes::pick());
       }
       if (r != Lanes::row()) continue;
       id_ = id;
@@ -109,9 +110,8 @@ class RegisterRows {
   }
 
   MOEGRAPH_DEVICE float numerator() const {
-    const auto offset = static_cast<unsigned>(id_ * (d_.has(kFloat32) ? 4 : 2));
     const bool wanted = Lanes::kWidth == kUsualPicks || Lanes::pick() < d_.k;
-    const float logit = read_float(address_of(source_) + offset, d_.dtype(), wanted);
+    const float logit = read_float(address_of(source_, id_), d_.dtype(), wanted);
     if (d_.has(kSigmoid)) return sigmoid_by_fma(logit);
     if (!d_.has(kSoftmax)) return sqrt_softplus(logit);
     // Where quick keys settle a softmax, its first pick is the peak.

@@ -39,25 +39,26 @@ inline LaunchShape plan_sample(std::int64_t rows, int vocabulary, const GpuTrait
 // What the kernel gets. It waits for each 64 bytes when it first reads them, so what the first
 // loads need comes first.
 struct SampleLaunch {
-  int cluster_size;
-  int log_cluster_size;
-  int tiles;
-  int tiles_per_warp;  // in the first pass
+  std::uint8_t cluster_size;
+  std::uint8_t log_cluster_size;
   // If a row may be padded, masked or penalised. Otherwise logits and settings load together.
   bool reads_settings_first;
-  SampleParams params;
   // A single row usually accepts its first candidate. Of many rows, one usually does not.
   bool tries_one_first;
+  std::uint16_t tiles;
+  std::uint16_t tiles_per_warp;  // in the first pass
+  SampleParams params;
 
   SampleLaunch(const SampleParams& p, const LaunchShape& shape, const Tuning& tuning)
-      : cluster_size(shape.cluster_size),
-        log_cluster_size(std::countr_zero<unsigned>(shape.cluster_size)),
-        tiles(tiles_of(p.vocabulary)),
-        tiles_per_warp(ceil_div<int>(tiles, shape.cluster_size * shape.threads / kWarpSize)),
+      : cluster_size(static_cast<std::uint8_t>(shape.cluster_size)),
+        log_cluster_size(static_cast<std::uint8_t>(std::countr_zero(cluster_size))),
         reads_settings_first(p.allowed.data != nullptr || p.history.size > 0 ||
                              (!p.filters_only && p.mask.may_pad(p.rows))),
-        params(p),
-        tries_one_first(p.rows <= tuning.sample_one_candidate_up_to_rows) {}
+        tries_one_first(p.rows <= tuning.sample_one_candidate_up_to_rows),
+        tiles(static_cast<std::uint16_t>(tiles_of(p.vocabulary))),
+        tiles_per_warp(static_cast<std::uint16_t>(
+            ceil_div<int>(tiles, shape.cluster_size * shape.threads / kWarpSize))),
+        params(p) {}
 };
 
 }  // namespace moegraph::detail

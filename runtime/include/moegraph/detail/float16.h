@@ -55,8 +55,7 @@ MOEGRAPH_HD T from_float(float value) {
   if constexpr (std::is_same_v<T, float>) {
     return is_nan(value) ? kNan : value;
   } else if constexpr (std::is_same_v<T, BFloat16>) {
-    return {
-        static_cast<std::uint16_t>(is_nan(value) ? 0x7FC0U : shift_rounded(bits_of(value), 16))};
+    return {static_cast<std::uint16_t>(shift_rounded(bits_of(from_float<float>(value)), 16))};
   } else {
     if (is_nan(value)) return {0x7E00};
     const std::uint32_t sign = (bits_of(value) >> 16) & 0x8000U;
