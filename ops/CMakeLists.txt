@@ -9,6 +9,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set(simd_options -O3 -march=armv8-a+crypto)
 endif()
 if(simd_options)
+  # Else the speed of the short loops depends on where the linker happens to put them.
+  list(APPEND simd_options -falign-loops=64)
   list(APPEND simd_sources simd/vectorized.cpp)
   set_source_files_properties(simd/vectorized.cpp PROPERTIES COMPILE_OPTIONS "${simd_options}")
 endif()

@@ -26,7 +26,13 @@ void for_each_chunk(const AlignParams& p, const Threads& threads, int chunks, co
 }
 
 // Leaves each pair's bin in `slots`.
+template <bool PlainIds>
 void count_pairs(AlignParams p, std::int32_t* counts, int begin, int end) {
+  if constexpr (PlainIds) {
+    // They are so already. Saying it lets the compiler take these tests out of the loop.
+    p.ids.dtype = DType::kInt32;
+    p.expert_map.layout.data = nullptr;
+  }
   int dropped = 0;
   int invalid_ids = 0;
   for (int row = begin; row < end; ++row) {
@@ -71,6 +77,10 @@ void lay_out(AlignParams p, int chunks) {
     for (int chunk = 0; chunk < chunks; ++chunk) {
       count += std::exchange(counts_of(p, chunk)[column], first + count);
     }
+    if (count == 0) {  // as most are, in a decode step
+      p.write_summary(column, 0, 0, start);
+      continue;
+    }
     const int first_block = block;
     int end = start;
     for (; p.is_listed(column) && end < start + count; end += p.block_size) {
@@ -89,7 +99,8 @@ void run_on_cpu(const AlignParams& params, const Threads& threads) {
   const int chunks = std::clamp(params.pairs() / kPairsPerThread, 1,
                                 std::min(threads.count(), max_align_chunks(params.experts)));
   std::fill_n(params.chunk_counts, chunks * params.columns(), 0);
-  for_each_chunk(params, threads, chunks, count_pairs);
+  const bool plain_ids = params.ids.dtype == DType::kInt32 && !params.expert_map;
+  for_each_chunk(params, threads, chunks, plain_ids ? count_pairs<true> : count_pairs<false>);
   lay_out(params, chunks);
   for_each_chunk(params, threads, chunks, place_pairs);
 }

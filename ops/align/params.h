@@ -83,7 +83,8 @@ struct BasicAlignParams {
       return static_cast<std::uint64_t>(id) < static_cast<unsigned>(experts);
     };
     if (padded || !is_expert()) return {dropped_bin, !padded && id != -1};
-    if (expert_map) id = expert_map.integer(id);
+    if (!expert_map) return {static_cast<int>(id) + first_expert_bin, false};
+    id = expert_map.integer(id);
     return {is_expert() ? static_cast<int>(id) + first_expert_bin : dropped_bin, false};
   }
 

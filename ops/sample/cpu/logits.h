@@ -11,7 +11,8 @@
 
 namespace moegraph::detail {
 
-using TileBuffer = std::array<float, kTileSize + kSpill>;
+// Aligned, so that no vector straddles two cache lines.
+struct alignas(64) TileBuffer : std::array<float, kTileSize + kSpill> {};
 
 // One row's logits, a tile at a time. Widening and adjusting a tile again on each visit costs less
 // than a copy of the row, since most passes visit few.
