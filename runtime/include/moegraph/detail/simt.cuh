@@ -61,7 +61,6 @@ MOEGRAPH_DEVICE int block_warps() { return static_cast<int>(blockDim.x / kWarpSi
 MOEGRAPH_DEVICE std::int64_t grid_thread_id() {
   return std::int64_t{block_id()} * block_size() + thread_id();
 }
-MOEGRAPH_DEVICE std::int64_t grid_threads() { return std::int64_t{gridDim.x} * block_size(); }
 MOEGRAPH_DEVICE int lowest_bit(unsigned mask) { return __ffs(static_cast<int>(mask)) - 1; }
 
 // For a value that all lanes of the warp share. The compiler then knows that they do, and takes no
