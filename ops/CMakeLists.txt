@@ -14,6 +14,11 @@ if(simd_options)
   list(APPEND simd_sources simd/vectorized.cpp)
   set_source_files_properties(simd/vectorized.cpp PROPERTIES COMPILE_OPTIONS "${simd_options}")
 endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx512_options ${simd_options} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  list(APPEND simd_sources simd/avx512.cpp)
+  set_source_files_properties(simd/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512_options}")
+endif()
 
 moegraph_add_layer(ops
   SOURCES
@@ -22,11 +27,12 @@ moegraph_add_layer(ops
     align/align.cpp align/cpu.cpp
     route/route.cpp
     dispatch/dispatch.cpp dispatch/cpu.cpp
+    experts/experts.cpp experts/cpu.cpp
     sample/sample.cpp sample/cpu/sample.cpp sample/cpu/mass.cpp sample/cpu/select.cpp
     history/history.cpp
     tally/tally.cpp
   CUDA_SOURCES
-    gate/cuda.cu align/cuda.cu route/cuda.cu dispatch/cuda.cu sample/cuda/sample.cu
-    history/cuda.cu tally/cuda.cu
+    gate/cuda.cu align/cuda.cu route/cuda.cu dispatch/cuda.cu experts/cuda.cu
+    sample/cuda/sample.cu history/cuda.cu tally/cuda.cu
   DEPENDS runtime)
 target_include_directories(moegraph_ops_host SYSTEM PRIVATE ${MOEGRAPH_HIGHWAY_INCLUDE_DIR})

@@ -81,9 +81,9 @@ target_compile_options(moegraph_test_objects PRIVATE $<$<CONFIG:Release>:-O1>)
 # The product's vector loops again, at the widths that it does not have on x86.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   get_directory_property(avx2 DIRECTORY ../ops DEFINITION simd_options)
+  get_directory_property(avx512 DIRECTORY ../ops DEFINITION avx512_options)
   set_source_files_properties(ops/widths/four_lanes.cpp PROPERTIES COMPILE_OPTIONS "${avx2}")
-  set_source_files_properties(ops/widths/sixteen_lanes.cpp PROPERTIES
-    COMPILE_OPTIONS "${avx2};-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl")
+  set_source_files_properties(ops/widths/sixteen_lanes.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
   target_sources(moegraph_test_helpers PRIVATE
     ops/widths/four_lanes.cpp ops/widths/sixteen_lanes.cpp)
   target_include_directories(moegraph_test_helpers SYSTEM PRIVATE ${MOEGRAPH_HIGHWAY_INCLUDE_DIR})

@@ -8,6 +8,7 @@
 
 #include "moegraph/detail/float16.h"
 #include "moegraph/detail/simt.cuh"
+#include "moegraph/detail/strided.h"
 
 namespace moegraph::detail {
 
@@ -16,6 +17,13 @@ template <int N>
 struct alignas(std::min(4 * N, 16)) Packet {
   std::array<std::uint32_t, N> words;
 };
+
+// Whether each row of `width` elements is a run of whole 16-byte packets.
+inline bool has_wide_rows(const AnyStrided& tensor, std::int64_t width) {
+  const auto address = reinterpret_cast<std::intptr_t>(tensor.layout.data);
+  const std::int64_t bytes = (tensor.layout.row_stride | width) * size_of(tensor.dtype);
+  return tensor.layout.column_stride == 1 && (address | bytes) % 16 == 0;
+}
 
 // As fmaxf, but a NaN wins, as a positive one. So finding a NaN costs nothing more.
 MOEGRAPH_DEVICE float larger_or_nan(float a, float b) {

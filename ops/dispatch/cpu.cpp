@@ -41,12 +41,7 @@ void run_on_cpu(const CombineParams& params, const Threads& threads) {
         row_kernels().accumulate(float_run(params.y, slot, 0, width, widened.data()), width,
                                  params.weights(row, pick), sums.data());
       }
-      with_float_type(params.out.dtype, [&]<class T>(T) {
-        T* const out = params.out.address<T>(row);
-        const std::int64_t step = params.out.layout.column_stride;
-        if (step == 1) return row_kernels().narrow(sums.data(), width, params.out.dtype, out);
-        for (int i = 0; i < width; ++i) out[i * step] = from_float<T>(sums[i]);
-      });
+      write_run(sums.data(), width, params.out, row, 0);
     }
   };
   threads.parallel_for(params.rows, rows_per_task(params.width * params.k), sum);

@@ -123,12 +123,6 @@ __global__ void __launch_bounds__(kThreads, 6)
       });
 }
 
-bool has_wide_rows(const AnyStrided& tensor, std::int64_t width) {
-  const auto address = reinterpret_cast<std::intptr_t>(tensor.layout.data);
-  const std::int64_t bytes = (tensor.layout.row_stride | width) * size_of(tensor.dtype);
-  return tensor.layout.column_stride == 1 && (address | bytes) % 16 == 0;
-}
-
 }  // namespace
 
 void run_on_gpu(const DispatchParams& params, Stream stream) {

@@ -143,5 +143,13 @@ inline void accumulate(const float* values, int size, float weight, float* sums)
   if (end < size) kTail.accumulate(values + end, size - end, weight, sums + end);
 }
 
+inline void multiply_add(const float* values, int size, float weight, float* sums) {
+  const int end = whole_vectors(size);
+  for (int i = 0; i < end; i += kLanes) {
+    hn::StoreU(hn::MulAdd(load(values + i), splat(weight), load(sums + i)), kF, sums + i);
+  }
+  if (end < size) kTail.multiply_add(values + end, size - end, weight, sums + end);
+}
+
 }  // namespace
 }  // namespace moegraph::detail::simd

@@ -1,6 +1,7 @@
 // Plain loops over the arithmetic that the CUDA kernels use. They also finish some SIMD loops.
 
 #include <algorithm>
+#include <cstring>
 
 #include "gate/params.h"
 #include "math/scores.h"
@@ -48,6 +49,42 @@ void sqrt_softplus(const float* logits, int size, float* out) {
 
 void accumulate(const float* values, int size, float weight, float* sums) {
   for (int i = 0; i < size; ++i) sums[i] += weight * values[i];
+}
+
+void multiply_add(const float* values, int size, float weight, float* sums) {
+  for (int i = 0; i < size; ++i) sums[i] = fmaf(values[i], weight, sums[i]);
+}
+
+template <Format F>
+float dot(const RowProduct& job, int output, const float* input) {
+  const char* const row = job.weights + output * job.row_stride;
+  PairwiseSum<kSumLevels> total;
+  for (int part = 0; part < kPartialSums; ++part) {
+    float sum = 0;
+    for (int word = part; 4 * word < job.row_bytes; word += kPartialSums) {
+      std::uint32_t bits = 0;
+      std::memcpy(&bits, row + std::int64_t{4} * word, std::min(4, job.row_bytes - 4 * word));
+      WordValues<F> x;
+      for (int at = 0; at < kPerWord<F>; ++at) {
+        x[at] = input[(word - part) * kPerWord<F> + at * kPartialSums + part];
+      }
+      const float scale =
+          kIsQuantized<F> ? job.scales[output * job.blocks + job.block_of_word[word]] : 1;
+      sum = add_word<F>(sum, decode<F>(bits), x, scale);
+    }
+    total.add(part, sum);
+  }
+  return total.total();
+}
+
+void multiply(const RowProduct& job) {
+  with_format(job.format, [&]<Format F> {
+    for (int output = 0; output < job.outputs; ++output) {
+      for (int n = 0; n < job.count; ++n) {
+        job.sums[n][job.first_sum + output] = dot<F>(job, output, job.inputs[n]);
+      }
+    }
+  });
 }
 
 int find(const float* values, int size, float floor, int* indices) {
@@ -119,6 +156,8 @@ const RowKernels kPortableKernels = {
     .sigmoid = portable::sigmoid,
     .sqrt_softplus = portable::sqrt_softplus,
     .accumulate = portable::accumulate,
+    .multiply_add = portable::multiply_add,
+    .multiply = portable::multiply,
     .find = portable::find,
     .keep = portable::keep,
     .partition = portable::partition,

@@ -119,6 +119,11 @@ HWY_INLINE Ints packed_lanes(Choice chosen) {
   return hn::Compress(hn::Iota(kI, 0), hn::RebindMask(kI, chosen));
 }
 
+// Highway's lookup wants indices in range. The instruction ignores their upper bits.
+HWY_INLINE Floats by_low_nibble(Floats table, Words indices) {
+  return {_mm512_permutexvar_ps(indices.raw, table.raw)};
+}
+
 #endif
 
 }  // namespace

@@ -21,6 +21,10 @@ std::vector<const RowKernels*> supported_row_kernels() {
 #elif defined(__x86_64__)
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
       __builtin_cpu_supports("bmi2")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      return {&kAvx512Kernels, &kVectorKernels, &kPortableKernels};
+    }
     return {&kVectorKernels, &kPortableKernels};
   }
 #endif

@@ -9,6 +9,7 @@
 #include "math/mass.h"
 #include "math/order.h"
 #include "math/summary.h"
+#include "math/weights.h"
 #include "moegraph/detail/strided.h"
 #include "sample/race.h"
 
@@ -31,6 +32,29 @@ struct TwoKeys {
   Key second;
 };
 
+// Some inputs times some contiguous rows of weights, summed as math/weights.h says.
+struct RowProduct {
+  Format format;
+  const char* weights;
+  std::int64_t row_stride;  // in bytes
+  int row_bytes;
+  int outputs;
+
+  // Of quantised weights: [outputs, blocks] and kSpill more, and the block of each word up to a
+  // whole step.
+  const float* scales;
+  int blocks;
+  const int* block_of_word;
+
+  // Each is padded with zeros to whole steps of kPartialSums words. A step holds what meets the
+  // first weight of each of its words, then what meets the second, and so on.
+  const float* const* inputs;
+  int count;
+  // For each input, from `first_sum` on: a sum for each output, and room for kSpill more.
+  float* const* sums;
+  int first_sum;
+};
+
 struct RowKernels {
   const char* name;
 
@@ -46,6 +70,9 @@ struct RowKernels {
   void (*sqrt_softplus)(const float* logits, int size, float* out);
   // sums += weight * values
   void (*accumulate)(const float* values, int size, float weight, float* sums);
+  // The same, with one rounding.
+  void (*multiply_add)(const float* values, int size, float weight, float* sums);
+  void (*multiply)(const RowProduct& job);
 
   // Both return how many values are at or above `floor`. One writes their indices, and is for
   // when they are few; the other writes the values, capped.
@@ -69,6 +96,9 @@ struct RowKernels {
 
 extern const RowKernels kPortableKernels;
 extern const RowKernels kVectorKernels;  // on x86-64 and aarch64 only
+// On x86-64 only: kVectorKernels, with this for `multiply`.
+extern const RowKernels kAvx512Kernels;
+void multiply_with_avx512(const RowProduct& job);
 
 // Those that this processor can run, fastest first.
 std::vector<const RowKernels*> supported_row_kernels();
@@ -86,6 +116,17 @@ inline const float* float_run(const AnyStrided& tensor, std::int64_t row, int fi
   if (tensor.dtype == DType::kFloat32) return tensor.address<float>(row, first);
   row_kernels().widen(tensor.dtype, tensor.address<std::uint16_t>(row, first), size, scratch);
   return scratch;
+}
+
+// The reverse of float_run.
+inline void write_run(const float* values, int size, const AnyStrided& tensor, std::int64_t row,
+                      int first) {
+  if (tensor.layout.column_stride != 1) {
+    for (int i = 0; i < size; ++i) tensor.set_real(row, first + i, values[i]);
+    return;
+  }
+  char* const start = tensor.layout.data + tensor.layout.offset(row, first) * size_of(tensor.dtype);
+  row_kernels().narrow(values, size, tensor.dtype, start);
 }
 
 // How many rows of `row_size` elements repay the waking of another thread.

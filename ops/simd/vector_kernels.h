@@ -2,6 +2,7 @@
 
 #include "simd/arithmetic.h"
 #include "simd/noise.h"
+#include "simd/products.h"
 #include "simd/ranking.h"
 #include "simd/scans.h"
 
@@ -19,6 +20,8 @@ constexpr RowKernels kernels_named(const char* name) {
       .sigmoid = sigmoid,
       .sqrt_softplus = sqrt_softplus,
       .accumulate = accumulate,
+      .multiply_add = multiply_add,
+      .multiply = multiply,
       .find = find,
       .keep = keep,
       .partition = partition,

@@ -19,6 +19,7 @@ _Value: TypeAlias = torch.Tensor | tuple[torch.Tensor, bool, int | float]
 WITH_CUDA: bool
 MAX_EXPERTS: int
 MAX_PICKS: int
+MAX_EXPERT_PAIRS: int
 MAX_BLOCK_SIZE: int
 MAX_VOCABULARY: int
 DEFAULT_BUCKETS: tuple[int, ...]
@@ -69,6 +70,7 @@ def by_name(
 # Each takes its function's arguments by name. It gives NotImplemented if it has only checked them.
 gate: Callable[[dict[str, Any], Mode], Any]
 align = route = dispatch = combine = sample = filter_logits = remember = tally = gate
+experts = linear = dequantize_into = gate
 
 class CaptureError(RuntimeError):
     """A step did something that a replay could not repeat."""

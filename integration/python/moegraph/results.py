@@ -1,4 +1,4 @@
-"""What the operations return, and what they write into."""
+"""The tuples that the operations take, return and write into."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -51,6 +51,26 @@ class Alignment(NamedTuple):
     """[T, k]: each pair's place in `sorted_ids`, or -1 if it was dropped."""
     invalid: Tensor
     """[1]: how many ids of unpadded rows were neither an expert nor -1."""
+
+
+class Projection(NamedTuple):
+    """A matrix for each of E experts."""
+
+    weight: Tensor
+    """[E, out, in] in the dtype of the rows, or quantised: float8_e4m3fn, uint8 or int32."""
+    bias: Tensor | None = None
+    """[E, out]."""
+    scales: Tensor | None = None
+    """[E, out / height, in / width], one for each block of quantised weights."""
+
+
+class Mixture(NamedTuple):
+    """What their experts make of T rows."""
+
+    output: Tensor
+    """[T, H], in the dtype of the rows."""
+    invalid_ids: Tensor
+    """int32 [T]: how many ids of an unpadded row were neither an expert nor -1."""
 
 
 class Samples(NamedTuple):

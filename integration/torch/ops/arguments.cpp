@@ -157,7 +157,7 @@ TensorView Arguments::tensor(const char* name, nb::handle value, Use use) {
   if ((place ? std::ssize(place->shape) : nb::cast<int>(value.attr(key("ndim")))) >
       Dims::kMaxRank) {
     const nb::str shape(nb::list(value.attr("shape")));
-    refuse(name, formatted("has shape {}; expected 2 dimensions or fewer", shape.c_str()));
+    refuse(name, formatted("has shape {}; expected 3 dimensions or fewer", shape.c_str()));
   }
   if (is_lazy_view(value, *dtype)) {
     if (use == Use::kWritten)

@@ -5,12 +5,8 @@ namespace moegraph::test {
 std::vector<const detail::RowKernels*> row_kernels_of_every_width() {
   std::vector<const detail::RowKernels*> all = detail::supported_row_kernels();
 #ifdef __x86_64__
-  if (all.front() != &detail::kVectorKernels) return all;
-  all.push_back(&kFourLanes);
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    all.push_back(&kSixteenLanes);
-  }
+  if (all.front() != &detail::kPortableKernels) all.push_back(&kFourLanes);
+  if (all.front() == &detail::kAvx512Kernels) all.push_back(&kSixteenLanes);
 #endif
   return all;
 }

@@ -65,6 +65,8 @@ def _expert_ids(name: str, given: dict[str, Any]) -> Iterator[Index]:
     """Our operations survive a wild id by dropping it, which hides the fault of its maker."""
     if name == "align":
         ids, experts = given["ids"], given["num_experts"]
+    elif name == "experts":
+        ids, experts = given["ids"], len(given["up_weight"])
     elif given.get("forced_ids") is not None:
         ids, experts = given["forced_ids"], given["logits"].shape[-1]
     else:

@@ -55,6 +55,17 @@ struct AnyStrided {
     return static_cast<float>(*address<double>(row, column));
   }
 
+  // To float32, float16 or bfloat16.
+  MOEGRAPH_HD void set_real(std::int64_t row, std::int64_t column, float value) const {
+    if (dtype == DType::kFloat32) {
+      *address<float>(row, column) = from_float<float>(value);
+    } else if (dtype == DType::kBFloat16) {
+      *address<BFloat16>(row, column) = from_float<BFloat16>(value);
+    } else {
+      *address<Float16>(row, column) = from_float<Float16>(value);
+    }
+  }
+
   MOEGRAPH_HD std::int64_t integer(std::int64_t row, std::int64_t column = 0) const {
     if (dtype == DType::kInt32) return *address<std::int32_t>(row, column);
     if (dtype == DType::kUInt32) return *address<std::uint32_t>(row, column);

@@ -1,0 +1,223 @@
+// A block makes a tile of outputs for all pairs of a chunk of rows. Its warps take the pairs of one
+// expert together, so that they share their loads, and leave the products in shared memory. The
+// block then activates them, or sums each row's in pick order: no atomics, and no third launch.
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "experts/readers.cuh"
+#include "moegraph/detail/launch.cuh"
+
+namespace moegraph::detail {
+namespace {
+
+constexpr int kMostWarps = 8;
+constexpr int kPairsPerChunk = 256;
+constexpr int kPairsPerJob = 4;
+
+struct ProductLaunch {
+  ProductParams p;
+  int rows_per_chunk;
+  Divisor by_chunks;
+  int chunks;
+  Divisor by_k;
+};
+
+// The block's shared memory. Pairs count from the chunk's first.
+struct Chunk {
+  int first_row;
+  int rows;
+  int pairs;
+  int* experts;     // [pairs]; negative if dropped
+  float* weights;   // [pairs]
+  float* products;  // [pairs, columns]
+
+  static int bytes(int pairs, int columns) { return pairs * (2 + columns) * 4; }
+
+  // Bit i says that pair base + i, which is before `end`, has this expert.
+  MOEGRAPH_DEVICE unsigned with_expert(int expert, int base, int end) const {
+    const int pair = base + lane_id();
+    return __ballot_sync(kFullWarp, pair < end && experts[pair] == expert);
+  }
+
+  MOEGRAPH_DEVICE int count_before(int pair, int expert) const {
+    int count = 0;
+    for (int base = 0; base < pair; base += kWarpSize)
+      count += __popc(with_expert(expert, base, pair));
+    return count;
+  }
+
+  // The expert's next pair, or `pair` again if it has no more.
+  MOEGRAPH_DEVICE int next_after(int pair, int expert) const {
+    for (int base = pair + 1; base < pairs; base += kWarpSize) {
+      if (const unsigned found = with_expert(expert, base, pairs)) return base + lowest_bit(found);
+    }
+    return pair;
+  }
+};
+
+template <class Reader, int N>
+MOEGRAPH_DEVICE void multiply(const ProductLaunch& launch, const Tile<Reader::kColumns>& tile,
+                              const Chunk& chunk, int expert, const std::array<int, N>& pairs) {
+  std::array<int, N> inputs;
+  MOEGRAPH_UNROLL
+  for (int n = 0; n < N; ++n) {
+    const int pair = chunk.first_row * launch.p.k + pairs[n];
+    inputs[n] = launch.p.x_is_by_pair ? pair : launch.by_k.divide(pair);
+  }
+  Reader::template multiply<N>(tile, expert, inputs, [&](int n, int column, float sum) {
+    chunk.products[pairs[n] * Reader::kColumns + column] =
+        tile.matrices(column).biased(sum, expert, tile.output(column));
+  });
+}
+
+// Every kPairsPerJob-th pair of an expert starts a job.
+template <class Reader>
+MOEGRAPH_DEVICE void run_jobs(const ProductLaunch& launch, const Tile<Reader::kColumns>& tile,
+                              const Chunk& chunk) {
+  for (int pair = uniform(warp_id()); pair < chunk.pairs; pair += block_warps()) {
+    const int expert = uniform(chunk.experts[pair]);
+    if (expert < 0 || chunk.count_before(pair, expert) % kPairsPerJob != 0) continue;
+    std::array<int, kPairsPerJob> job{pair, chunk.next_after(pair, expert)};
+    if (job[1] == pair) {
+      multiply<Reader, 1>(launch, tile, chunk, expert, {pair});
+    } else {
+      MOEGRAPH_UNROLL
+      for (int n = 2; n < kPairsPerJob; ++n) job[n] = chunk.next_after(job[n - 1], expert);
+      multiply<Reader, kPairsPerJob>(launch, tile, chunk, expert, job);
+    }
+  }
+}
+
+template <int Columns>
+MOEGRAPH_DEVICE void activate(const Tile<Columns>& tile, const Chunk& chunk) {
+  const ProductParams& p = tile.p;
+  for (int at = thread_id(); at < chunk.pairs * Columns; at += block_size()) {
+    const int pair = at / Columns;
+    const int output = tile.first_output() + at % Columns;
+    if (at % Columns >= tile.outputs() || output >= p.first().outputs || chunk.experts[pair] < 0) {
+      continue;
+    }
+    const float gate = chunk.products[at];
+    float hidden = p.activator.activated(gate, sigmoid(p.activator.sigmoid_input(gate)));
+    if (p.is_gated) hidden *= p.activator.factor(chunk.products[at + Columns / 2]);
+    p.out.set_real(chunk.first_row * p.k + pair, output, hidden);
+  }
+}
+
+template <int Columns>
+MOEGRAPH_DEVICE void sum_picks(const Tile<Columns>& tile, const Chunk& chunk) {
+  const ProductParams& p = tile.p;
+  for (int at = thread_id(); at < chunk.rows * Columns; at += block_size()) {
+    const int row = at / Columns;
+    const int output = tile.first_output() + at % Columns;
+    float sum = 0;
+    int invalid = 0;
+    for (int pair = row * p.k; pair < (row + 1) * p.k; ++pair) {
+      const int expert = chunk.experts[pair];
+      if (expert >= 0) sum += chunk.weights[pair] * chunk.products[pair * Columns + at % Columns];
+      invalid += expert == ProductParams::kInvalid ? 1 : 0;
+    }
+    if (output < p.first().outputs) p.out.set_real(chunk.first_row + row, output, sum);
+    if (output == 0 && p.invalid_ids.data != nullptr)
+      p.invalid_ids(chunk.first_row + row) = invalid;
+  }
+}
+
+template <class Reader>
+__global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
+    product_kernel(const __grid_constant__ ProductLaunch launch) {
+  const ProductParams& p = launch.p;
+  const Tile<Reader::kColumns> tile{p, launch.by_chunks.divide(block_id())};
+  Chunk chunk{.first_row = (block_id() - tile.index * launch.chunks) * launch.rows_per_chunk};
+  chunk.rows = std::min(launch.rows_per_chunk, p.rows - chunk.first_row);
+  chunk.pairs = chunk.rows * p.k;
+  chunk.experts = reinterpret_cast<int*>(shared_memory());
+  chunk.weights = reinterpret_cast<float*>(chunk.experts + chunk.pairs);
+  chunk.products = chunk.weights + chunk.pairs;
+
+  await_earlier_kernels();
+  if (const int pair = thread_id(); pair < chunk.pairs) {
+    const int row = launch.by_k.divide(pair);
+    const float weight = p.weight_of(chunk.first_row + row, pair - row * p.k);
+    chunk.experts[pair] = p.expert_of(chunk.first_row + row, pair - row * p.k);
+    chunk.weights[pair] = weight;
+  }
+  __syncthreads();
+  run_jobs<Reader>(launch, tile, chunk);
+  __syncthreads();
+  if (p.activates) {
+    activate(tile, chunk);
+  } else {
+    sum_picks(tile, chunk);
+  }
+}
+
+template <class Reader>
+void launch_product(const ProductParams& p, Stream stream) {
+  static_assert(kPairsPerChunk <= kMostWarps * kWarpSize, "a thread reads the id of one pair");
+  const int rows_per_chunk = std::min(p.rows, kPairsPerChunk / p.k);
+  const int chunks = ceil_div(p.rows, rows_per_chunk);
+  const int tiles = ceil_div(p.first().outputs, Tile<Reader::kColumns>::outputs(p.is_gated));
+  const int pairs = rows_per_chunk * p.k;
+  launch_dependent("moegraph.experts", product_kernel<Reader>,
+                   {.blocks = std::int64_t{tiles} * chunks,
+                    .threads = std::min(pairs, kMostWarps) * kWarpSize,
+                    .shared_bytes = Chunk::bytes(pairs, Reader::kColumns)},
+                   stream, ProductLaunch{p, rows_per_chunk, Divisor(chunks), chunks, Divisor(p.k)});
+}
+
+bool has_packets(const Matrices& matrices) {
+  const Cube& cube = matrices.weights;
+  const auto address = reinterpret_cast<std::intptr_t>(cube.data);
+  return matrices.has_contiguous_rows &&
+         (address | cube.expert_stride | cube.row_stride | matrices.row_bytes) % 16 == 0;
+}
+
+constexpr int kDequantizeThreads = 256;
+
+// A block takes a row of weights at a time.
+template <Format F>
+__global__ void __launch_bounds__(kDequantizeThreads)
+    dequantize_kernel(const __grid_constant__ DequantizeParams p) {
+  await_earlier_kernels();
+  for (int expert = 0; expert < p.matrices.experts; ++expert) {
+    for (int word = thread_id(); word < p.words(); word += block_size()) {
+      p.write_word<F>(expert, block_id(), word);
+    }
+  }
+}
+
+}  // namespace
+
+void run_on_gpu(const ProductParams& p, Stream stream) {
+  const bool is_aligned = has_wide_rows(p.x, p.first().inputs) && has_packets(p.first()) &&
+                          (!p.is_gated || has_packets(p.matrices[1]));
+  with_format(p.first().format, [&]<Format W> {
+    if constexpr (kIsQuantized<W>) {
+      if (is_aligned && p.x.dtype == DType::kBFloat16) {
+        return launch_product<PacketReader<W, Format::kBFloat16>>(p, stream);
+      }
+      if (is_aligned && p.x.dtype == DType::kFloat16) {
+        return launch_product<PacketReader<W, Format::kFloat16>>(p, stream);
+      }
+    } else if (is_aligned) {
+      return launch_product<PacketReader<W, W>>(p, stream);
+    }
+    launch_product<ElementReader<W>>(p, stream);
+  });
+}
+
+void run_on_gpu(const DequantizeParams& p, Stream stream) {
+  with_format(p.matrices.format, [&]<Format F> {
+    if constexpr (kIsQuantized<F>) {
+      launch_dependent("moegraph.dequantize", dequantize_kernel<F>,
+                       {.blocks = p.matrices.outputs,
+                        .threads = std::min(round_up(p.words(), kWarpSize), kDequantizeThreads)},
+                       stream, p);
+    }
+  });
+}
+
+}  // namespace moegraph::detail
