@@ -23,3 +23,10 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seed_torch():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def torch_products(monkeypatch):
+    """Leaves the experts of transformers' models to torch's products, at any size."""
+    for limit in ("CPU_PAIRS_PER_EXPERT", "GPU_ROWS", "GPU_ROWS_UNGROUPED"):
+        monkeypatch.setattr(f"moegraph.engines.transformers.moe.experts.{limit}", 0)

@@ -123,6 +123,7 @@ def test_attention_that_is_a_mixer_to_generate_is_served_on_graphs(family, name,
         assert states(engine)["graphs"].startswith("active")
 
 
+@pytest.mark.usefixtures("torch_products")
 def test_the_table_says_where_the_experts_break(device, monkeypatch):
     model = poisoned("mixtral", device, intermediate_size=18, experts_implementation="eager")
     monkeypatch.setattr(experts, "BATCHED_BYTES_LIMIT", 4 * 3 * 18 * 32 * 4)  # four picks

@@ -73,6 +73,7 @@ def test_logits_equal_stock(device, variant):
     torch.testing.assert_close(torch.stack(actual), torch.stack(expected), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.usefixtures("torch_products")
 @pytest.mark.parametrize("family", ["qwen3", "deepseek"])
 @pytest.mark.parametrize(
     ("product", "width", "bytes_limit"),
@@ -84,7 +85,7 @@ def test_each_expert_product(device, monkeypatch, family, product, width, bytes_
     monkeypatch.setattr(experts, "BATCHED_BYTES_LIMIT", bytes_limit)
     model = build(family, device, moe_intermediate_size=width, experts_implementation="eager")
     chosen = experts.choose_product(
-        layouts._standard_matrices(model.model.layers[-1].mlp.experts), 6
+        layouts._standard_matrices(model.model.layers[-1].mlp.experts), 3, 2
     )
     assert chosen is getattr(experts, product)
 
@@ -95,6 +96,7 @@ def test_each_expert_product(device, monkeypatch, family, product, width, bytes_
     assert graph_calls(handle) == {"captures": 3, "replays": 6, "eager_runs": 0}
 
 
+@pytest.mark.usefixtures("torch_products")
 @pytest.mark.parametrize(
     ("picks", "detail", "whole"),
     [
@@ -126,7 +128,7 @@ def test_more_experts_than_a_gpu_s_grouped_product_takes(device, count):
     takes_them = device.type == "cpu" or (
         count < 1024 and torch.cuda.get_device_capability(device)[0] in (9, 10)
     )
-    assert (experts.choose_product(matrices, 1 << 16) is experts.grouped_product) == takes_them
+    assert (experts.choose_product(matrices, 1 << 15, 2) is experts.grouped_product) == takes_them
 
     batch, handle = prompts(device, 3), moegraph.enable(model)
     assert torch.equal(greedy(model, batch, 3), greedy(model, batch, 3))
@@ -136,9 +138,9 @@ def test_more_experts_than_a_gpu_s_grouped_product_takes(device, count):
 def test_padded_rows_reach_no_expert(device, monkeypatch):
     product, pairs = experts.looped_product, []
 
-    def counting_product(x, weights, alignment):
+    def counting_product(x, projection, alignment):
         pairs.append(alignment.total.item())
-        return product(x, weights, alignment)
+        return product(x, projection, alignment)
 
     monkeypatch.setattr(experts, "looped_product", counting_product)
     monkeypatch.setattr(experts, "choose_product", lambda *_: counting_product)

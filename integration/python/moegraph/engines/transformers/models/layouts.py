@@ -6,14 +6,17 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
 
 from moegraph import capture
+from moegraph.engines.transformers.moe.activations import gating_options, options_of
 from moegraph.engines.transformers.moe.experts import Matrices, run_experts
+from moegraph.results import Projection
 
 # Takes rows, their ids and their weights, and gives each row's weighted sum over its experts.
 Run = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+_SILU = nn.SiLU()
 
 
 def _as_given(run: Run, experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -38,21 +41,32 @@ def _gated(activation: Callable[[Tensor], Tensor], both: Tensor) -> Tensor:
     return activation(gate) * up
 
 
+def _gated_matrices(both: Tensor, activation: Any, down: Tensor) -> Matrices:
+    activate = partial(_gated, activation)
+    return Matrices((Projection(both),), activate, Projection(down), options_of(activation))
+
+
 def _standard_matrices(experts: Any) -> Matrices:
-    """The layout that transformers' `use_experts_implementation` describes."""
-    has_gate = getattr(experts, "has_gate", True)
-    names = ("gate_up_proj" if has_gate else "up_proj", "down_proj")
-    up, down = (getattr(experts, name) for name in names)
-    if getattr(experts, "is_transposed", False):
-        up, down = up.mT, down.mT
-    has_bias = getattr(experts, "has_bias", False)
-    biases = [getattr(experts, f"{name}_bias") for name in names if has_bias]
-    return Matrices((up,), experts._apply_gate if has_gate else experts.act_fn, down, *biases)
+    """The layout that transformers' `use_experts_implementation` describes, perhaps packed."""
+
+    def projection(name: str) -> Projection:
+        weight, scales = getattr(experts, name), getattr(experts, f"{name}_scales", None)
+        is_transposed = getattr(experts, "is_transposed", False) and scales is None
+        bias = getattr(experts, f"{name}_bias") if getattr(experts, "has_bias", False) else None
+        return Projection(weight.mT if is_transposed else weight, bias, scales)
+
+    down = projection("down_proj")
+    if not getattr(experts, "has_gate", True):
+        options = options_of(experts.act_fn)
+        return Matrices((projection("up_proj"),), experts.act_fn, down, options, has_gate=False)
+    interleaved = not getattr(experts, "is_concatenated", True)
+    options = gating_options(experts, interleaved)
+    ups = (projection("gate_up_proj"),)
+    return Matrices(ups, experts._apply_gate, down, options, interleaved=interleaved)
 
 
 def _aria_matrices(experts: Any) -> Matrices:
-    activate = partial(_gated, functional.silu)
-    return Matrices((experts.fc1.weight.mT,), activate, experts.fc2.weight.mT)
+    return _gated_matrices(experts.fc1.weight.mT, _SILU, experts.fc2.weight.mT)
 
 
 def _aria(run: Run, experts: Any, x: Tensor, logits: Tensor) -> Tensor:
@@ -62,12 +76,17 @@ def _aria(run: Run, experts: Any, x: Tensor, logits: Tensor) -> Tensor:
 def _dbrx_matrices(experts: Any) -> Matrices:
     mlp = experts.mlp
     gate, up, down = (w.unflatten(0, (experts.num_experts, -1)) for w in (mlp.w1, mlp.v1, mlp.w2))
-    return Matrices((gate, up), lambda gate, up: mlp.activation_fn(gate) * up, down.mT)
+    return Matrices(
+        (Projection(gate), Projection(up)),
+        lambda gate, up: mlp.activation_fn(gate) * up,
+        Projection(down.mT),
+        options_of(mlp.activation_fn),
+    )
 
 
 def _longcat_matrices(experts: Any) -> Matrices:
     up = experts.gate_up_proj[: experts.num_routed_experts]
-    return Matrices((up,), partial(_gated, experts.act_fn), experts.down_proj)
+    return _gated_matrices(up, experts.act_fn, experts.down_proj)
 
 
 def _longcat(run: Run, experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -77,8 +96,7 @@ def _longcat(run: Run, experts: Any, x: Tensor, ids: Tensor, weights: Tensor) ->
 
 
 def _jetmoe_matrices(block: Any) -> Matrices:
-    activate = partial(_gated, block.activation)
-    return Matrices((block.input_linear.weight,), activate, block.output_linear.weight)
+    return _gated_matrices(block.input_linear.weight, block.activation, block.output_linear.weight)
 
 
 def jetmoe_picks(router: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:

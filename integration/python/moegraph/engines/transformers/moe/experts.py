@@ -1,4 +1,4 @@
-"""A MoE layer's work on moegraph's routing and torch's matrix products."""
+"""A MoE layer's work on moegraph's routing, and on its products or torch's."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -9,46 +9,64 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from moegraph import capture, ops
+from moegraph._native import MAX_EXPERT_PAIRS
+from moegraph.engines.transformers.moe.activations import Options, split
 from moegraph.engines.transformers.moe.routing_hooks import Choice, hooks
-from moegraph.results import Alignment
+from moegraph.results import Alignment, Projection
 
+# `moegraph.experts` is bound by memory until its arithmetic, which is plain float32, takes over.
+# docs/performance.md says how to measure these. On a CPU: pairs for each expert, on average.
+CPU_PAIRS_PER_EXPERT = 8
+# On a GPU: rows, beside the grouped product's tensor cores, and beside torch's other products.
+GPU_ROWS, GPU_ROWS_UNGROUPED = 8, 64
 # The batched product copies an expert's weights for each pick, so it pays only for a few rows.
 BATCHED_BYTES_LIMIT = 256 << 20
-# On a CPU, `grouped_mm` calls a product for each expert, picked or not. That costs about as much
-# as copying this many bytes.
-_CPU_GROUP_BYTES = 32 << 10
 # On a GPU, `grouped_mm` sets its groups up with one block of threads, and refuses more.
 _MOST_GPU_GROUPS = 1023
 
-# Multiplies each dispatched row [N, in] by its expert's matrix in the weights [E, out, in].
-Product = Callable[[Tensor, Tensor, Alignment], Tensor]
+# Multiplies each dispatched row [N, in] by its expert's matrix, without the bias.
+Product = Callable[[Tensor, Projection, Alignment], Tensor]
 
 
 class Matrices(NamedTuple):
-    """A layer's experts, as views [E, out, in] of their parameters, with biases [E, out]."""
+    """A layer's experts, as views of their parameters."""
 
-    ups: tuple[Tensor, ...]
+    ups: tuple[Projection, ...]  # gate and up, or one that holds both, or up alone
     activate: Callable[..., Tensor]  # takes the result of each of `ups`
-    down: Tensor
-    up_bias: Tensor | None = None
-    down_bias: Tensor | None = None
+    down: Projection
+    options: Options | None  # that make `moegraph.experts` activate alike, if any do
+    has_gate: bool = True
+    interleaved: bool = False  # the rows of gate and up alternate
+
+    @property
+    def experts(self) -> int:
+        return len(self.down.weight)
+
+    def gate_and_up(self) -> tuple[Projection | None, Projection]:
+        if self.has_gate and len(self.ups) == 1:
+            return split(self.ups[0], self.interleaved)
+        return self.ups[0] if self.has_gate else None, self.ups[-1]
 
 
-def grouped_product(x: Tensor, weights: Tensor, alignment: Alignment) -> Tensor:
-    return functional.grouped_mm(x, weights.transpose(1, 2), offs=alignment.offsets[1:])
+def grouped_product(x: Tensor, projection: Projection, alignment: Alignment) -> Tensor:
+    return functional.grouped_mm(x, projection.weight.transpose(1, 2), offs=alignment.offsets[1:])
 
 
-def batched_product(x: Tensor, weights: Tensor, alignment: Alignment) -> Tensor:
-    picked = weights.index_select(0, alignment.block_experts)
+def batched_product(x: Tensor, projection: Projection, alignment: Alignment) -> Tensor:
+    picked = projection.weight.index_select(0, alignment.block_experts)
     return torch.bmm(picked, x.unsqueeze(2)).squeeze(2)
 
 
-def looped_product(x: Tensor, weights: Tensor, alignment: Alignment) -> Tensor:
+def looped_product(x: Tensor, projection: Projection, alignment: Alignment) -> Tensor:
     """Reads the offsets on the host, so it can only run in a break."""
+    weights, _, scales = projection
     y = x.new_zeros(x.shape[0], weights.shape[1])
     for expert, (start, end) in enumerate(pairwise(alignment.offsets.tolist())):
         if start < end:
-            torch.mm(x[start:end], weights[expert].T, out=y[start:end])
+            weight = weights[expert]
+            if scales is not None:  # No more than one matrix is ever unpacked.
+                weight = ops.dequantize(weight[None], scales[expert, None], x.dtype)[0]
+            torch.mm(x[start:end], weight.T, out=y[start:end])
     return y
 
 
@@ -69,16 +87,21 @@ def _grouped_mm_captures(weights: Tensor) -> bool:
     return weights.dtype == torch.bfloat16 and major in (9, 10)
 
 
-def choose_product(matrices: Matrices, picks: int) -> Product:
-    weights = (*matrices.ups, matrices.down)
-    experts = len(matrices.down)
-    gathered = picks * sum(each.nbytes for each in weights) // experts
-    can_gather = gathered <= BATCHED_BYTES_LIMIT
-    if can_gather and matrices.down.is_cpu and gathered <= experts * _CPU_GROUP_BYTES:
-        return batched_product
-    if all(map(_grouped_mm_captures, weights)):
+def choose_product(matrices: Matrices, rows: int, k: int) -> Product | None:
+    """One of torch's, or None for `moegraph.experts`."""
+    projections, pairs = (*matrices.ups, matrices.down), rows * k
+    is_packed = any(each.scales is not None for each in projections)
+    is_grouped = not is_packed and all(_grouped_mm_captures(each.weight) for each in projections)
+    if matrices.down.weight.is_cuda:
+        is_few = rows <= (GPU_ROWS if is_grouped else GPU_ROWS_UNGROUPED)
+    else:
+        is_few = is_packed or pairs <= CPU_PAIRS_PER_EXPERT * matrices.experts
+    if is_few and matrices.options is not None and pairs <= MAX_EXPERT_PAIRS:
+        return None
+    if is_grouped:
         return grouped_product
-    return batched_product if can_gather else looped_product
+    gathered = pairs * sum(each.weight.nbytes for each in projections) // matrices.experts
+    return batched_product if not is_packed and gathered <= BATCHED_BYTES_LIMIT else looped_product
 
 
 def pick(logits: Tensor, k: int, bias: Tensor | None = None, **options: Any) -> tuple[Tensor, ...]:
@@ -86,16 +109,13 @@ def pick(logits: Tensor, k: int, bias: Tensor | None = None, **options: Any) -> 
     bias = None if bias is None else bias.float()
     if hooks.overrule:
         return hooks.overrule(logits, k, bias=bias, **options)
-    gating, alignment = ops.route(
-        logits,
-        k,
-        block_size=1,
-        bias=bias,
-        num_valid=capture.live_rows(),
-        totals=hooks.totals_for(logits) if hooks.totals_for else None,
-        index_dtype=torch.int64,
-        **options,
-    )
+    totals = hooks.totals_for(logits) if hooks.totals_for else None
+    options.update(bias=bias, num_valid=capture.live_rows(), totals=totals, index_dtype=torch.int64)
+    alignment = None
+    if len(logits) <= GPU_ROWS:  # So few go to `moegraph.experts`, which needs no alignment.
+        gating = ops.gate(logits, k, **options)
+    else:
+        gating, alignment = ops.route(logits, k, block_size=1, **options)
     hooks.gate_chose(Choice(gating.ids, logits.shape[1], gating.status), alignment)
     return gating.weights, gating.ids
 
@@ -110,12 +130,17 @@ def run_experts(
 ) -> Tensor:
     """Each row's weighted sum over its picks. An id past `owner`'s experts adds nothing."""
     matrices = matrices_of(owner)
-    count = len(matrices.down)
-    alignment = hooks.experts_got(ids, count)
-    alignment = alignment or ops.align(ids, count, block_size=1, num_valid=capture.live_rows())
-    product = product or choose_product(matrices, ids.numel())
+    alignment = hooks.experts_got(ids, matrices.experts)
+    rows, weights, live = x.flatten(0, -2), weights.float(), capture.live_rows()
+    product = product or choose_product(matrices, *ids.shape)
+    if product is None:
+        projections, options = (*matrices.gate_and_up(), matrices.down), matrices.options or {}
+        return ops.experts(
+            rows, ids, weights, *projections, num_valid=live, **options
+        ).output.view_as(x)
+    alignment = alignment or ops.align(ids, matrices.experts, block_size=1, num_valid=live)
     run = _multiply_in_break if product is looped_product else _multiply
-    return run(matrices_of, owner, product, x.flatten(0, -2), alignment, weights.float()).view_as(x)
+    return run(matrices_of, owner, product, rows, alignment, weights).view_as(x)
 
 
 def _multiply(
@@ -126,14 +151,14 @@ def _multiply(
     alignment: Alignment,
     weights: Tensor,
 ) -> Tensor:
-    def linear(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-        y = product(rows, matrix, alignment)
-        return y if bias is None else y + bias.index_select(0, alignment.block_experts)
+    def linear(rows: Tensor, projection: Projection) -> Tensor:
+        y, bias = product(rows, projection, alignment), projection.bias
+        return y if bias is None else y + bias.index_select(0, alignment.block_experts).to(y.dtype)
 
     matrices = matrices_of(owner)
     x = ops.dispatch(x, alignment)
-    x = matrices.activate(*(linear(x, up, matrices.up_bias) for up in matrices.ups))
-    return ops.combine(linear(x, matrices.down, matrices.down_bias), alignment, weights)
+    x = matrices.activate(*(linear(x, up) for up in matrices.ups))
+    return ops.combine(linear(x, matrices.down), alignment, weights)
 
 
 _multiply_in_break = capture.eager(_multiply)

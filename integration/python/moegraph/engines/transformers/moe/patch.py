@@ -80,8 +80,7 @@ class Patch:
 
     def experts_break(self, rows: int) -> bool:
         """Whether some routers or experts run in a break, in a bucket of so many rows."""
-        picks = rows * self.top_k
-        loops = (choose_product(each, picks) is looped_product for each in self.experts)
+        loops = (choose_product(each, rows, self.top_k) is looped_product for each in self.experts)
         return bool(self.for_breaks) or any(loops)
 
     def still_fits(self) -> bool:
@@ -157,8 +156,8 @@ class Patch:
         return {"forward": layout.forward}
 
     def _past_a_limit(self, matrices: Matrices) -> str | None:
-        if len(matrices.down) > MAX_EXPERTS:
-            return f"it has {len(matrices.down)} experts, and moegraph takes {MAX_EXPERTS}"
+        if matrices.experts > MAX_EXPERTS:
+            return f"it has {matrices.experts} experts, and moegraph takes {MAX_EXPERTS}"
         for picks in self._picks:
             if not 1 <= picks <= MAX_PICKS:
                 return f"a token picks {picks} experts, and moegraph takes 1 to {MAX_PICKS}"

@@ -49,14 +49,14 @@ def experts_disagreement(experts: nn.Module, layout: Layout) -> str | None:
     own = inspect.unwrap(type(twin).forward)  # without the choice among faster kernels
     try:
         with _plain_arithmetic(experts):
-            arguments = _experts_arguments(own, matrices.down, layout.takes_sequences)
+            arguments = _experts_arguments(own, matrices.down.weight, layout.takes_sequences)
             expected = own(twin, *arguments).float()
             actual = layout.call(run, twin, *arguments).float()
             is_sound = expected.isfinite() & actual.isfinite()
             gap, size = (t.where(is_sound, 0).norm() for t in (actual - expected, expected))
     except Exception as error:
         return f"it does not fit its layout ({error})"
-    if gap > _TOLERANCES.get(matrices.down.dtype, _HALF_TOLERANCE) * size:
+    if gap > _TOLERANCES.get(matrices.down.weight.dtype, _HALF_TOLERANCE) * size:
         return "it differs from its layout on probe rows"
     return None
 

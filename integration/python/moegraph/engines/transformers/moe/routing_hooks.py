@@ -29,9 +29,9 @@ class _Hooks(threading.local):
         self.overrule: Callable[..., tuple[Tensor, Tensor]] | None = None  # stands in for `pick`
         self.choices: list[Choice] | None = None
         self.totals_for: Callable[[Tensor], Tally | None] | None = None  # a gate, by its logits
-        self.routed: tuple[Tensor, Alignment] | None = None  # from a gate to its experts
+        self.routed: tuple[Tensor, Alignment | None] | None = None  # from a gate to its experts
 
-    def gate_chose(self, choice: Choice, alignment: Alignment) -> None:
+    def gate_chose(self, choice: Choice, alignment: Alignment | None) -> None:
         if self.choices is not None:
             self.choices.append(choice)
             self.routed = choice.ids, alignment
@@ -41,8 +41,8 @@ class _Hooks(threading.local):
         routed, self.routed = self.routed, None
         if routed is None and self.choices is not None:
             self.choices.append(Choice(ids, experts, None))
-        fits = routed and routed[0] is ids and len(routed[1].counts) == experts
-        return routed[1] if routed and fits else None
+        alignment = routed[1] if routed and routed[0] is ids else None
+        return alignment if alignment and len(alignment.counts) == experts else None
 
 
 hooks = _Hooks()
