@@ -140,6 +140,6 @@ def test_growing_batches_hold_less_than_twice_the_largest_slab(device):
     model, buckets = build("qwen3", device), range(1, 9)
     caches = static.StaticKVCaches(buckets)
     cache = model(prompts(device, 3)["input_ids"]).past_key_values
-    found = [caches.find(cache, [None, None], rows, 3)._memory for rows in buckets]
+    found = [caches.find(cache, [None, None], torch.ones(rows, 3))._memory for rows in buckets]
     held = {each.data_ptr(): each.untyped_storage().nbytes() for each in found}
     assert sum(held.values()) < 2 * found[-1].nbytes

@@ -12,6 +12,8 @@ from moegraph.ops.operation import OPERATIONS
 Call: TypeAlias = Callable[[], object]
 
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+# For an operator in Python: takes its arguments, and gives a call that spares the dispatcher.
+SHORTCUTS: dict[Operator, Callable[..., Callable[[], Any]]] = {}
 _COPIES = {"clone", "_to_copy", "lift_fresh"}
 _ACTIVATIONS = {"silu", "gelu"}
 _ARITHMETIC = {"add", "sub", "mul", "div"}
@@ -44,7 +46,8 @@ def bind(op: Operator, args: Args, kwargs: Kwargs, results: list[torch.Tensor]) 
         return functools.partial(with_out, *args, **kwargs, out=results[0])
     given = {id(tensor) for tensor in tensors_in(args, *kwargs.values())}
     in_place = op._schema.is_mutable
-    run = functools.partial(op._op, *args, **kwargs)
+    shortcut = SHORTCUTS.get(op)
+    run = shortcut(*args, **kwargs) if shortcut else functools.partial(op._op, *args, **kwargs)
     if not in_place and [str(result.type) for result in op._schema.returns] == ["Tensor"]:
         copy = results[0].copy_
         return lambda: copy(run())

@@ -111,7 +111,7 @@ class Tracer(DispatchMode):  # type: ignore[no-untyped-call]
                 if (result := REWRITES[func](*args, **kwargs)) is not None:
                     return result
         with torch._C.DisableTorchFunction():
-            if func.namespace in ("aten", "moegraph"):
+            if func.namespace in ("aten", "moegraph", "moegraph_transformers"):
                 return unfollowed(self._run, func, args, kwargs, inputs)
             # A CUDA graph freezes what the Python of a custom operator reads.
             return self._run(func, args, kwargs, inputs)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from moegraph.engines.transformers.attention.base import Attend, AttentionLayer, Options
+from moegraph.engines.transformers.attention.one_token import Visible, may_flash
 
-# A graph attends to a whole span of tokens, masked. Spans double from this one.
+# A graph has room for a span of tokens. Spans double from this one.
 SHORTEST_SPAN = 256
 # A larger cache stays where it is: reading it then takes longer than the breaks do.
 BYTES_LIMIT = 2 << 30
@@ -24,15 +24,19 @@ class Slot(NamedTuple):
 
     keys: Tensor  # [rows, heads, size, key size]; token i lies at i % size
     values: Tensor
-    mask: Tensor  # [rows, 1, 1, size], to be added to the scores
+    visible: Visible
     place: Tensor  # [1]
 
 
 class StaticKVCache:
     """All layers' keys and values, for a bucket of requests with up to `span` tokens."""
 
-    def __init__(self, span: int, memory: Tensor, shapes: list[tuple[int, ...]]) -> None:
+    def __init__(
+        self, span: int, memory: Tensor, shapes: list[tuple[int, ...]], *, in_runs: bool
+    ) -> None:
+        """With `in_runs`, it is only for requests whose tokens lie side by side in every layer."""
         self.span = span
+        self._in_runs = in_runs
         self._memory = memory[: sum(map(math.prod, shapes))]
         parts = torch.split(self._memory, [math.prod(shape) for shape in shapes])
         views = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
@@ -49,9 +53,12 @@ class StaticKVCache:
         for size, mask in self._masks.items():
             mask.index_fill_(3, places[size], 0)
         self._length.add_(1)
-        masks = {size: mask[:rows] for size, mask in self._masks.items()}
+        seen = {
+            size: Visible(mask[:rows], self._length, in_runs=self._in_runs)
+            for size, mask in self._masks.items()
+        }
         slots = [
-            Slot(k[:rows], v[:rows], masks[k.shape[2]], places[k.shape[2]]) for k, v in self._layers
+            Slot(k[:rows], v[:rows], seen[k.shape[2]], places[k.shape[2]]) for k, v in self._layers
         ]
         return partial(_attend, slots)
 
@@ -98,17 +105,15 @@ def _attend(
     options: Options,
 ) -> Tensor:
     """One token of each request."""
-    keys, values, mask, place = slots[layer.index]
+    keys, values, visible, place = slots[layer.index]
     keys.index_copy_(2, place, key[:, :, None])
     values.index_copy_(2, place, value[:, :, None])
     if layer.is_eager:
-        output, _ = layer.function(layer.module, query[:, :, None], keys, values, mask, **options)
+        output, _ = layer.function(
+            layer.module, query[:, :, None], keys, values, visible.mask, **options
+        )
         return output.squeeze(1)
-    # The heads that share a key pass for its queries, so that no key is repeated.
-    grouped = torch.unflatten(query, 1, (keys.shape[1], -1))
-    return functional.scaled_dot_product_attention(
-        grouped, keys, values, mask, scale=options.get("scaling")
-    ).flatten(1, 2)
+    return visible.attend(query, keys, values, options.get("scaling"))
 
 
 class StaticKVCaches:
@@ -117,18 +122,22 @@ class StaticKVCaches:
     def __init__(self, buckets: Sequence[int]) -> None:
         self.lease = threading.Lock()
         self._buckets = buckets
-        self._caches: dict[tuple[int, int], StaticKVCache] = {}
+        self._caches: dict[tuple[int, int, bool], StaticKVCache] = {}
         self._memory: Tensor | None = None
 
-    def find(
-        self, cache: Any, windows: list[int | None], batch: int, length: int
-    ) -> StaticKVCache | None:
-        """One with room for a further token, if `cache` is plain and keeps what the masks show."""
+    def find(self, cache: Any, windows: list[int | None], padding: Tensor) -> StaticKVCache | None:
+        """One with room for a further token, if `cache` is plain and keeps what the masks show.
+
+        `padding` is the attention mask of `cache`.
+        """
+        batch, length = padding.shape
         rows = min((bucket for bucket in self._buckets if bucket >= batch), default=None)
         if rows is None or not _is_plain(cache, windows, length):
             return None
         span = max(SHORTEST_SPAN, 1 << length.bit_length())
-        if (rows, span) not in self._caches:
+        in_runs = may_flash(padding.device, span) and _lie_in_runs(padding, windows, span)
+        key = rows, span, in_runs
+        if key not in self._caches:
             shapes: list[tuple[int, ...]] = [
                 (rows, states.shape[1], min(span, window or span), states.shape[3])
                 for layer, window in zip(cache.layers, windows, strict=True)
@@ -139,12 +148,11 @@ class StaticKVCaches:
                 return None
             try:
                 with torch.inference_mode(False):  # Later calls may be outside it.
-                    self._caches[rows, span] = StaticKVCache(
-                        span, self._reserve(count, like), shapes
-                    )
+                    memory = self._reserve(count, like)
+                    self._caches[key] = StaticKVCache(span, memory, shapes, in_runs=in_runs)
             except torch.OutOfMemoryError:  # The tokens so far may well fit where they are.
                 return None
-        return self._caches[rows, span]
+        return self._caches[key]
 
     def _reserve(self, count: int, like: Tensor) -> Tensor:
         """Earlier caches keep the memory that their graphs point to. Doubling bounds its sum."""
@@ -155,6 +163,15 @@ class StaticKVCaches:
     def free(self) -> None:
         self._caches.clear()
         self._memory = None
+
+
+def _lie_in_runs(padding: Tensor, windows: list[int | None], span: int) -> bool:
+    """Whether no hidden token will lie between a request's visible ones, until `span` is full."""
+    seen = padding != 0
+    # A shorter window wraps around, which would put the padding after the newest tokens.
+    wraps = max((window for window in windows if window and window < span), default=0)
+    is_on_the_left = (seen[:, 1:] >= seen[:, :-1]).all()
+    return bool(is_on_the_left & seen[:, max(seen.shape[1] - wraps, 0) :].all())
 
 
 def _fits(kind: type, window: int | None) -> bool:

@@ -71,9 +71,10 @@ class KVCache:
         if windows is None or not statics.lease.acquire(blocking=False):
             return
         try:
-            static = statics.find(self._cache, windows, len(self._padding), self._length)
+            padding = self._extended_padding()
+            static = statics.find(self._cache, windows, padding)
             if static:
-                static.load(self._cache, self._extended_padding())
+                static.load(self._cache, padding)
             self._static, self._may_use_statics = static, static is not None
         finally:
             if not self._static:

@@ -1,0 +1,129 @@
+"""One token's attention to a static cache, at a cost that follows the tokens that it holds.
+
+A graph's shapes are fixed, so the plain way is a mask over all slots. That reads the empty ones,
+and on a GPU it rules out flash attention. torch's memory-efficient kernel, which takes masks, gives
+each head of keys one block of threads however long the context is.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn import functional
+
+from moegraph.capture.backends.cpu_calls import SHORTCUTS
+
+# Flash attention shares out keys by up to 256 to a block, so with fewer slots it gains little.
+LEAST_FLASH_SLOTS = 512
+# The CPU's products are compiled for each shape, so the length that they see moves in such steps.
+_CPU_SLOT_STEP = 32
+
+
+class _Runs(NamedTuple):
+    """Each head of keys of each request, as a sequence of its own among all slots of a layer."""
+
+    queries: Tensor  # [sequences + 1], where its query lies
+    starts: Tensor  # [sequences + 1]
+    lengths: Tensor  # [sequences]
+
+
+class Visible:
+    """The slots that a step's token attends to, in all layers of one size."""
+
+    def __init__(self, mask: Tensor, length: Tensor, *, in_runs: bool) -> None:
+        """No slot from `length` on is visible. With `in_runs`, a request's lie side by side."""
+        self.mask = mask  # [rows, 1, 1, slots], to be added to the scores
+        self._length = length
+        self._in_runs = in_runs
+        self._runs: dict[int, _Runs] = {}
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+        """`query` is [rows, heads, size], and the others are [rows, heads of keys, slots, size]."""
+        # The heads that share a key pass for its queries, so that no key is repeated.
+        query = torch.unflatten(query, 1, (keys.shape[1], -1))
+        if self._in_runs and _suits_flash(query, keys, values):
+            output = self._flash(query, keys, values, scale)
+        elif query.is_cpu:
+            output = _attend_to_first(query, keys, values, self.mask, self._length, scale)
+        else:
+            output = functional.scaled_dot_product_attention(
+                query, keys, values, self.mask, scale=scale
+            )
+        return output.flatten(1, 2)
+
+    def _flash(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+        """The kernel for ragged batches reads its lengths on the device, so a graph can hold it."""
+        _, heads, group, size = query.shape
+        if heads not in self._runs:
+            self._runs[heads] = _find_runs(self.mask, heads)
+        runs = self._runs[heads]
+        # `varlen_attn` has no `seqused_k` in torch 2.11.
+        output: Tensor = torch.ops.aten._flash_attention_forward(
+            # It shares a sequence's keys among blocks only if several heads attend to them.
+            query.flatten(0, 1).expand(-1, max(group, 2), -1).contiguous(),
+            keys.view(-1, 1, size),
+            values.view(-1, 1, size),
+            cum_seq_q=runs.queries,
+            cum_seq_k=runs.starts,
+            max_q=1,
+            max_k=keys.shape[2],
+            dropout_p=0.0,
+            is_causal=False,
+            return_debug_mask=False,
+            scale=scale,
+            seqused_k=runs.lengths,
+        )[0]
+        return output[:, :group].reshape(query.shape)
+
+
+def may_flash(device: torch.device, slots: int) -> bool:
+    return device.type == "cuda" and slots >= LEAST_FLASH_SLOTS
+
+
+def _suits_flash(query: Tensor, keys: Tensor, values: Tensor) -> bool:
+    if not may_flash(query.device, keys.shape[2]) or query.shape[3] % 8:
+        return False
+    return cuda.can_use_flash_attention(cuda.SDPAParams(query, keys, values, None, 0, False, False))
+
+
+def _find_runs(mask: Tensor, heads: int) -> _Runs:
+    rows, _, _, slots = mask.shape
+    visible = (mask[:, 0] == 0).int()
+    firsts = visible.argmax(2).int().expand(rows, heads)
+    lengths = visible.sum(2, dtype=torch.int32).expand(rows, heads)
+    sequences = torch.arange(rows * heads + 1, dtype=torch.int32, device=mask.device)
+    starts = sequences * slots + functional.pad(firsts.flatten(), (0, 1))
+    return _Runs(sequences, starts, lengths.contiguous().flatten())
+
+
+def _prepare(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, length: Tensor, scale: float | None
+) -> Callable[[], Tensor]:
+    """Attention to the first slots, as many as `length` holds at the time of the call."""
+
+    # Between a layer's products the caches are cold, and making views costs half of what a short
+    # context's attention does.
+    @lru_cache(1)
+    def first(steps: int) -> tuple[Tensor, Tensor, Tensor]:
+        end = steps * _CPU_SLOT_STEP
+        return keys[:, :, :end], values[:, :, :end], mask[..., :end]
+
+    def attend() -> Tensor:
+        steps = -(-length.tolist()[0] // _CPU_SLOT_STEP)
+        return functional.scaled_dot_product_attention(query, *first(steps), scale=scale)
+
+    return attend
+
+
+# A CPU graph replays an operator by calling it, so this one reads the length anew in each step.
+_NAME = "moegraph_transformers::attend_to_first"
+torch.library.define(
+    _NAME,
+    "(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor length, float? scale) -> Tensor",
+)
+torch.library.impl(_NAME, "cpu", lambda *arguments: _prepare(*arguments)())
+_attend_to_first = torch.ops.moegraph_transformers.attend_to_first.default
+SHORTCUTS[_attend_to_first] = _prepare
