@@ -4,6 +4,7 @@ from moegraph import _requirements  # noqa: F401  (first: all else needs the nat
 from moegraph.capture import CaptureError, Pool, Step, eager, graphed, live_count, live_rows, whole
 from moegraph.checking import Finding, Report, check
 from moegraph.engines import enable, force_routing
+from moegraph.engines.pretrained import from_pretrained
 from moegraph.ops import (
     align,
     combine,
@@ -54,6 +55,7 @@ __all__ = [
     "experts",
     "filter_logits",
     "force_routing",
+    "from_pretrained",
     "gate",
     "graphed",
     "live_count",

@@ -14,6 +14,7 @@ import transformers
 from transformers.utils.hub import cached_file
 
 from moegraph.engines.transformers.models.registry import is_mixture
+from moegraph.engines.transformers.packed.loading import load_packed
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
@@ -35,17 +36,17 @@ class CheckpointError(ValueError):
 
 
 def load(name: str, dtype: torch.dtype, accept_dense: bool = False) -> tuple[Any, Any]:
-    """The language model and its tokenizer."""
+    """The language model, whose quantised experts stay packed, and its tokenizer."""
     place, tokenizer = examine(name, accept_dense)
     with explained(f"the weights of {name!r} cannot be loaded"):
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = load_packed(
+            transformers.AutoModelForCausalLM.from_pretrained,
             place,
             dtype=dtype,
             trust_remote_code=False,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-    model, report = loaded
     check_weights(name, report)
     return model, tokenizer
 

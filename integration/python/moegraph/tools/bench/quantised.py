@@ -40,8 +40,6 @@ def write_quantised(
     is_gpt_oss = config["model_type"] == "gpt_oss"
     if "quantization_config" in config:
         raise ValueError(f"{str(source)!r} is quantised already")
-    if is_gpt_oss and format == "int4":
-        raise ValueError("compressed-tensors has no layout for the experts of GPT-OSS")
     if folder.resolve() == origin.resolve():
         raise ValueError("the copy needs a folder of its own")
     quantise = {"fp8": _fp8, "int4": _int4, "mxfp4": _blocks if is_gpt_oss else _mxfp4}[format]
@@ -53,6 +51,8 @@ def write_quantised(
         tensors: dict[str, Tensor] = {}
         for name, weight in safetensors.torch.load_file(shard).items():
             if re.search(matching, name):
+                if quantise in (_int4, _mxfp4) and not name.endswith(".weight"):
+                    raise ValueError(f"compressed-tensors has no layout for {name}")
                 tensors |= {name + suffix: part for suffix, part in quantise(weight).items()}
                 count += 1
             else:

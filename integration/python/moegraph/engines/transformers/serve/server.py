@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -17,6 +18,7 @@ from moegraph.engines.transformers.checkpoints import (
     examine,
     explained,
 )
+from moegraph.engines.transformers.packed.loading import load_packed
 from moegraph.engines.transformers.serve import settings
 from moegraph.engines.transformers.serve.engine import Engine
 from moegraph.engines.transformers.serve.hooks import ENGINE, SUPPORTED, Unservable
@@ -72,12 +74,13 @@ def hooked() -> Iterator[None]:
 
 @contextmanager
 def _whole_weights(name: str) -> Iterator[None]:
-    """Checks the models that are loaded within, for which the server asks no report."""
+    """Packs and checks the models that are loaded within, for which the server asks no report."""
     base: Any = PreTrainedModel
     own, reports = vars(base)["from_pretrained"], []
 
-    def reporting(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-        model, report = own.__func__(kind, *args, **kwargs | {"output_loading_info": True})
+    def reporting(kind: Any, place: str, /, **kwargs: Any) -> Any:
+        load = partial(own.__func__, kind)
+        model, report = load_packed(load, place, **kwargs | {"output_loading_info": True})
         reports.append(report)
         return (model, report) if kwargs.get("output_loading_info") else model
 

@@ -1,0 +1,1 @@
+"""Loads a quantised checkpoint so that its experts stay packed."""
