@@ -447,9 +447,11 @@ def test_saving_is_refused_until_the_model_is_dequantised(model, fp8_folder, tmp
         assert_same_tensors(stock(tmp_path), dequantised(fp8_folder))
 
 
-def test_the_commands_load_packed(fp8_folder):
-    model, _ = checkpoints.load(str(fp8_folder), torch.bfloat16)
+def test_the_commands_load_as_the_manual_does(fp8_folder):
+    folder = str(fp8_folder)
+    model = moegraph.from_pretrained(folder, dtype="bfloat16")
     assert len(packed_layers(model)) == 1
+    assert_same_tensors(checkpoints.load(folder, torch.bfloat16)[0], model)
 
 
 def test_the_writer_refuses_what_it_cannot_write(fp8_folder, tmp_path):

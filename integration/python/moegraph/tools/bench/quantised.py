@@ -11,10 +11,9 @@ from typing import Any
 
 import safetensors.torch
 import torch
-import transformers
+from huggingface_hub import snapshot_download
 from torch import Tensor
 from torch.nn import functional
-from transformers.utils.hub import cached_file
 
 FORMATS = ("fp8", "mxfp4", "int4")
 EXPERTS = r"\.experts\.(\d+\.\w+\.weight|\w+_proj)$|\.(input|output)_linear\.weight$"
@@ -22,7 +21,8 @@ EXPERTS = r"\.experts\.(\d+\.\w+\.weight|\w+_proj)$|\.(input|output)_linear\.wei
 _BLOCK, _GROUP = 128, 32
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _TINY = torch.finfo(torch.float16).tiny  # the scale of a group of zeros
-_INDEX = "model.safetensors.index.json"
+_WEIGHTS, _INDEX = "model*.safetensors", "model.safetensors.index.json"
+_OTHER_FILES = (".json", ".jinja", ".model", ".txt")
 
 
 def write_quantised(
@@ -47,7 +47,7 @@ def write_quantised(
     folder.mkdir(parents=True, exist_ok=True)
     files: dict[str, str] = {}  # by tensor
     skipped, count = {"lm_head"}, 0
-    for shard in sorted(origin.glob("model*.safetensors")):
+    for shard in sorted(origin.glob(_WEIGHTS)):
         tensors: dict[str, Tensor] = {}
         for name, weight in safetensors.torch.load_file(shard).items():
             if re.search(matching, name):
@@ -65,7 +65,7 @@ def write_quantised(
         raise ValueError(f"{str(source)!r} has no experts in safetensors files")
 
     for file in origin.iterdir():
-        if file.suffix in (".json", ".jinja", ".model", ".txt"):
+        if file.suffix in _OTHER_FILES:
             shutil.copyfile(file, folder / file.name)
     config["quantization_config"] = _settings(format, is_gpt_oss, sorted(skipped))
     (folder / "config.json").write_text(json.dumps(config, indent=2))
@@ -74,10 +74,10 @@ def write_quantised(
 
 
 def _folder_of(source: str | Path) -> Path:
-    if not Path(source).is_dir():  # These fetch the files, and no others.
-        transformers.AutoTokenizer.from_pretrained(source)
-        transformers.AutoModelForCausalLM.from_pretrained(source)
-    return Path(str(cached_file(source, "config.json"))).parent
+    if Path(source).is_dir():
+        return Path(source)
+    patterns = [_WEIGHTS, *(f"*{suffix}" for suffix in _OTHER_FILES)]
+    return Path(snapshot_download(str(source), allow_patterns=patterns))
 
 
 def _settings(format: str, is_gpt_oss: bool, skipped: list[str]) -> dict[str, Any]:

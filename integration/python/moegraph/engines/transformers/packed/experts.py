@@ -33,7 +33,8 @@ def pack(module: Any, tensors: Mapping[str, tuple[nn.Parameter, nn.Parameter]]) 
     # module keeps ours, and the model's unquantised layers keep theirs.
     module.plain_config, module.config = module.config, copy.copy(module.config)
     module.config._experts_implementation_internal = IMPLEMENTATION
-    module.__class__ = _packed_class(type(module))
+    plain_class: type = type(module)
+    module.__class__ = _packed_class(plain_class)
 
 
 def unpack(module: Any, dtype: torch.dtype) -> None:

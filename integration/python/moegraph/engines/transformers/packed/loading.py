@@ -51,7 +51,7 @@ def _packed_options(name: str | PathLike[str], options: dict[str, Any]) -> dict[
 
     holders = config, config.get_text_config(decoder=True)
     found = [vars(each).pop("quantization_config", None) for each in holders]
-    settings = next(filter(None, found), {})
+    settings: Any = next(filter(None, found), {})
     settings = settings if isinstance(settings, dict) else settings.to_dict()
     if not _is_ours(settings):
         return None

@@ -18,7 +18,8 @@ from transformers.core_model_loading import (
     WeightConverter,
     WeightRenaming,
 )
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moegraph.engines.transformers.hub_kernels import remove_kernel
@@ -31,14 +32,14 @@ METHOD = "moegraph"
 _logger = logging.getLogger("moegraph")
 
 
-@register_quantization_config(METHOD)  # type: ignore[no-untyped-call, untyped-decorator]
+@register_quantization_config(METHOD)
 class PackedConfig(QuantizationConfigMixin):
     def __init__(self, checkpoint: Mapping[str, Any], quant_method: Any = METHOD) -> None:
         """`checkpoint` is the `quantization_config` in its config.json."""
         self.checkpoint, self.quant_method = dict(checkpoint), quant_method
 
 
-@register_quantizer(METHOD)  # type: ignore[no-untyped-call, untyped-decorator]
+@register_quantizer(METHOD)
 class PackedQuantizer(HfQuantizer):
     requires_calibration = True
     is_trainable = False
