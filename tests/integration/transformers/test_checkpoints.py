@@ -13,6 +13,7 @@ from moegraph.engines.transformers import checkpoints
 from moegraph.tools.bench.cases import Missing
 from moegraph.tools.bench.logits import model_logits
 from moegraph.tools.cli import main
+from quantised_models import quantise, rewrite, tensors_of
 from serving_reference import SERVER_FITS, needs_the_server
 from tiny_models import VOCABULARY, build, word_tokenizer
 
@@ -78,6 +79,17 @@ def publish(folder, hub_cache):
     shutil.copytree(folder, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)
+
+
+def test_a_quantised_checkpoint_stays_packed_or_gets_one_line(tmp_path, hub_cache, capsys):
+    folder = quantise(build("granite", "cpu", intermediate_size=32), "int4", tmp_path)
+    word_tokenizer().save_pretrained(folder)
+    publish(folder, hub_cache)
+    model, _ = checkpoints.load("someone/tiny-moe", torch.float32)
+    assert model.model.layers[0].block_sparse_moe.experts.down_proj.dtype == torch.int32
+
+    rewrite(folder, {key: each for key, each in tensors_of(folder).items() if "scale" not in key})
+    assert "has no scales for model.layers.0" in refusal(capsys, "demo", "--model", folder)
 
 
 def test_a_folder_and_a_hub_name_give_the_same_model(folder, hub_cache):

@@ -70,12 +70,9 @@ class PackedQuantizer(HfQuantizer):
         return conversions
 
     def get_new_dtype(self, converter: Any, param: Any, dtype: Any) -> Any:
-        """`_Decode` gets its tensors as they are stored."""
-        return (
-            None
-            if isinstance(converter, WeightConverter)
-            else super().get_new_dtype(converter, param, dtype)
-        )
+        if isinstance(converter, WeightConverter):  # `_Decode` takes tensors as they are stored.
+            return None
+        return super().get_new_dtype(converter, param, dtype)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         assert self._plan
