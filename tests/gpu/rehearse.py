@@ -11,7 +11,16 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from moegraph.tools import cli
-from moegraph.tools.bench import command, generation, machine, routing, sampling, sweep, timing
+from moegraph.tools.bench import (
+    command,
+    experts,
+    generation,
+    machine,
+    routing,
+    sampling,
+    sweep,
+    timing,
+)
 from moegraph.tools.demo import comparison
 
 
@@ -24,8 +33,9 @@ def count_instead_of_timing():
     clock = partial(next, itertools.count())
     replace(timing.Stopwatch, __init__=partialmethod(timing.Stopwatch.__init__, clock=clock))
     replace(comparison, time=SimpleNamespace(perf_counter=clock))
-    # Its servers are processes of their own, with real clocks.
-    replace(command, SUITES=[suite for suite in command.SUITES if suite != "serving"])
+    # Servers are processes of their own, with real clocks, and a step is a difference of two times.
+    left_out = "serving", "decoding"
+    replace(command, SUITES=[suite for suite in command.SUITES if suite not in left_out])
 
 
 def shrink():
@@ -40,6 +50,7 @@ def shrink():
     # A counter cannot tell a call from the eviction before it.
     for suite in routing, sampling:
         replace(suite, warm_and_cold=lambda setup, case: [case])
+    replace(experts, EXPERTS=16, HIDDEN=64, INTERMEDIATE=32, ROWS=(1, 16))
     replace(timing, CALLS_PER_GRAPH=2)
     replace(machine, measure_floor=partial(machine.measure_floor, size=1024))
     replace(generation, trial=partial(generation.trial, new_tokens=4))

@@ -18,13 +18,13 @@ from moegraph.tools.bench.timing import LEAST_ROUNDS, Stopwatch, record_cuda_gra
 from moegraph.tools.usage import UsageError, at_least
 
 # Modules of this package. Each has `cases(setup)`, and imports an engine only to build a case.
-SUITES = ("routing", "sampling", "replay", "generation", "serving")
+SUITES = ("routing", "sampling", "experts", "replay", "generation", "decoding", "serving")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     size = parser.add_mutually_exclusive_group()
     size.add_argument("--quick", action="store_true", help="the headline cases only")
-    size.add_argument("--full", action="store_true", help="also the cases that are slow on a CPU")
+    size.add_argument("--full", action="store_true", help="also the cases that are slow or large")
     size.add_argument(
         "--sweep", action="store_true", help="refit the CUDA launch thresholds instead, on a GPU"
     )
@@ -64,7 +64,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME_OR_PATH",
         help="gives the real logits: a checkpoint, or a saved tensor (default: %(default)s)",
     )
-    add("--llama-library", metavar="PATH", help="libllama.so (default: the loader's search)")
+    add(
+        "--granite",
+        default=Setup.granite,
+        metavar="NAME_OR_PATH",
+        help="the model of the `decode` cases: a folder, or a name that `hf download` has fetched "
+        "(default: %(default)s)",
+    )
     add(
         "--out",
         type=Path,
@@ -126,7 +132,7 @@ def _setup(options: argparse.Namespace) -> Setup:
         raise UsageError(f"--device is cuda, but {reason}")
     device = options.device or ("cuda" if has_gpu else "cpu")
     dtype = getattr(torch, options.dtype or ("bfloat16" if device == "cuda" else "float32"))
-    return Setup(torch.device(device), dtype, options.model, options.llama_library)
+    return Setup(torch.device(device), dtype, options.model, options.granite)
 
 
 def _matches(name: str, words: str) -> bool:

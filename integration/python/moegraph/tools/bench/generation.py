@@ -1,7 +1,7 @@
 """Greedy `generate`: with the flag on, off, and with a static cache under torch.compile."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -43,7 +43,7 @@ def demo_model(setup: Setup) -> Any:
     return load(None, None, str(setup.dtype).removeprefix("torch."), setup.device.type).model
 
 
-def _qwen3_layers(setup: Setup) -> Any:
+def qwen3_layers(setup: Setup) -> Any:
     """Eight layers of Qwen3-30B-A3B's shape, with random weights."""
     if not setup.on_gpu:
         raise Missing("its 5.6 billion weights are measured on a GPU only")
@@ -60,19 +60,19 @@ def _twin(model: Any) -> Any:
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
-def _generator(model: Any, new_tokens: int, **options: Any) -> Run:
+def greedy(model: Any, prompt: Tensor, new_tokens: int, **options: Any) -> Any:
     options |= {"max_new_tokens": new_tokens, "do_sample": False, "eos_token_id": None}
-    return lambda prompt: model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
+    return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
 
 
-def _enabled(model: Any, new_tokens: int, cleanup: ExitStack) -> Run:
+def with_flag(model: Any, cleanup: ExitStack) -> Callable[..., Any]:
+    """`greedy` for an enabled twin of `model`."""
     model = _twin(model)
     handle = moegraph.enable(model)
     cleanup.callback(handle.disable)
-    generate = _generator(model, new_tokens)
 
-    def run(prompt: Tensor) -> Any:
-        output = generate(prompt)
+    def run(prompt: Tensor, new_tokens: int, **options: Any) -> Any:
+        output = greedy(model, prompt, new_tokens, **options)
         require(handle.stats()["stock_calls"] == 0, "generate took transformers' own path")
         return output
 
@@ -90,22 +90,28 @@ def _compiled(model: Any, new_tokens: int, cleanup: ExitStack) -> Run:
     config: Any = CompileConfig()
     config._compile_all_devices = True  # else it leaves a CPU model as it is
     model = _twin(model)
-    generate = _generator(model, new_tokens, cache_implementation="static", compile_config=config)
 
     def run(prompt: Tensor) -> Any:
-        output = generate(prompt)
+        output = greedy(
+            model, prompt, new_tokens, cache_implementation="static", compile_config=config
+        )
         require(hasattr(model, "_compiled_call"), "generate did not compile")
         return output
 
     return run
 
 
-def check_greedy(model: Any, new_tokens: int, prompt: Tensor, output: Tensor) -> None:
-    """Has the stock model score the output. Unlike equal tokens, this survives a near tie."""
+def check_greedy(model: Any, new_tokens: int, prompt: Tensor, output: Tensor, **past: Any) -> None:
+    """Has the stock model score the output. Unlike equal tokens, this survives a near tie.
+
+    `past` may pass the model a cache of all of the prompt but its last token.
+    """
     length = prompt.shape[1]
     require(output.shape == (len(prompt), length + new_tokens), "the wrong number of tokens")
     require(torch.equal(output[:, :length], prompt), "the prompt has changed")
-    logits = model(output[:, :-1]).logits[:, length - 1 :].float()
+    logits = (
+        model(output[:, length - 1 if past else 0 : -1], **past).logits[:, -new_tokens:].float()
+    )
     chosen = logits.gather(2, output[:, length:, None])[..., 0]
     shortfall = (logits.amax(-1) - chosen) / logits.std(-1)
     # Below float32, rounding also changes experts. A random token falls short by about 4.
@@ -117,10 +123,10 @@ def trial(model: Any, batch: int, new_tokens: int = _NEW_TOKENS, compiled: bool 
     cleanup = ExitStack()
     prompts = torch.randint(model.config.vocab_size, (2, batch, _PROMPT_TOKENS)).to(model.device)
     # Libraries start up on their first use, which is no side's time to be ready.
-    _generator(model, 2)(prompts[0])
+    greedy(model, prompts[0], 2)
     sides = [
-        Side(OURS, partial(_enabled, model, new_tokens, cleanup)),
-        Side(EAGER, partial(_generator, model, new_tokens)),
+        Side(OURS, lambda: partial(with_flag(model, cleanup), new_tokens=new_tokens)),
+        Side(EAGER, lambda: partial(greedy, model, new_tokens=new_tokens)),
     ]
     if compiled:
         sides.append(Side(COMPILED, partial(_compiled, model, new_tokens, cleanup)))
@@ -143,5 +149,5 @@ def cases(setup: Setup) -> Iterator[Case]:
     yield case("demo", demo_model, 16, Tier.DEFAULT)
     yield case("demo+compile", demo_model, 1, Tier.FULL)
     for batch in (1, 16):
-        targets = Target(4, EAGER), Target(10, COMPILED, of="ready")
-        yield case("qwen3-30b-8-layers", _qwen3_layers, batch, Tier.DEFAULT, *targets)
+        targets = Target(4, EAGER), Target(0.9, COMPILED), Target(10, COMPILED, of="ready")
+        yield case("qwen3-30b-8-layers", qwen3_layers, batch, Tier.DEFAULT, *targets)

@@ -33,27 +33,32 @@ def measure(
 
 
 def _run(trial: Trial, sides: list[Side], stopwatch: Stopwatch, outcome: Outcome) -> None:
-    entrants: list[tuple[Side, Measurement, Work]] = []
+    entrants: list[tuple[Side, Measurement, Run, Work]] = []
     for side in sides:
         measurement = Measurement(side.name, side.aside)
         outcome.sides.append(measurement)
         try:
             run, work, measurement.ready = _qualify(side, trial, stopwatch)
-            if side.name == OURS and trial.bytes_moved is not None:
+            if side.name == OURS and trial.is_kernel:
                 outcome.workspace_bytes = workspace_bytes(run, trial.inputs[0])
                 outcome.workspace_limit = max(1 << 20, trial.inputs[0].nbytes // 10)
-            entrants.append((side, measurement, work))
+            entrants.append((side, measurement, run, work))
         except Exception as error:
             _disqualify(measurement, error)
 
-    works = [work for _, _, work in entrants]
+    works = [work for *_, work in entrants]
     if trial.evict:
         alone = stopwatch.work(_after_evicting(trial, lambda _: None), trial.inputs, replayed=True)
         *timings, eviction = stopwatch.interleave([*works, alone])
-        timings = [_less(timing, eviction) for timing in timings]
+        timings = [_less(timing, eviction, "the eviction") for timing in timings]
+    elif steps := trial.steps:
+        rests = [stopwatch.work(run, [steps.without], replayed=False) for *_, run, _ in entrants]
+        timings = stopwatch.interleave([*works, *rests])
+        pairs = zip(timings, timings[len(works) :], strict=False)
+        timings = [_less(whole, rest, "the call's set-up", steps.count) for whole, rest in pairs]
     else:
         timings = stopwatch.interleave(works)
-    for (side, measurement, _), timing in zip(entrants, timings, strict=True):
+    for (side, measurement, *_), timing in zip(entrants, timings, strict=True):
         if isinstance(timing, Exception):
             _disqualify(measurement, timing)
         else:
@@ -67,9 +72,7 @@ def _qualify(side: Side, trial: Trial, stopwatch: Stopwatch) -> tuple[Run, Work,
     ready = stopwatch.now() - start
     trial.check(trial.inputs[0], first)
     # What is timed is checked too: a replay, or a later call on another input.
-    work = stopwatch.work(
-        _after_evicting(trial, run), trial.inputs, replayed=trial.bytes_moved is not None
-    )
+    work = stopwatch.work(_after_evicting(trial, run), trial.inputs, replayed=trial.is_kernel)
     trial.check(trial.inputs[-1], work.do(len(trial.inputs) - 1))
     return run, work._replace(host_only=trial.host_only), ready
 
@@ -79,13 +82,15 @@ def _after_evicting(trial: Trial, run: Run) -> Run:
     return run if evict is None else lambda one: (evict(), run(one))[1]
 
 
-def _less(timing: Timing | Exception, eviction: Timing | Exception) -> Timing | Exception:
+def _less(
+    timing: Timing | Exception, overhead: Timing | Exception, name: str, steps: int = 1
+) -> Timing | Exception:
     if isinstance(timing, Exception):
         return timing
-    if isinstance(eviction, Exception):
-        return eviction
-    rest = Timing(tuple(sample - eviction.median for sample in timing.samples))
-    return rest if rest.median > 0 else ArithmeticError("lost in the noise of the eviction")
+    if isinstance(overhead, Exception):
+        return overhead
+    rest = Timing(tuple((sample - overhead.median) / steps for sample in timing.samples))
+    return rest if rest.median > 0 else ArithmeticError(f"lost in the noise of {name}")
 
 
 def _disqualify(measurement: Measurement, error: Exception) -> None:

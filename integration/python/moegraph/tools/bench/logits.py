@@ -45,6 +45,11 @@ def model_logits(model: str) -> Tensor:
     return found
 
 
+def prose(*subjects: str) -> str:
+    """English that every Python has: these sections of the language reference."""
+    return " ".join(word for subject in subjects for word in topics[subject].split())
+
+
 @cache
 def _load(model: str) -> Tensor | str:
     """Or why not, which is remembered too: a hub that is out of reach takes long to say so."""
@@ -56,10 +61,9 @@ def _load(model: str) -> Tensor | str:
         network, tokenizer = checkpoints.load(model, torch.float32, accept_dense=True)
     except (ImportError, ValueError) as error:
         return str(error)
-    # English prose that every Python has: the language reference on objects.
-    text = " ".join(topics["objects"].split())
+    tokens = tokenizer.encode(prose("objects"))[:256]
     with torch.no_grad():
-        logits: Tensor = network(torch.tensor([tokenizer.encode(text)[:256]])).logits[0]
+        logits: Tensor = network(torch.tensor([tokens])).logits[0]
     return logits
 
 

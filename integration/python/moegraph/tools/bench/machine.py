@@ -1,5 +1,6 @@
 """What the machine is, and what it can do at best."""
 
+import ctypes
 import importlib.metadata
 import os
 import platform
@@ -14,7 +15,8 @@ from torch import Tensor
 from torch.autograd import profiler_legacy
 from torch.utils._pytree import tree_leaves
 
-from moegraph.tools.bench.cases import Run, Setup
+from moegraph.tools.bench.c_loops import compiled
+from moegraph.tools.bench.cases import Missing, Run, Setup
 from moegraph.tools.bench.timing import Stopwatch
 
 _PACKAGES = (
@@ -26,7 +28,27 @@ _PACKAGES = (
     "sglang",
     "vllm",
     "breakable-cuda-graphs",
+    "llama-cpp-python",
 )
+# A core reads several runs of memory at once faster than one, and torch's reductions read one.
+_READER = """
+#include <stdint.h>
+typedef uint64_t Line __attribute__((vector_size(64)));
+
+uint64_t read_all(const Line* data, int64_t lines, int threads) {
+  const int64_t run = lines / 8 / threads;
+  uint64_t result = 0;
+#pragma omp parallel for num_threads(threads) reduction(^ : result)
+  for (int thread = 0; thread < threads; ++thread) {
+    Line seen = {0};
+    for (int64_t line = 0; line < run; ++line) {
+      for (int at = 0; at < 8; ++at) seen ^= data[(8 * thread + at) * run + line];
+    }
+    for (int lane = 0; lane < 8; ++lane) result ^= seen[lane];
+  }
+  return result;
+}
+"""
 
 
 class Floor(NamedTuple):
@@ -37,13 +59,25 @@ class Floor(NamedTuple):
         return max(bytes_moved / self.bytes_per_second, self.launch_seconds)
 
 
-def measure_floor(device: torch.device, stopwatch: Stopwatch, size: int = 256 << 20) -> Floor:
-    """From the faster of a copy and a sum of `size` bytes, and from zeroing one element."""
+def measure_floor(device: torch.device, stopwatch: Stopwatch, size: int = 512 << 20) -> Floor:
+    """From the fastest way to copy or to read `size` bytes, and from zeroing one element."""
     source = torch.ones(size // 4, device=device)
     copy = stopwatch.median(torch.empty_like(source).copy_, [source])
-    read = stopwatch.median(torch.sum, [source])
+    read = min(stopwatch.median(reader, [source]) for reader in readers(device))
     launch = stopwatch.median(Tensor.zero_, [source.new_empty(1)])
     return Floor(max(2 * size / copy, size / read), launch)
+
+
+def readers(device: torch.device) -> list[Run]:
+    """Each reads all of a tensor once, with torch's count of threads."""
+    found: list[Run] = [torch.sum, torch.amax]
+    if device.type == "cpu":
+        with suppress(Missing):
+            read = compiled(_READER, "-fopenmp").read_all
+            read.restype = ctypes.c_uint64
+            read.argtypes = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
+            found.append(lambda x: read(x.data_ptr(), x.nbytes // 64, torch.get_num_threads()))
+    return found
 
 
 def workspace_bytes(run: Run, argument: Tensor) -> int:

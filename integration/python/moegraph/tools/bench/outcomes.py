@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from moegraph.tools.bench.cases import FASTEST, OURS, Target
+from moegraph.tools.bench.cases import FASTEST, FLOOR, MEMORY, OURS, Target
 from moegraph.tools.bench.timing import Timing
 
 Status = Literal["ok", "missing", "failed", "wrong"]
@@ -28,6 +28,10 @@ class Measurement:
     @property
     def median(self) -> float | None:
         return self.timing.median if self.timing else None
+
+    @property
+    def memory(self) -> float | None:
+        return self.figures.get(MEMORY)
 
 
 @dataclass
@@ -59,7 +63,8 @@ class Outcome:
         """The peer's time over ours: above 1, we are faster."""
         named = next((side for side in self.sides if side.name == peer), None)
         other = self.fastest_peer if peer == FASTEST else named
-        theirs, ours = other and getattr(other, of), getattr(self.ours, of)
+        theirs = self.floor if peer == FLOOR else other and getattr(other, of)
+        ours = getattr(self.ours, of)
         return theirs / ours if theirs and ours else None
 
     @property

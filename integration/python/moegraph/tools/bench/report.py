@@ -8,6 +8,8 @@ from typing import Any
 from moegraph.tools.bench.cases import FASTEST, OURS, Target
 from moegraph.tools.bench.outcomes import Measurement, Outcome
 
+_SUBJECTS = {"median": "", "ready": ", time to ready", "memory": ", memory"}
+
 
 def number(value: float) -> str:
     """Three significant digits, without an exponent."""
@@ -89,11 +91,16 @@ def _rival(outcome: Outcome, target: Target) -> str:
     return f"{outcome.fastest_peer.name} (fastest; {timed} of {len(peers)} peers timed)"
 
 
+def _ours(outcome: Outcome, target: Target) -> str:
+    value = getattr(outcome.ours, target.of)
+    return f"{number(value)} MiB" if value and target.of == "memory" else duration(value)
+
+
 def _targets(outcomes: Iterable[Outcome]) -> list[dict[str, str]]:
     return [
         {
-            "Case": outcome.name + ", time to ready" * (target.of == "ready"),
-            "Ours": duration(getattr(outcome.ours, target.of)),
+            "Case": outcome.name + _SUBJECTS[target.of],
+            "Ours": _ours(outcome, target),
             "Against": _rival(outcome, target),
             "Ratio": times(outcome.ratio(target.peer, target.of)),
             "Target": f"{target.ratio:g}\N{MULTIPLICATION SIGN}",

@@ -56,7 +56,7 @@ def _samplers(setup: Setup) -> dict[str, Sampler]:
             "Cake": flashinfer.cake_sample,
             "vLLM": vllm.sample,
         }
-    return common | {"llama.cpp": llama_cpp.sample}
+    return common | {llama_cpp.NAME: llama_cpp.sample}
 
 
 @cache
@@ -82,7 +82,7 @@ def _targets(setup: Setup, filters: Filters, vocabulary: int, batch: int) -> lis
     if setup.on_gpu:
         return [Target(4 if filters.top_k else 3)]
     if filters.top_k:
-        return [Target(100, "transformers"), Target(5, "llama.cpp")]
+        return [Target(100, "transformers"), Target(5, llama_cpp.NAME)]
     return [Target(50, "transformers")]
 
 

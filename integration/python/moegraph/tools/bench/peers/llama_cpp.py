@@ -1,11 +1,10 @@
-"""llama.cpp's sampler chain, through libllama's C API. Rows take turns, as in its server."""
+"""llama.cpp's sampler chain and its decoding, through llama-cpp-python's bindings of the C API."""
 
 import ctypes
-import ctypes.util
-import subprocess
 import tempfile
 import weakref
-from ctypes import c_bool, c_float, c_int32, c_size_t, c_uint32, c_void_p
+from contextlib import ExitStack
+from ctypes import c_int32, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,8 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moegraph.tools.bench.c_loops import compiled
 from moegraph.tools.bench.cases import Missing, Run, Setup
 from moegraph.tools.bench.filters import Filters
+from moegraph.tools.bench.peers.gguf_file import write_granite
+
+NAME = "llama.cpp"
 
 # The library fills its candidates only from a loaded model's context. Filling them from Python
 # would charge it for time that its users do not pay, so this loop is compiled on the spot.
@@ -37,45 +40,27 @@ void draw(void (*apply)(void*, Candidates*), void* chain, const float* restrict 
 """
 
 
-class _ChainParams(ctypes.Structure):
-    _fields_ = (("no_perf", c_bool),)
-
-
-def _typed(function: Any, result: Any, *arguments: Any) -> Any:
-    function.restype, function.argtypes = result, arguments
-    return function
-
-
-@cache
-def _driver() -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "draw.so"
-        command = ["cc", "-O3", "-march=native", "-shared", "-fPIC", "-xc", "-", "-o", str(path)]
-        try:
-            subprocess.run(command, input=_DRIVER, text=True, check=True)
-        except FileNotFoundError:
-            raise Missing("no C compiler `cc`, for the loop that fills its candidates") from None
-        arguments = c_void_p, c_void_p, c_void_p, c_int32, c_int32, c_void_p, c_void_p
-        return _typed(ctypes.CDLL(str(path)).draw, None, *arguments)
+def _library() -> Any:
+    try:
+        import llama_cpp  # type: ignore[import-not-found, unused-ignore]
+    except ImportError as error:
+        raise Missing(f"{error}: pip install llama-cpp-python gguf") from None
+    llama_cpp._logger.set_verbose(False)
+    return llama_cpp
 
 
 def sample(filters: Filters, setup: Setup) -> Run:
+    """Rows take turns, as in its server."""
     if setup.dtype != torch.float32:
         raise Missing("it takes float32 only")
-    try:
-        llama = ctypes.CDLL(
-            setup.llama_library or ctypes.util.find_library("llama") or "libllama.so"
-        )
-    except OSError as error:
-        raise Missing(f"{error} (see --llama-library)") from None
-    draw, apply = _driver(), ctypes.cast(llama.llama_sampler_apply, c_void_p)
-    chain = _typed(llama.llama_sampler_chain_init, c_void_p, _ChainParams)(_ChainParams(True))
-    add = _typed(llama.llama_sampler_chain_add, None, c_void_p, c_void_p)
+    llama, draw = _library(), compiled(_DRIVER).draw
+    draw.argtypes = c_void_p, c_void_p, c_void_p, c_int32, c_int32, c_void_p, c_void_p
+    apply = ctypes.cast(llama.llama_sampler_apply, c_void_p)
+    chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
     if filters.top_k:
-        add(chain, _typed(llama.llama_sampler_init_top_k, c_void_p, c_int32)(filters.top_k))
-    top_p = _typed(llama.llama_sampler_init_top_p, c_void_p, c_float, c_size_t)
-    add(chain, top_p(filters.top_p, 1))
-    add(chain, _typed(llama.llama_sampler_init_dist, c_void_p, c_uint32)(0))
+        llama.llama_sampler_chain_add(chain, llama.llama_sampler_init_top_k(filters.top_k))
+    llama.llama_sampler_chain_add(chain, llama.llama_sampler_init_top_p(filters.top_p, 1))
+    llama.llama_sampler_chain_add(chain, llama.llama_sampler_init_dist(0))
     room = cache(lambda size: torch.empty(size, 3, dtype=torch.float32))
 
     def run(logits: Tensor) -> Tensor:
@@ -84,5 +69,59 @@ def sample(filters: Filters, setup: Setup) -> Run:
         draw(apply, chain, logits.data_ptr(), rows, size, room(size).data_ptr(), tokens.data_ptr())
         return tokens
 
-    weakref.finalize(run, _typed(llama.llama_sampler_free, None, c_void_p), chain)
+    weakref.finalize(run, llama.llama_sampler_free, chain)
     return run
+
+
+def decode(model: Any, prompt: Tensor, most_tokens: int, cleanup: ExitStack) -> Run:
+    """Caches all of `prompt` but its last token. The result goes on greedily by so many tokens."""
+    from numpy.ctypeslib import as_array
+
+    llama, (rows, length) = _library(), prompt.shape
+    context = _open(llama, model, rows, length + most_tokens, cleanup)
+    batch = llama.llama_batch_init(rows * length, 0, 1)
+    cleanup.callback(llama.llama_batch_free, batch)
+
+    def feed(tokens: list[list[int]], start: int) -> Tensor:
+        """Gives each row's next token."""
+        width = len(tokens[0])
+        batch.n_tokens = rows * width
+        for at in range(batch.n_tokens):
+            row, column = divmod(at, width)
+            batch.token[at], batch.pos[at] = tokens[row][column], start + column
+            batch.n_seq_id[at], batch.seq_id[at][0] = 1, row
+            batch.logits[at] = column == width - 1
+        if status := llama.llama_decode(context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        logits = as_array(llama.llama_get_logits(context), (rows, model.config.vocab_size))
+        return torch.from_numpy(logits.argmax(1, keepdims=True))
+
+    def run(new_tokens: int) -> Tensor:
+        llama.llama_memory_seq_rm(llama.llama_get_memory(context), -1, length - 1, -1)
+        parts = [prompt]
+        for step in range(new_tokens):
+            parts.append(feed(parts[-1][:, -1:].tolist(), length - 1 + step))
+        return torch.cat(parts, dim=1)
+
+    feed(prompt[:, :-1].tolist(), 0)
+    return run
+
+
+def _open(llama: Any, model: Any, rows: int, length: int, cleanup: ExitStack) -> Any:
+    """A context with its default settings, on torch's count of threads."""
+    llama.llama_backend_init()
+    settings = llama.llama_model_default_params()
+    settings.n_gpu_layers = 0
+    path = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "model.gguf"
+    write_granite(model, path)
+    if not (weights := llama.llama_model_load_from_file(bytes(path), settings)):
+        raise RuntimeError("it could not load the GGUF file")
+    cleanup.callback(llama.llama_model_free, weights)
+
+    settings = llama.llama_context_default_params()
+    settings.n_seq_max, settings.n_ctx, settings.n_batch = rows, rows * length, rows * length
+    settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
+    if not (context := llama.llama_init_from_model(weights, settings)):
+        raise RuntimeError("it could not make a context")
+    cleanup.callback(llama.llama_free, context)
+    return context

@@ -1,0 +1,107 @@
+"""A layer of experts of Qwen3-30B-A3B's shape, on weights that come from memory in every call."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import moegraph
+from moegraph.tools.bench.cases import (
+    FLOOR,
+    OURS,
+    Case,
+    Run,
+    Setup,
+    Side,
+    Target,
+    Tier,
+    Trial,
+    require,
+)
+
+GROUPED = "PyTorch grouped_mm"
+EXPERTS, HIDDEN, INTERMEDIATE, PICKS = 128, 2048, 768, 8
+ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_DECODING_ROWS = 8
+
+
+class Layer(NamedTuple):
+    """A trial's input is the ids."""
+
+    x: Tensor
+    weights: Tensor
+    gate_up: Tensor  # [E, 2 * intermediate, hidden], as in transformers
+    down: Tensor
+
+
+def _matrices(setup: Setup, outputs: int, inputs: int) -> Tensor:
+    """Windows on one run of random numbers: a CPU takes seconds to draw them all."""
+    numbers = torch.randn(outputs * inputs + EXPERTS - 1, device=setup.device) / inputs**0.5
+    windows = numbers.to(setup.dtype).unfold(0, outputs * inputs, 1)
+    return windows.contiguous().view(EXPERTS, outputs, inputs)
+
+
+def _picks(rows: int) -> list[Tensor]:
+    """Uniform picks. Each input takes as many experts, and those that have waited longest."""
+    used, ids = torch.rand(rows, EXPERTS).topk(PICKS).indices.unique(return_inverse=True)
+    order, count = torch.randperm(EXPERTS), max(2, EXPERTS // len(used))
+    return [order[(ids + turn * len(used)) % EXPERTS].int() for turn in range(count)]
+
+
+def _ours(layer: Layer) -> Run:
+    gate, up, down = map(moegraph.Projection, (*layer.gate_up.chunk(2, dim=1), layer.down))
+    return lambda ids: moegraph.experts(layer.x, ids, layer.weights, gate, up, down).output
+
+
+def _grouped(layer: Layer) -> Run:
+    """What `enable` does for many rows."""
+    # Its own copy, or it would find in a cache what the side before it has read.
+    gate_up, down = layer.gate_up.clone().mT, layer.down.clone().mT
+
+    def run(ids: Tensor) -> Tensor:
+        alignment = moegraph.align(ids, EXPERTS, block_size=1)
+        product = partial(functional.grouped_mm, offs=alignment.offsets[1:])
+        gate, up = product(moegraph.dispatch(layer.x, alignment), gate_up).chunk(2, dim=1)
+        return moegraph.combine(product(functional.silu(gate) * up, down), alignment, layer.weights)
+
+    return run
+
+
+def check(layer: Layer, ids: Tensor, output: Tensor) -> None:
+    """Holds the first row and the last against a formula in float32."""
+    require(output.shape == layer.x.shape, "the wrong shape")
+    tolerance = max(4 * torch.finfo(output.dtype).eps, 1e-4)
+    for row in {0, len(ids) - 1}:
+        gate, up = (layer.gate_up[ids[row]].float() @ layer.x[row].float()).chunk(2, dim=1)
+        results = layer.down[ids[row]].float() @ (functional.silu(gate) * up)[..., None]
+        expected = layer.weights[row] @ results[..., 0]
+        require((output[row] - expected).norm() < tolerance * expected.norm(), "a row is off")
+
+
+def trial(setup: Setup, rows: int) -> Trial:
+    layer = Layer(
+        torch.randn(rows, HIDDEN, dtype=setup.dtype, device=setup.device),
+        torch.randn(rows, PICKS, device=setup.device).softmax(1),
+        _matrices(setup, 2 * INTERMEDIATE, HIDDEN),
+        _matrices(setup, HIDDEN, INTERMEDIATE),
+    )
+    inputs = _picks(rows)
+    read = len(inputs[0].unique()) * (layer.gate_up.nbytes + layer.down.nbytes) // EXPERTS
+    return Trial(
+        [Side(OURS, partial(_ours, layer)), Side(GROUPED, partial(_grouped, layer))],
+        [ids.to(setup.device) for ids in inputs],
+        partial(check, layer),
+        bytes_moved=read + 2 * layer.x.nbytes,
+    )
+
+
+def cases(setup: Setup) -> Iterator[Case]:
+    for rows in ROWS:
+        tier, targets = Tier.FULL, []
+        if setup.on_gpu:
+            tier = Tier.QUICK if rows in (1, _DECODING_ROWS) else Tier.DEFAULT
+            targets = [Target(0.7, FLOOR)] if rows <= _DECODING_ROWS else []
+        yield Case(f"experts qwen3-30b T={rows}", partial(trial, setup, rows), tier, targets)
