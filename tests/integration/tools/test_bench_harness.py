@@ -1,24 +1,29 @@
 """The benchmark's timing, statistics and verdicts, on a clock that the work itself advances."""
 
+from functools import reduce
+from operator import xor
+
 import pytest
 import torch
 
 import moegraph
 from moegraph import _native
-from moegraph.tools.bench import report, sweep
+from moegraph.tools.bench import cases, report, sweep
 from moegraph.tools.bench.cases import (
+    MEMORY,
     OURS,
     Case,
     Missing,
     Setup,
     Side,
+    Steps,
     Target,
     Trial,
     Wrong,
     require,
 )
 from moegraph.tools.bench.harness import measure
-from moegraph.tools.bench.machine import Floor, measure_floor, workspace_bytes
+from moegraph.tools.bench.machine import Floor, measure_floor, readers, workspace_bytes
 from moegraph.tools.bench.timing import Stopwatch, Timing, Work, record_cuda_graph
 
 FLOOR = Floor(bytes_per_second=1e9, launch_seconds=1e-6)
@@ -140,6 +145,26 @@ def test_a_cold_case_evicts_before_each_call_and_takes_that_time_off(clock):
     assert "noise of the eviction" in outcome.sides[2].reason
 
 
+def test_a_step_leaves_out_its_side_s_set_up_and_is_held_against_floor_and_memory(clock):
+    def side(name, set_up, step, memory):
+        def run(count):
+            clock.seconds += set_up + count * step
+            return count
+
+        return Side(name, lambda: run, figures=lambda: {MEMORY: memory})
+
+    sides = [side(OURS, 64, 2, 100), side("peer", 1, 6, 150)]
+    trial = Trial(sides, [10], lambda *_: None, bytes_moved=10**9, steps=Steps(8, without=2))
+    targets = [Target(3, "peer"), Target(0.8, cases.FLOOR), Target(2, "peer", of="memory")]
+    outcome = measure(
+        Case("step it", lambda: trial, targets=targets), Stopwatch(clock=clock), FLOOR
+    )
+    assert [side.median for side in outcome.sides] == [2, 6]
+    assert [outcome.ratio(each.peer, each.of) for each in targets] == [3, 0.5, 1.5]
+    assert [*map(outcome.verdict, targets)] == ["reached", "missed", "missed"]
+    assert "| step it, memory | 100 MiB |" in report.markdown({}, [outcome])
+
+
 def test_a_verdict_names_its_peer_and_counts_the_absent(clock):
     def absent():
         raise Missing("not installed")
@@ -219,9 +244,14 @@ def test_a_replay_holds_many_calls_and_is_what_gets_checked(device, clock):
 
 
 def test_the_floor_takes_the_better_bandwidth(monkeypatch):
-    medians = iter([1.0, 0.25, 1e-6])  # copy, sum, launch
+    medians = iter([1.0, 0.5, 0.25, 0.5, 1e-6])  # a copy, three ways to read, a launch
     monkeypatch.setattr(Stopwatch, "median", lambda *_: next(medians))
     assert measure_floor(torch.device("cpu"), Stopwatch(), size=1024) == (4096, 1e-6)
+
+
+def test_the_loop_that_measures_the_bandwidth_reads_every_word():
+    words = torch.randint(2**62, (64 * torch.get_num_threads() * 3,))
+    assert readers(words.device)[-1](words) == reduce(xor, words.tolist())
 
 
 def test_workspace_is_what_was_allocated_besides_the_results(device):

@@ -1,6 +1,7 @@
 """The benchmark's suites at tiny sizes, their checks against wrong answers, and the command."""
 
 import json
+import sys
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -9,11 +10,20 @@ import pytest
 import torch
 
 import moegraph
-from moegraph.tools.bench import generation, logits, machine, replay, routing, sampling
+from moegraph.tools.bench import (
+    decoding,
+    experts,
+    generation,
+    logits,
+    machine,
+    replay,
+    routing,
+    sampling,
+)
 from moegraph.tools.bench.cases import OURS, Case, Setup, Wrong
 from moegraph.tools.bench.filters import Filters, check_distribution, check_tokens
 from moegraph.tools.bench.harness import measure
-from moegraph.tools.bench.peers import pytorch
+from moegraph.tools.bench.peers import llama_cpp, pytorch
 from moegraph.tools.bench.routers import check_gate, check_route
 from moegraph.tools.bench.timing import Stopwatch, record_cuda_graph
 from moegraph.tools.cli import main
@@ -140,6 +150,81 @@ def test_generate_passes_and_other_tokens_do_not(device):
         generation.check_greedy(model, 3, prompt, output)
 
 
+def decoded(trial, *names):
+    """Each side's tokens, which have passed the check. A step's time is too noisy for a test."""
+    outputs = []
+    with torch.no_grad(), trial.cleanup:
+        for side in (side for side in trial.sides if side.name in names):
+            run = side.prepare()
+            for new_tokens in (trial.steps.without, *trial.inputs):
+                trial.check(new_tokens, result := run(new_tokens))
+            outputs.append(result[1].tolist())
+    assert len(outputs) == len(names)
+    return outputs
+
+
+@torch.no_grad()
+def test_a_decoding_step_goes_on_from_the_cached_prompt(device):
+    model, prompt = build("granite", device), torch.randint(2, 96, (2, 5), device=device)
+    trial, expected = decoding.trial(model, prompt, steps=2), generation.greedy(model, prompt, 4)
+    assert decoded(trial, OURS, generation.EAGER) == [expected.tolist()] * 2
+    expected[0, -1] = (expected[0, -1] + 1) % model.config.vocab_size
+    with pytest.raises(Wrong, match="not the model's best"):
+        decoding.Context(model, prompt).check(4, expected)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_step_s_bytes_count_each_picked_expert_once(tied):
+    model, prompt = build("granite", "cpu", tie_word_embeddings=tied), torch.tensor([[5, 6, 7]])
+    attention, router, norms, two_experts = 2 * 32 * 48, 8 * 32, 2 * 32, 2 * 3 * 16 * 32
+    head, last_norm, frequencies = 96 * 32, 32, 2 * 4
+    weights = 2 * (attention + router + norms + two_experts) + head + last_norm + frequencies
+    cached = 2 * 2 * 16 * 6  # 3 steps read 5, 6 and 7 tokens
+    for rows in (1, 3):  # Equal rows pick the same experts.
+        context = decoding.Context(model, prompt.expand(rows, -1))
+        assert context.step_bytes(3) == 4 * (weights + rows * cached)
+
+
+@torch.no_grad()
+@pytest.mark.exhaustive
+def test_int4_experts_decode_in_less_memory(device, tmp_path):
+    model = build("granite", device, hidden_size=64, intermediate_size=64)
+    model.save_pretrained(tmp_path)
+    prompt = torch.randint(2, 96, (1, 5), device=device)
+    trial = decoding.int4_trial(tmp_path, model, prompt, steps=2)
+    _, plain = decoded(trial, OURS, decoding.UNQUANTISED)
+    assert plain == generation.greedy(model, prompt, 4).tolist()
+    packed, unpacked = (side.figures()[decoding.MEMORY] for side in trial.sides)
+    assert packed < unpacked / 2
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("tied", [True, False])
+def test_llama_cpp_decodes_the_same_tokens_from_our_gguf_file(tied):
+    for package in ("llama_cpp", "gguf"):
+        pytest.importorskip(package)
+    model = build("granite", "cpu", hidden_size=128, tie_word_embeddings=tied)
+    trial = decoding.trial(model, torch.randint(2, 96, (3, 5)), steps=4)
+    stock, theirs = decoded(trial, generation.EAGER, llama_cpp.NAME)
+    assert theirs == stock
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_a_layer_of_experts_passes_on_other_experts_in_each_call(device, rows, monkeypatch):
+    monkeypatch.setattr(experts, "HIDDEN", 32)
+    monkeypatch.setattr(experts, "INTERMEDIATE", 16)
+    make_trial = partial(experts.trial, Setup(device, torch.bfloat16), rows)
+    assert_all_right(make_trial, experts.GROUPED)
+
+    trial = make_trial()
+    picked = torch.stack([ids.unique() for ids in trial.inputs])
+    assert len(picked.unique()) == picked.numel() > experts.EXPERTS / 2
+    assert trial.bytes_moved == 2 * (picked.shape[1] * 3 * 32 * 16 + 2 * rows * 32)
+    with pytest.raises(Wrong, match="a row is off"):
+        trial.check(trial.inputs[0], trial.sides[0].prepare()(trial.inputs[1]))
+
+
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "measure_floor", partial(machine.measure_floor, size=1024))
@@ -167,9 +252,9 @@ def test_the_command_writes_tables_json_and_a_plot(device, bench, tmp_path, caps
 def test_the_exit_status_tells_of_our_faults_and_if_strict_of_the_peers(bench, monkeypatch, capsys):
     monkeypatch.setattr("moegraph.tools.bench.plot.draw", lambda *_: None)
     options = ["--device", "cpu", "--only", "sample top-p flat V=32000 B=1", "--peers", "llama"]
-    options += ["--llama-library", "/no/libllama.so"]
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
     assert (bench(*options), bench(*options, "--strict")) == (0, 1)
-    assert "/no/libllama.so" in capsys.readouterr().out
+    assert "pip install llama-cpp-python" in capsys.readouterr().out
     monkeypatch.setattr(moegraph, "sample", lambda x, **_: x.argmin(1))
     assert bench(*options) == 1
 
@@ -181,6 +266,12 @@ def test_a_server_that_does_not_fit_transformers_is_missing(bench, monkeypatch, 
     (case,) = json.loads((tmp_path / "bench.json").read_text())["cases"]
     assert case["sides"][OURS]["status"] == "missing"
     assert "moegraph[serving]" in case["sides"][OURS]["reason"]
+
+
+@pytest.mark.parametrize("name", ["nobody/no-model", "/no/such/folder"])
+def test_a_model_that_is_not_on_the_machine_is_missing(bench, capsys, name):
+    assert bench("--device", "cpu", "--only", "decode", "--granite", name) == 0
+    assert f"| missing | 4     | {name} is not on this machine" in capsys.readouterr().out
 
 
 def test_quick_default_and_full_grow(bench, capsys):

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -156,13 +156,19 @@ def _granite_folder(setup: Setup) -> Path:
     return folder
 
 
-def _granite(setup: Setup, batch: int, length: int) -> tuple[Any, Tensor]:
-    """The model, and a different passage for each row, so that the routing is a real one."""
+@lru_cache(1)
+def _loaded(setup: Setup) -> tuple[Any, Tensor]:
     from moegraph.engines.transformers import checkpoints
 
     model, tokenizer = checkpoints.load(str(_granite_folder(setup)), setup.dtype)
-    tokens = torch.tensor(tokenizer.encode(logits.prose("objects", "types"))[: batch * length])
-    return model.to(setup.device), tokens.view(batch, length).to(setup.device)
+    tokens = torch.tensor(tokenizer.encode(logits.prose("objects", "types")))
+    return model.to(setup.device), tokens.to(setup.device)
+
+
+def _granite(setup: Setup, batch: int, length: int) -> tuple[Any, Tensor]:
+    """The model, and a different passage for each row, so that the routing is a real one."""
+    model, tokens = _loaded(setup)
+    return model, tokens[: batch * length].view(batch, length)
 
 
 def _granite_int4(setup: Setup) -> Trial:
@@ -187,7 +193,7 @@ def cases(setup: Setup) -> Iterator[Case]:
     yield case("short B=1", granite(1, _SHORT), *alone)
     yield case("short B=4", granite(4, _SHORT), Target(1.5, EAGER))
     packed = Target(1.3, UNQUANTISED), Target(2, UNQUANTISED, of="memory")
-    yield case("short int4 B=1", partial(_granite_int4, setup), *packed)
+    yield case("int4 B=1", partial(_granite_int4, setup), *packed)
     yield case("long B=1", granite(1, _LONG), Target(1, EAGER))
     if setup.on_gpu:
         name = "decode qwen3-30b-8-layers long B=1"

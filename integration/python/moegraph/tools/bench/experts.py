@@ -1,7 +1,7 @@
 """A layer of experts of Qwen3-30B-A3B's shape, on weights that come from memory in every call."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -37,11 +37,15 @@ class Layer(NamedTuple):
     down: Tensor
 
 
+@cache
 def _matrices(setup: Setup, outputs: int, inputs: int) -> Tensor:
-    """Windows on one run of random numbers: a CPU takes seconds to draw them all."""
+    """Two copies, or a side would find in a cache what the side before it has read.
+
+    They are windows on one run of random numbers: a CPU takes seconds to draw them all.
+    """
     numbers = torch.randn(outputs * inputs + EXPERTS - 1, device=setup.device) / inputs**0.5
     windows = numbers.to(setup.dtype).unfold(0, outputs * inputs, 1)
-    return windows.contiguous().view(EXPERTS, outputs, inputs)
+    return torch.stack([windows, windows]).view(2, EXPERTS, outputs, inputs)
 
 
 def _picks(rows: int) -> list[Tensor]:
@@ -58,8 +62,7 @@ def _ours(layer: Layer) -> Run:
 
 def _grouped(layer: Layer) -> Run:
     """What `enable` does for many rows."""
-    # Its own copy, or it would find in a cache what the side before it has read.
-    gate_up, down = layer.gate_up.clone().mT, layer.down.clone().mT
+    gate_up, down = layer.gate_up.mT, layer.down.mT
 
     def run(ids: Tensor) -> Tensor:
         alignment = moegraph.align(ids, EXPERTS, block_size=1)
@@ -82,16 +85,14 @@ def check(layer: Layer, ids: Tensor, output: Tensor) -> None:
 
 
 def trial(setup: Setup, rows: int) -> Trial:
-    layer = Layer(
-        torch.randn(rows, HIDDEN, dtype=setup.dtype, device=setup.device),
-        torch.randn(rows, PICKS, device=setup.device).softmax(1),
-        _matrices(setup, 2 * INTERMEDIATE, HIDDEN),
-        _matrices(setup, HIDDEN, INTERMEDIATE),
-    )
     inputs = _picks(rows)
+    x = torch.randn(rows, HIDDEN, dtype=setup.dtype, device=setup.device)
+    weights = torch.randn(rows, PICKS, device=setup.device).softmax(1)
+    copies = _matrices(setup, 2 * INTERMEDIATE, HIDDEN), _matrices(setup, HIDDEN, INTERMEDIATE)
+    layer, twin = (Layer(x, weights, *matrices) for matrices in zip(*copies, strict=True))
     read = len(inputs[0].unique()) * (layer.gate_up.nbytes + layer.down.nbytes) // EXPERTS
     return Trial(
-        [Side(OURS, partial(_ours, layer)), Side(GROUPED, partial(_grouped, layer))],
+        [Side(OURS, partial(_ours, layer)), Side(GROUPED, partial(_grouped, twin))],
         [ids.to(setup.device) for ids in inputs],
         partial(check, layer),
         bytes_moved=read + 2 * layer.x.nbytes,

@@ -1,9 +1,10 @@
 """Writes a GraniteMoE as a GGUF file, so that llama.cpp reads the same weights in the same type."""
 
 import os
+import tempfile
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from functools import lru_cache
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -13,14 +14,16 @@ from moegraph.tools.bench.cases import Missing
 _TYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
-def write_granite(model: Any, path: Path) -> None:
-    """The file has no tokenizer: the benchmark passes ids."""
+@lru_cache(1)
+def of_granite(model: Any) -> IO[bytes]:
+    """A temporary file, which later cases share. It has no tokenizer: the benchmark passes ids."""
     import gguf  # type: ignore[import-not-found, unused-ignore]
 
     config = model.config
     if config.model_type != "granitemoe" or config.attention_bias:
         raise Missing("only a GraniteMoE without biases can be written as GGUF")
-    writer = gguf.GGUFWriter(path, "granitemoe")
+    file = tempfile.NamedTemporaryFile(suffix=".gguf")  # noqa: SIM115
+    writer = gguf.GGUFWriter(file.name, "granitemoe")
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
@@ -45,8 +48,8 @@ def write_granite(model: Any, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    with path.open("rb") as file:  # else the disk would be busy with it during the timing
-        os.fsync(file.fileno())
+    os.fsync(file.fileno())  # else the disk would be busy with it during the timing
+    return file
 
 
 def _weights(model: Any) -> Iterator[tuple[str, Tensor]]:

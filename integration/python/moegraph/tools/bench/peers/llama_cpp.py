@@ -1,12 +1,11 @@
 """llama.cpp's sampler chain and its decoding, through llama-cpp-python's bindings of the C API."""
 
 import ctypes
-import tempfile
+import os
 import weakref
 from contextlib import ExitStack
 from ctypes import c_int32, c_void_p
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor
 from moegraph.tools.bench.c_loops import compiled
 from moegraph.tools.bench.cases import Missing, Run, Setup
 from moegraph.tools.bench.filters import Filters
-from moegraph.tools.bench.peers.gguf_file import write_granite
+from moegraph.tools.bench.peers import gguf_file
 
 NAME = "llama.cpp"
 
@@ -112,9 +111,8 @@ def _open(llama: Any, model: Any, rows: int, length: int, cleanup: ExitStack) ->
     llama.llama_backend_init()
     settings = llama.llama_model_default_params()
     settings.n_gpu_layers = 0
-    path = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "model.gguf"
-    write_granite(model, path)
-    if not (weights := llama.llama_model_load_from_file(bytes(path), settings)):
+    path = os.fsencode(gguf_file.of_granite(model).name)
+    if not (weights := llama.llama_model_load_from_file(path, settings)):
         raise RuntimeError("it could not load the GGUF file")
     cleanup.callback(llama.llama_model_free, weights)
 
