@@ -33,8 +33,8 @@ from moegraph.tools.bench.peers import llama_cpp
 
 UNQUANTISED = f"{OURS}, unquantised"
 # The first two tokens also pay for the call's set-up, and for the move to a static cache.
-_LEAD_IN, _STEPS = 2, 12
-_SHORT, _LONG, _LONG_ON_GPU = 32, 2048, 16384
+_LEAD_IN, _STEPS = 2, 8
+_SHORT, _LONG, _LONG_ON_GPU = 32, 1024, 16384
 
 
 class Context:

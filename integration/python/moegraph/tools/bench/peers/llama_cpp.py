@@ -1,6 +1,7 @@
 """llama.cpp's sampler chain and its decoding, through llama-cpp-python's bindings of the C API."""
 
 import ctypes
+import logging
 import os
 import weakref
 from contextlib import ExitStack
@@ -44,7 +45,7 @@ def _library() -> Any:
         import llama_cpp  # type: ignore[import-not-found, unused-ignore]
     except ImportError as error:
         raise Missing(f"{error}: pip install llama-cpp-python gguf") from None
-    llama_cpp._logger.set_verbose(False)
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
     return llama_cpp
 
 
@@ -117,7 +118,8 @@ def _open(llama: Any, model: Any, rows: int, length: int, cleanup: ExitStack) ->
     cleanup.callback(llama.llama_model_free, weights)
 
     settings = llama.llama_context_default_params()
-    settings.n_seq_max, settings.n_ctx, settings.n_batch = rows, rows * length, rows * length
+    settings.n_seq_max, settings.n_batch = rows, rows * length
+    settings.n_ctx = rows * (length + -length % 256)  # each row's share has to be such a multiple
     settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
     if not (context := llama.llama_init_from_model(weights, settings)):
         raise RuntimeError("it could not make a context")
