@@ -65,9 +65,9 @@ class Side:
 
 
 class Steps(NamedTuple):
-    """A call takes `count` steps, and besides them does what a call on the input `without` does."""
+    """A call takes a `number` of steps, and also does what a call on the input `without` does."""
 
-    count: int
+    number: int
     without: Any
 
 

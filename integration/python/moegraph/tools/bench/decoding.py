@@ -78,7 +78,7 @@ class Context:
             unread += _bytes_of(model.get_input_embeddings())
         cached = sum(layer.keys.nbytes + layer.values.nbytes for layer in self._cache.layers)
         tokens = length + _LEAD_IN + (steps - 1) / 2
-        return round(_bytes_of(model) - unread + cached * tokens / (length - 1))
+        return int(_bytes_of(model) - unread + cached * tokens / (length - 1))
 
     def _picked(self, layers: list[nn.Module], steps: int) -> float:
         """How many different experts a layer's rows pick in a step of the stock model."""

@@ -50,7 +50,7 @@ def _matrices(setup: Setup, outputs: int, inputs: int) -> Tensor:
 
 def _picks(rows: int) -> list[Tensor]:
     """Uniform picks. Each input takes as many experts, and those that have waited longest."""
-    used, ids = torch.rand(rows, EXPERTS).topk(PICKS).indices.unique(return_inverse=True)
+    used, ids = torch.unique(torch.rand(rows, EXPERTS).topk(PICKS).indices, return_inverse=True)
     order, count = torch.randperm(EXPERTS), max(2, EXPERTS // len(used))
     return [order[(ids + turn * len(used)) % EXPERTS].int() for turn in range(count)]
 
@@ -90,7 +90,7 @@ def trial(setup: Setup, rows: int) -> Trial:
     weights = torch.randn(rows, PICKS, device=setup.device).softmax(1)
     copies = _matrices(setup, 2 * INTERMEDIATE, HIDDEN), _matrices(setup, HIDDEN, INTERMEDIATE)
     layer, twin = (Layer(x, weights, *matrices) for matrices in zip(*copies, strict=True))
-    read = len(inputs[0].unique()) * (layer.gate_up.nbytes + layer.down.nbytes) // EXPERTS
+    read = len(torch.unique(inputs[0])) * (layer.gate_up.nbytes + layer.down.nbytes) // EXPERTS
     return Trial(
         [Side(OURS, partial(_ours, layer)), Side(GROUPED, partial(_grouped, twin))],
         [ids.to(setup.device) for ids in inputs],

@@ -55,7 +55,7 @@ def _run(trial: Trial, sides: list[Side], stopwatch: Stopwatch, outcome: Outcome
         rests = [stopwatch.work(run, [steps.without], replayed=False) for *_, run, _ in entrants]
         timings = stopwatch.interleave([*works, *rests])
         pairs = zip(timings, timings[len(works) :], strict=False)
-        timings = [_less(whole, rest, "the call's set-up", steps.count) for whole, rest in pairs]
+        timings = [_less(whole, rest, "the call's set-up", steps.number) for whole, rest in pairs]
     else:
         timings = stopwatch.interleave(works)
     for (side, measurement, *_), timing in zip(entrants, timings, strict=True):
