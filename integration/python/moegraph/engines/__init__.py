@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 def enable(model: nn.Module, *, buckets: Sequence[int] | None = None) -> Handle:
     """Makes `model.generate` replay piecewise graphs that hold moegraph's routing and sampler.
 
-    `model` is one of transformers' generating mixture-of-experts models; anything else raises
-    TypeError, and one that keeps its router warns. `buckets` are the token counts (batch times
-    length) to capture. Enabling a model again returns the handle that it already has.
+    `model` is one of transformers' generating mixture-of-experts models, or peft's wrapper of one.
+    Anything else raises TypeError, and one that keeps its router warns. `buckets` are the token
+    counts (batch times length) to capture. Enabling a model again returns the handle that it has.
     """
     from moegraph.engines.transformers.generate.handle import attach
 

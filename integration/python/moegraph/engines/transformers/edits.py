@@ -2,8 +2,9 @@
 
 from itertools import chain
 
-from torch import nn
+from torch import Tensor, nn
 
+from moegraph.engines.transformers import lora
 from moegraph.engines.transformers.hub_kernels import kernel_of, with_functions
 from moegraph.engines.transformers.provenance import restates_method
 
@@ -12,15 +13,38 @@ _KNOWN_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.act
 
 def edit_of(module: nn.Module) -> str | None:
     """Names an edit of the instance itself. `ModelCode` finds those of the code that it calls."""
-    if not type(module).__module__.startswith(_KNOWN_MODULES):
+    return replacement_of(module) or ("a forward hook" if has_hooks(module) else None)
+
+
+def replacement_of(module: nn.Module) -> str | None:
+    """Names an edit other than a hook."""
+    if not (type(module).__module__.startswith(_KNOWN_MODULES) or lora.is_layer(module)):
         return f"a module of type {type(module).__name__}"
     for each in with_functions(module):
         if "forward" in vars(each) and not (kernel_of(each) or restates_method(each, "forward")):
             return "a replaced forward"
     if (call := module._compiled_call_impl) and not _is_compiled_from(call, module):
         return "a replaced compiled call"
-    hooks = chain(module._forward_pre_hooks.values(), module._forward_hooks.values())
-    return None if all(map(_is_idle, hooks)) else "a forward hook"
+    tensors = chain(module._parameters.values(), module._buffers.values())
+    return next(
+        filter(None, (_quantisation_of(each) for each in tensors if each is not None)), None
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    is_called = type(module).forward is not nn.Module.forward  # A list of modules is not.
+    return is_called and not all(map(_is_idle, hooks_of(module)))
+
+
+def hooks_of(module: nn.Module) -> list[object]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def _quantisation_of(tensor: Tensor) -> str | None:
+    if type(tensor) not in (nn.Parameter, Tensor):
+        return f"weights of type {type(tensor).__name__}"
+    is_narrow = tensor.is_floating_point() and tensor.element_size() == 1
+    return f"weights of {tensor.dtype}" if is_narrow else None
 
 
 def _is_compiled_from(call: object, module: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """Copies of a model's layers that can be captured, so that the model itself stays untouched."""
 
+from collections.abc import Mapping
 from types import MethodType
 from typing import Any
 
@@ -29,9 +30,11 @@ def shallow_copy(module: nn.Module) -> Any:
     return twin
 
 
-def copy_tree(module: nn.Module) -> Any:
-    """A `shallow_copy` of the module and of all within it."""
+def copy_tree(module: nn.Module, stand_ins: Mapping[nn.Module, nn.Module] | None = None) -> Any:
+    """A `shallow_copy` of the module and of all within it, but for those that have `stand_ins`."""
+    if stand_ins and module in stand_ins:
+        return stand_ins[module]
     twin = shallow_copy(module)
     for name, child in module._modules.items():
-        twin._modules[name] = None if child is None else copy_tree(child)
+        twin._modules[name] = None if child is None else copy_tree(child, stand_ins)
     return twin

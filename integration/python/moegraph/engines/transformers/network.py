@@ -8,15 +8,16 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
+from moegraph.engines.transformers import lora
 from moegraph.engines.transformers.attention import base
 from moegraph.engines.transformers.attention.dynamic import DynamicAttention
-from moegraph.engines.transformers.attention.mixers import Mixer
 from moegraph.engines.transformers.hub_kernels import keep_capturable
+from moegraph.engines.transformers.in_break import Hooked, InBreak
 from moegraph.engines.transformers.models.parts import ModelParts, defined_beside
 from moegraph.engines.transformers.models.registry import family_of
 from moegraph.engines.transformers.module_copy import copy_tree, shallow_copy
-from moegraph.engines.transformers.moe.in_break import InBreak
 from moegraph.engines.transformers.moe.patch import Patch
+from moegraph.engines.transformers.placement import Placement
 
 
 class _TrunkOutput:
@@ -35,28 +36,47 @@ class _TrunkOutput:
 class Network:
     """Shares the model's weights, and leaves the model itself untouched."""
 
-    def __init__(self, model: PreTrainedModel, patch: Patch, packed: bool = False) -> None:
-        parts, twin = ModelParts.of(model), copy_tree(model)
-        self._head, self._trunk, decoder = ModelParts.of(twin)
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        patch: Patch,
+        packed: bool = False,
+        placement: Placement | None = None,
+        scratch: lora.Scratch | None = None,
+    ) -> None:
+        """Without a `placement`, the model has no hook, adapter or unknown module."""
+        parts = ModelParts.of(model)
         self._config = parts.decoder.config
         self._family = family_of(parts.decoder)
         self._attend: base.Attend | None = None  # while a step's Python runs
+        self._whole = placement.whole if placement else {}
+        self._hooked = placement.hooked if placement else {}
         self.patch = patch
         self.dynamic = DynamicAttention(parts.decoder)
+        selection = placement.selection if placement else {}
+        self.adapters = lora.Adapters(selection, model.device, {} if scratch is None else scratch)
         self.attentions: list[base.AttentionLayer] = []
-        self.mixers = parts.mixers(packed)
+        mixers = parts.mixers(packed)
+        if mixers:
+            self.dynamic.needs_recurrent_mask()
+        users = [*self._whole, *map(parts.decoder.get_submodule, patch.for_breaks)]
+        in_breaks: dict[nn.Module, nn.Module] = {
+            each: InBreak(each, self.dynamic, is_stock=each not in users) for each in mixers + users
+        }
+        twin = copy_tree(model, in_breaks)
+        self._head, self._trunk, decoder = ModelParts.of(twin)
         patch.apply(twin)
+        as_they_are = {each for module in in_breaks for each in module.modules()}
+        self.mixers: list[nn.Module] = []  # with any attention that runs whole, as they do
         for path, module in parts.token_mixing():
-            if module in self.mixers:
-                decoder.set_submodule(path, Mixer(module, self.dynamic))
+            if module in as_they_are:
+                self.mixers.append(module)
             else:
                 self._take_over(base.AttentionLayer(module), decoder.get_submodule(path))
-        for path in patch.for_breaks:
-            own = parts.decoder.get_submodule(path)
-            decoder.set_submodule(path, InBreak(own, self.dynamic.sequences))
         self._kernel_remarks = keep_capturable(self._head, on_gpu=model.device.type == "cuda")
         _reconfigure(self._head)
         self._family.adjust(decoder)
+        self._with_hooks_and_adapters(model, twin)
         # The head's own `forward` scales and caps the logits, so it runs on a trunk that is done.
         stand_in = shallow_copy(self._trunk)
         stand_in.forward = lambda *_, **arguments: _TrunkOutput(**arguments)
@@ -72,10 +92,12 @@ class Network:
     @property
     def has_users_code(self) -> bool:
         """Whether a break may call a function that the user has patched in or registered."""
-        return bool(self.patch.for_breaks) or not all(each.is_stock for each in self.attentions)
+        has_modules = bool(self._whole or self._hooked or self.patch.for_breaks)
+        return has_modules or not all(each.is_stock for each in self.attentions)
 
     def describe(self, buckets: Sequence[int]) -> str:
         """For the table that `enable` logs."""
+        causes = [*self._whole.values(), *self._hooked.values()]
         if not self.can_capture_attention:
             counts = {"attention": len(self.attentions), "mixer": len(self.mixers)}
             phrases = ["breaks: " + ", ".join(f"{n} {kind}" for kind, n in counts.items() if n)]
@@ -83,8 +105,12 @@ class Network:
             phrases = ["prefill breaks at attention"]
             if most := self._most_unbroken_rows(buckets):
                 limit = "" if most == max(buckets) else f" up to {most} rows"
-                phrases.insert(0, f"a decoding step is one graph{limit}")
-        return "; ".join(phrases + self.remarks(buckets))
+                what = "has attention in its graphs" if causes else f"is one graph{limit}"
+                phrases.insert(0, f"a decoding step {what}")
+        if causes:
+            more = f" and {len(causes) - 1} more" if len(causes) > 1 else ""
+            phrases.append(f"breaks for {causes[0]}{more}")
+        return "; ".join(phrases + self.adapters.describe() + self.remarks(buckets))
 
     def remarks(self, buckets: Sequence[int]) -> list[str]:
         """Phrases for a table: where the experts break, and what became of the hub's kernels."""
@@ -109,7 +135,9 @@ class Network:
         None if that is not known, or if the attention modules do not have one such layer each.
         """
         sizes = {"causal": None, "sliding": getattr(self._config, "sliding_window", None)}
-        if not self.can_capture_attention or any(a.mask_kind not in sizes for a in self.attentions):
+        if not self.can_capture_attention or self.dynamic.is_used_by_modules:
+            return None
+        if any(each.mask_kind not in sizes for each in self.attentions):
             return None
         in_order = sorted(self.attentions, key=lambda each: each.index)
         if [each.index for each in in_order] != list(range(len(in_order))):
@@ -137,6 +165,21 @@ class Network:
         # Nothing reads the positions, but some heads would compute missing ones.
         output = self._head(inputs_embeds=hidden[None], position_ids=hidden[None, :, 0])
         return output.logits[0]  # type: ignore[no-any-return]
+
+    def _with_hooks_and_adapters(self, module: nn.Module, twin: Any) -> Any:
+        """Gives what takes the place of `twin`, the copy of `module`."""
+        if isinstance(twin, InBreak):
+            return twin
+        for name, child in module._modules.items():
+            if child is not None:
+                twin._modules[name] = self._with_hooks_and_adapters(child, twin._modules[name])
+        if module in self._hooked:
+            twin.forward = Hooked(module, twin.forward, self.dynamic)
+        if module not in self.adapters.selection:
+            return twin
+        if lora.adapts_parameter(module) and isinstance(twin.base_layer, InBreak):
+            return InBreak(module, self.dynamic, is_stock=False)  # peft swaps that one's weights
+        return self.adapters.freeze(module, twin)
 
     def _take_over(self, layer: base.AttentionLayer, twin: Any) -> None:
         self.attentions.append(layer)

@@ -5,12 +5,14 @@ sequence. Both are known to be right for the libraries' own code only. A patch m
 this process's import of moegraph, so a function is judged by the file that it comes from.
 """
 
+import dis
 import inspect
 import logging
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from itertools import pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -20,11 +22,14 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from moegraph.engines.transformers.hub_kernels import kernel_of
 
-_LIBRARIES = {"transformers", "torch", "moegraph"}
+_LIBRARIES = {"transformers", "torch", "moegraph", "peft"}
 _LIBRARIES |= {"accelerate", "huggingface_hub", "kernels", "numpy"}  # which transformers calls
 _LIBRARIES |= sys.stdlib_module_names - {"unittest"}  # which is the home of mocks
 # The code that does a model's arithmetic. What any other code calls is not followed.
 _FOLLOWED = (
+    "peft.tuners.lora.layer",
+    "peft.tuners.tuners_utils",
+    "peft.utils.other",
     "transformers.models.",
     "transformers.activations",
     "transformers.generation.utils",
@@ -109,6 +114,16 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield constant
 
 
+@cache
+def _chained_names(code: CodeType) -> set[tuple[str, str]]:
+    """The `a` and `b` of each `x.a.b` in it."""
+    return {
+        (first.argval, second.argval)
+        for first, second in pairwise(dis.get_instructions(code))
+        if first.opname == "LOAD_ATTR" and second.opname in ("LOAD_ATTR", "LOAD_METHOD")
+    }
+
+
 class Code:
     """What some functions can reach through the names in them."""
 
@@ -119,13 +134,23 @@ class Code:
         self.users_names: set[str] = set()  # those in the replaced functions
         self.functions: set[FunctionType] = set()
 
+    def attributes_of(self, name: str) -> set[str]:
+        """Those that the functions take from an attribute `name`, such as a child's methods."""
+        pairs = (pair for each in self.functions for pair in _chained_names(each.__code__))
+        return {second for first, second in pairs if first == name}
+
+    def note_names(self, value: object) -> None:
+        """Those in a user's function, or in the call of a user's object."""
+        for part in (*_parts(value), type(value).__call__):
+            if isinstance(part, FunctionType):
+                self.users_names.update(_names_in(part.__code__))
+
     def follow(self, value: object, label: str) -> None:
-        functions = [part for part in _parts(value) if isinstance(part, FunctionType)]
         if not is_own(value):
             self.replaced.append(label)
-            self.users_names.update(*(_names_in(each.__code__) for each in functions))
+            self.note_names(value)
             return
-        for function in functions:
+        for function in (part for part in _parts(value) if isinstance(part, FunctionType)):
             home = function.__globals__["__name__"]
             if home.startswith(_FOLLOWED) and function not in self.functions:
                 self.functions.add(function)

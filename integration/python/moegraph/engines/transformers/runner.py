@@ -36,11 +36,12 @@ class Runner:
         sampler: Sampler,
         buckets: Sequence[int],
         head_buckets: Sequence[int],
+        pool: capture.Pool | None = None,
     ) -> None:
         self.network, self.monitor, self.sampler = network, monitor, sampler
-        self.buckets = buckets
+        self.buckets, self.pool = buckets, pool or capture.Pool()
         # The steps tell their padded rows by `live`, and so are in charge of them.
-        options: dict[str, Any] = {"pool": capture.Pool(), "pad_values": {"live": False}}
+        options: dict[str, Any] = {"pool": self.pool, "pad_values": {"live": False}}
         self.body = capture.graphed(self._run_body, buckets, borrow=True, **options)
         self.head = capture.graphed(self._run_head, head_buckets, **options)
         self.decode = capture.graphed(self._run_both, buckets, max_graphs=_MAX_GRAPHS, **options)

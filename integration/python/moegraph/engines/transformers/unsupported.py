@@ -9,16 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves
 from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel, StaticCache
 
 from moegraph.engines.transformers.attention.dynamic import CACHE
-from moegraph.engines.transformers.edits import edit_of
-from moegraph.engines.transformers.hub_kernels import FUNCTIONS
 from moegraph.engines.transformers.models.parts import ModelParts
-from moegraph.engines.transformers.models.registry import family_of, package_of
-from moegraph.engines.transformers.moe.patch import DTYPES, can_run_in_break
-from moegraph.engines.transformers.provenance import ModelCode, is_own, is_unpatched
+from moegraph.engines.transformers.models.registry import family_of
+from moegraph.engines.transformers.provenance import is_own, is_unpatched
 
 _STOCK_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus")
 _STOCK_SETTINGS = (
@@ -53,11 +49,6 @@ _SERVED_ARGUMENTS = {
     "past_key_values",
     CACHE,
 }
-# Those of torch's modules that treat each token on its own.
-_ROW_WISE = ("activation", "container", "dropout", "linear", "module", "normalization", "sparse")
-_ACROSS_TOKENS = {nn.GroupNorm, nn.LocalResponseNorm, nn.MultiheadAttention, nn.PReLU, nn.RReLU}
-_ACROSS_TOKENS |= {nn.Softmax, nn.Softmin, nn.LogSoftmax, nn.Softmax2d}
-_RANDOM = re.compile(r"dropout$|pdrop$|jitter")
 _MEDIA = re.compile(r"pixel_|image_|video_|audio_|input_features|feature_|mm_token_type|_patches")
 
 
@@ -126,76 +117,33 @@ def _is_the_model_s(kind: type) -> bool:
     return kind.__module__.startswith("transformers.models.")
 
 
-def model_obstacles(model: PreTrainedModel, code: ModelCode, packed: bool) -> Iterator[str]:
-    """The traits of a model that a replay would get wrong. Only the first module is named."""
+def model_obstacles(model: PreTrainedModel, packed: bool) -> Iterator[str]:
+    """The traits of a model that no break makes up for. Only the first module is named."""
     tensors = list(chain(model.parameters(), model.buffers()))
     devices = sorted({str(tensor.device) for tensor in tensors})
     if len(devices) > 1 or model.device.type not in ("cpu", "cuda"):
         yield f"weights on {' and '.join(devices)}"
-    for dtype in {each.dtype for each in model.parameters()}.difference(DTYPES):
-        if dtype.is_floating_point:
-            yield f"weights of {dtype}"
-    for kind in {type(tensor) for tensor in tensors} - {nn.Parameter, Tensor}:
-        yield f"weights of type {kind.__name__}"
+    if any(each.dtype == torch.float64 for each in model.parameters()):
+        yield f"weights of {torch.float64}"
 
     yield from _config_obstacles(model.config.get_text_config(decoder=True))
     parts = ModelParts.of(model)
-    in_graphs = _in_graphs(model, mixers := parts.mixers(packed))
-    packages = {package_of(module) for module in (model, *parts)}
+    in_graphs = set(parts.decoder.modules()).difference(
+        *(m.modules() for m in parts.mixers(packed))
+    )
     for name, module in model.named_modules():
-        obstacle = edit_of(module) or _in_training(module) or family_of(module).unsupported(module)
-        if not obstacle and module in mixers and not is_own(type(module).forward):
-            obstacle = "a replaced forward"
-        if not obstacle and module in in_graphs:
-            obstacle = _graph_obstacle(module, code, packages)
-        if obstacle:
-            yield f"{obstacle} at {name or 'the top of the model'}"
+        obstacle = family_of(module).unsupported(module)
+        if obstacle := obstacle or (module in in_graphs and _growing_rope(module)):
+            yield f"{obstacle} at {name}"
             break
 
 
-def _in_graphs(model: nn.Module, mixers: list[nn.Module]) -> set[nn.Module]:
-    """The modules whose code graphs replay or skip. That of mixers runs as it is."""
-    parts = ModelParts.of(model)
-    modules = {model, *parts, *parts.decoder.modules()}
-    modules.update(getattr(parts.head, "lm_head", parts.decoder).modules())
-    return modules.difference(*(mixer.modules() for mixer in mixers))
-
-
-def _graph_obstacle(module: nn.Module, code: ModelCode, packages: set[str]) -> str | None:
-    if not can_run_in_break(module):
-        names = [name for name in code.replaced(module) if name != "generate"]  # That is ours.
-        if names:
-            return f"a replaced {names[0]}"
-    if not _is_row_wise(module, packages):
-        return f"a module of type {type(module).__name__}"
-    for name in code[module].names & vars(module).keys() - {"_modules", FUNCTIONS}:
-        if any(isinstance(leaf, nn.Module) for leaf in tree_leaves(vars(module)[name])):
-            return f"an unregistered module in {name}"  # It would not be copied.
+def _growing_rope(module: nn.Module) -> str | None:
     types = vars(module).get("rope_type", "")  # Some have one for each type of layer.
     for rope_type in types.values() if isinstance(types, dict) else [types]:
         # These recompute their frequencies or scale on the host as the sequence grows.
         if "dynamic" in rope_type or rope_type == "longrope":
             return f"rope_type={rope_type!r}"
-    return None
-
-
-def _is_row_wise(module: nn.Module, packages: set[str]) -> bool:
-    """Whether it is known to treat each token on its own. `packages` are the model's own."""
-    home = type(module).__module__
-    if home.startswith("transformers.models."):
-        return package_of(module) in packages
-    if home.startswith("torch.nn.modules."):
-        return home.rpartition(".")[2] in _ROW_WISE and type(module) not in _ACROSS_TOKENS
-    return True  # one of transformers' activations
-
-
-def _in_training(module: nn.Module) -> str | None:
-    """Randomness that the copies, which are in evaluation mode, would leave out."""
-    if module.training:
-        for name, value in vars(module).items():
-            is_rate = name == "p" or _RANDOM.search(name)
-            if is_rate and isinstance(value, int | float) and value:
-                return f"{'dropout' if name == 'p' else name} in training mode"
     return None
 
 

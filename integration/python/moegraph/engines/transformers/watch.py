@@ -10,10 +10,13 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from moegraph.capture.tracing.state import State
+from moegraph.engines.transformers import lora
 from moegraph.engines.transformers.attention.base import attention_code
+from moegraph.engines.transformers.edits import hooks_of
 from moegraph.engines.transformers.hub_kernels import FUNCTIONS, with_functions
 from moegraph.engines.transformers.models.registry import is_plain_attention
 from moegraph.engines.transformers.module_copy import NOT_COPIED
+from moegraph.engines.transformers.placement import Placement
 from moegraph.engines.transformers.provenance import Code, ModelCode
 from moegraph.engines.transformers.unsupported import global_obstacles, model_obstacles
 
@@ -29,36 +32,55 @@ _OF_TRAINING |= {"_require_grads_hooks", "_output_capturing_hooks_installed"}
 
 
 class Watch:
-    """A model's `obstacles`, and two views of the state that it had when they were found."""
+    """A model's `obstacles` and `placement`, and the state that it had when they were found."""
 
     def __init__(self, model: PreTrainedModel, packed: bool = False) -> None:
         """Of a model that is served in `packed` batches, only its `forward` counts."""
         code = ModelCode(model, () if packed else _GENERATION)
-        self.obstacles = list(dict.fromkeys(model_obstacles(model, code, packed)))
+        self.placement = placement = Placement(model, code, packed)
+        self.obstacles = [*model_obstacles(model, packed), *filter(None, [placement.obstacle])]
         interfaces = ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS, ALL_EXPERTS_FUNCTIONS
         self._registries = SimpleNamespace(
             functions=[(each._global_mapping, each._local_mapping) for each in interfaces]
         )
-        modules = list(model.modules())
-        attentions = {type(module): module for module in modules if is_plain_attention(module)}
-        codes = {*(code[module] for module in modules), *map(attention_code, attentions.values())}
-        ignored = _unread(modules, codes) | _PER_CALL | _OF_TRAINING
-        # While the first holds, so do the obstacles. While the second does, so do the copies.
-        self.everything = self._state(modules, codes, ignored)
-        self.copied = self._state(modules, codes, ignored.union(NOT_COPIED))
+        modules = [each for each in model.modules() if each not in placement.as_they_are]
+        codes = _codes_of(modules, code)
+        of_hooks = Code()
+        for hook in (hook for module in model.modules() for hook in hooks_of(module)):
+            of_hooks.note_names(hook)
+        ignored = _unread(modules, codes, of_hooks.users_names) | _PER_CALL | _OF_TRAINING
+        # While this holds, so do the copies that were made for the placement.
+        self.copied = self._state(modules, codes, ignored.union(NOT_COPIED), lora.SWITCHES)
+        # While this does, so do a call's graphs. Modules in breaks may change as they like.
+        self._in_graphs = self._state(modules, codes, ignored)
+        others = list(placement.as_they_are)
+        codes = _codes_of(others, code)
+        self._in_breaks = self._state(others, codes, _unread(others, codes, of_hooks.users_names))
+
+    def holds(self) -> bool:
+        """Whether the obstacles and the placement are still those of the model."""
+        return self._in_graphs.holds() and self._in_breaks.holds()
 
     def change(self) -> str | None:
         """Names what has come up since, if anything, that graphs would miss."""
-        if self.everything.holds():
+        if self._in_graphs.holds():
             return next(global_obstacles(), None)
-        return f"a change of the model ({self.everything.change()})"
+        return f"a change of the model ({self._in_graphs.change()})"
 
-    def _state(self, modules: list[nn.Module], codes: set[Code], ignored: set[str]) -> State:
+    def _state(
+        self,
+        modules: list[nn.Module],
+        codes: set[Code],
+        ignored: set[str],
+        ignored_of_lora: frozenset[str] = frozenset(),
+    ) -> State:
         state, ignore = State(), frozenset(ignored)
         state.watch_object(self._registries)
         for module in modules:
             for each in with_functions(module):
-                state.watch_object(each, ignore)
+                state.watch_object(
+                    each, ignore | ignored_of_lora if lora.is_layer(each) else ignore
+                )
         for config in _configs(modules).values():
             state.watch_object(config)
         lookups = {(id(owner), name): owner for code in codes for owner, name in code.lookups}
@@ -70,9 +92,14 @@ class Watch:
         return state
 
 
-def _unread(modules: list[nn.Module], codes: set[Code]) -> set[str]:
+def _codes_of(modules: list[nn.Module], code: ModelCode) -> set[Code]:
+    attentions = {type(module): module for module in modules if is_plain_attention(module)}
+    return {*(code[module] for module in modules), *map(attention_code, attentions.values())}
+
+
+def _unread(modules: list[nn.Module], codes: set[Code], of_hooks: set[str]) -> set[str]:
     """Attributes that the model's own code never names, such as a user's notes and counters."""
-    known = set().union(*map(vars, modules), *(code.users_names for code in codes))
+    known = of_hooks.union(*map(vars, modules), *(code.users_names for code in codes))
     return known.difference(_ALWAYS_READ, *(code.names for code in codes))
 
 

@@ -4,8 +4,10 @@ import inspect
 import logging
 import threading
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Sequence
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,11 +16,12 @@ from torch import Tensor
 
 from moegraph import capture
 from moegraph.capture.errors import users_level
-from moegraph.capture.tracing.state import State
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.status import Part, table
+from moegraph.engines.transformers import lora
 from moegraph.engines.transformers.generate.decoding import Call, decode, generate_with
 from moegraph.engines.transformers.generate.runner import GenerateRunner
+from moegraph.engines.transformers.generate.runners import Runners
 from moegraph.engines.transformers.models.parts import check_is_mixture, runs_on_graphs
 from moegraph.engines.transformers.moe.forcing import check_routers_are_whole, forcible_routers
 from moegraph.engines.transformers.moe.recording import Recording
@@ -30,7 +33,10 @@ from moegraph.engines.transformers.watch import Watch
 from moegraph.results import Routing
 
 _COUNTERS = (*GRAPH_COUNTERS, "steps", "stock_calls")
+# The keyword by which `record` reaches our `generate` through a wrapper's.
+_RECORDING = "moegraph_recording"
 _logger = logging.getLogger("moegraph")
+_in_step = ContextVar("in_step", default=False)
 
 
 class Handle:
@@ -41,8 +47,8 @@ class Handle:
         capture.graphed(len, self.buckets)  # has them checked now
         self._model = model
         self._is_listed = runs_on_graphs(model)
-        self._runner: GenerateRunner | None = None
-        self._copied: State | None = None  # what the runner took from the model
+        self._given = weakref.ref(model)  # to `enable`: the model, or peft's wrapper of it
+        self._runners = Runners(model, self.buckets)
         self._watch: Watch | None = None
         self._is_enabled = True
         self._counts: Counter[str] = Counter()
@@ -50,10 +56,14 @@ class Handle:
         # Calls from several threads share the graphs, and take turns step by step.
         self._lock = threading.RLock()
 
+    @property
+    def _runner(self) -> GenerateRunner | None:
+        return self._runners.last
+
     def stats(self) -> dict[str, Any]:
         """Totals since `enable`. A prompt makes two graphed calls, and each further step one."""
         with self._lock:
-            counts = self._counts + (self._runner.counters() if self._runner else Counter())
+            counts = self._counts + self._runners.counters()
             monitor = self._runner.monitor if self._runner else Monitor(0, "cpu", _logger)
             return {name: counts[name] for name in _COUNTERS} | monitor.read()
 
@@ -68,7 +78,9 @@ class Handle:
             raise ValueError("record: model.generate was replaced, and recording would skip that")
         check_routers_are_whole("record", self._model)
         recording = Recording()
-        output = self._generate(args, kwargs, recording)
+        given = self._given()
+        model = self._model if given is None else given
+        output = model.generate(*args, **kwargs, **{_RECORDING: recording})
         return output, recording.finish(getattr(output, "sequences", output))
 
     def parts(self) -> dict[str, Part]:
@@ -92,8 +104,7 @@ class Handle:
             for name, value in list(vars(self._model).items()):
                 if isinstance(value, _Override) and value.handle is self:
                     del vars(self._model)[name]
-            if self._runner:
-                self._runner.free_graphs()
+            self._runners.free_graphs()
 
     def _forget_load(self) -> None:
         if self._runner:
@@ -119,18 +130,20 @@ class Handle:
     def _model_obstacles(self) -> list[str]:
         if not self._is_listed:
             return [f"the architecture of {type(self._model).__name__}"]
+        if _in_step.get():
+            return ["a call from within a step, as by a hook"]
         with self._lock:
-            if self._watch is None or not self._watch.everything.holds():
+            if self._watch is None or not self._watch.holds():
+                lora.unmerge_disabled(self._model)
                 self._watch = Watch(self._model)
             return self._watch.obstacles
 
-    def _generate(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], recording: Recording | None = None
-    ) -> Any:
+    def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         model = self._model
         if not self._is_enabled:  # A user's wrapper still holds our `generate`.
             return type(model).generate(model, *args, **kwargs)
         kwargs = dict(kwargs)
+        recording: Recording | None = kwargs.pop(_RECORDING, None)
         seeds = checked_seeds(kwargs.pop("seeds", None))
         if not (obstacles := self._model_obstacles()):
             arguments = _by_name(model, args, kwargs)
@@ -167,24 +180,18 @@ class Handle:
         self._warn_once(f"moegraph cannot serve {reason}; generate takes transformers' own path")
 
     def _follow_model(self) -> tuple[GenerateRunner, Watch]:
-        """Starts afresh if the model was moved, cast or edited since it was copied."""
         with self._lock:
             assert self._watch is not None
-            old = self._runner
-            if old and self._copied and self._copied.holds() and old.network.patch.still_fits():
-                return old, self._watch
-            runner = GenerateRunner(self._model, self.buckets)
-            if old:
-                old.free_graphs()
-                self._counts += old.counters()
-                runner.monitor.continue_from(old.monitor)
-            self._runner, self._copied = runner, self._watch.copied
-            return runner, self._watch
+            return self._runners.follow(self._watch), self._watch
 
     def _step(self, runner: GenerateRunner, *args: Any) -> Tensor:
         with self._lock:
             self._counts["steps"] += 1
-            return runner.step(*args)
+            outside = _in_step.set(True)
+            try:
+                return runner.step(*args)
+            finally:
+                _in_step.reset(outside)
 
     def _warn_once(self, message: str) -> None:
         with self._lock:
@@ -244,7 +251,13 @@ def _handle_of(model: Any) -> Handle | None:
     return generate.handle if is_ours and generate.handle._is_enabled else None
 
 
-def attach(model: Any, buckets: Sequence[int] | None) -> Handle:
+def attach(given: Any, buckets: Sequence[int] | None) -> Handle:
+    handle = _attach(lora.without_wrapper(given), buckets)
+    handle._given = weakref.ref(given)
+    return handle
+
+
+def _attach(model: Any, buckets: Sequence[int] | None) -> Handle:
     check_is_mixture(model)
     if handle := _handle_of(model):
         if buckets is not None and tuple(buckets) != handle.buckets:

@@ -9,9 +9,11 @@ from transformers import Cache, PreTrainedModel
 
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.transformers.attention.static import StaticKVCache, StaticKVCaches
+from moegraph.engines.transformers.lora import Scratch
 from moegraph.engines.transformers.moe.patch import Patch
 from moegraph.engines.transformers.moe.recording import Recording
 from moegraph.engines.transformers.network import Network
+from moegraph.engines.transformers.placement import Placement
 from moegraph.engines.transformers.runner import Runner
 from moegraph.engines.transformers.sampling import Sampler, sampler_part
 
@@ -21,12 +23,27 @@ class GenerateRunner(Runner):
 
     packs_tokens = False
 
-    def __init__(self, model: PreTrainedModel, buckets: Sequence[int]) -> None:
-        patch, logger = Patch(model), logging.getLogger("moegraph")
-        monitor = Monitor(patch.layers, model.device, logger, seconds_between_warnings=0)
-        super().__init__(Network(model, patch), monitor, Sampler(), buckets, buckets)
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        buckets: Sequence[int],
+        placement: Placement,
+        sibling: "GenerateRunner | None",
+    ) -> None:
+        """A `sibling` serves another placement of the same model, and shares its memory."""
+        patch, logger = Patch(model, whole=placement.whole), logging.getLogger("moegraph")
+        if sibling and sibling.monitor.layers == patch.layers:
+            monitor = sibling.monitor
+        else:
+            monitor = Monitor(patch.layers, model.device, logger, seconds_between_warnings=0)
+        self._scratch: Scratch = sibling._scratch if sibling else {}
+        self.static_caches: StaticKVCaches = (
+            sibling.static_caches if sibling else StaticKVCaches(buckets)
+        )
+        network = Network(model, patch, placement=placement, scratch=self._scratch)
+        pool = sibling.pool if sibling else None
+        super().__init__(network, monitor, Sampler(), buckets, buckets, pool)
         self.sampler_part = sampler_part(model)
-        self.static_caches = StaticKVCaches(buckets)
 
     def step(
         self,
@@ -57,6 +74,7 @@ class GenerateRunner(Runner):
                 hidden, ids = self.body(*rows, kv, records)
                 ids = None if ids is None else ids.clone()  # The head may reuse their memory.
                 last = torch.unflatten(hidden, 0, tokens.shape)[:, -1]
+                dynamic.shape = torch.Size([len(last), 1])
                 result = self.counted_tokens(self.head(last, processes, **settings), None)
             if recording is not None and ids is not None:
                 recording.add(ids, live)

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -54,7 +54,26 @@ def _calls_attention_function(module: nn.Module) -> bool:
 
 
 def _takes_the_cache(module: nn.Module) -> bool:
-    return not CACHE_NAMES.isdisjoint(inspect.signature(module.forward).parameters)
+    return not CACHE_NAMES.isdisjoint(parameter_names(module))
+
+
+def parameter_names(module: nn.Module) -> tuple[str, ...]:
+    """What transformers calls the arguments of `module`, which may be a subclass or a wrapper."""
+    for each in module.modules():
+        for kind in type(each).__mro__:
+            if kind.__module__.startswith("transformers.models.") and "forward" in vars(kind):
+                names = _names_of(kind.forward)[1:]  # type: ignore[attr-defined]
+                if each is module or not CACHE_NAMES.isdisjoint(names):
+                    return names
+    return _names_of(module.forward)
+
+
+def _names_of(function: Callable[..., Any]) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # compiled code
+        return ()
+    return tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
 
 
 def defined_beside(module: nn.Module, name: str) -> Any:

@@ -24,6 +24,12 @@ def qwen4_arguments(
     return {"position_embeddings": rotation, "input_ids": tokens}
 
 
+def gemma4_is_bound(config: Any, path: str) -> bool:
+    """From the first layer that shares its keys, a prompt is cut to the tokens that give logits."""
+    is_cut = ".layers." in path or path.endswith("model.norm")
+    return is_cut and bool(config.num_kv_shared_layers)
+
+
 def phimoe_adjust(decoder: Any) -> None:
     """It computes its rotary frequencies on the host in every step."""
     rotary = decoder.rotary_emb

@@ -45,10 +45,18 @@ class Family:
     adjust: Callable[[nn.Module], None] = lambda _: None
     # Names what keeps one of its modules off the graphs.
     unsupported: Callable[[nn.Module], str | None] = lambda _: None
+    # By the decoder's config and a module's path: whether transformers calls that module on other
+    # tensors than a step's tokens, so that it cannot run in a break without its parent.
+    is_bound: Callable[[Any, str], bool] = lambda config, path: False
+
+
+def _paths(pattern: str) -> Callable[[Any, str], bool]:
+    return lambda config, path: re.search(pattern, path) is not None
 
 
 # Without this, the trunk cuts the last layers' rows and masks to those that give logits.
 _ALL_ROWS = {"logits_to_keep": None}
+_QWEN4: dict[str, Any] = {"derive": quirks.qwen4_arguments, "is_bound": _paths(r"rotary_emb$")}
 
 # By the package of the text decoder. Graphs run a model's own code on the tokens of all requests
 # as one sequence, so a family is listed only if nothing but attention and mixers looks across them.
@@ -91,12 +99,16 @@ FAMILIES = {
         {"Ernie4_5_MoeTopKRouter": [f.ernie, f.untrained_ernie]}, "Ernie4_5_MoeAttention"
     ),
     "ernie4_5_vl_moe": Family(
-        {"Ernie4_5_VLMoeMoeTopKRouter": [f.ernie, f.untrained_ernie]}, "Ernie4_5_VLMoeTextAttention"
+        {"Ernie4_5_VLMoeMoeTopKRouter": [f.ernie, f.untrained_ernie]},
+        "Ernie4_5_VLMoeTextAttention",
+        is_bound=_paths(r"_moe$"),
     ),
     "exaone_moe": Family({"ExaoneMoeTopkRouter": [f.deepseek_v3]}, "ExaoneMoeAttention"),
     "flex_olmo": Family({"FlexOlmoTopKRouter": [f.softmax]}, "FlexOlmoAttention"),
     "flint": Family({"FlintTopKRouter": [f.flint]}, "FlintAttention"),
-    "gemma4": Family({"Gemma4TextRouter": [f.gemma]}, options=_ALL_ROWS),
+    "gemma4": Family(
+        {"Gemma4TextRouter": [f.gemma]}, options=_ALL_ROWS, is_bound=quirks.gemma4_is_bound
+    ),
     "glm4_moe": Family({"Glm4MoeTopkRouter": [f.deepseek_v3]}, "Glm4MoeAttention"),
     "glm4_moe_lite": Family({"Glm4MoeLiteTopkRouter": [f.deepseek_v3]}, "Glm4MoeLiteAttention"),
     "glm4v_moe": Family({"Glm4vMoeTextTopkRouter": [f.deepseek_v3]}, "Glm4vMoeTextAttention"),
@@ -119,7 +131,7 @@ FAMILIES = {
     "hy_v3": Family({"HYV3TopKRouter": [f.hy_v3]}, "HYV3Attention"),
     "hy_v4": Family({"HYV4TopkRouter": [f.deepseek_v3]}),
     "hy_v4_vl": Family({"HYV4VLTopkRouter": [f.deepseek_v3]}),
-    "inkling": Family({"InklingTopkRouter": [f.inkling]}),
+    "inkling": Family({"InklingTopkRouter": [f.inkling]}, is_bound=_paths(r"shared_experts\.")),
     "jamba": Family(
         {"JambaTopKRouter": [f.jamba], "JambaSparseMoeBlock": [f.jamba_block]}, "JambaAttention"
     ),
@@ -132,7 +144,10 @@ FAMILIES = {
     "laguna": Family({"LagunaTopKRouter": [f.laguna]}, "LagunaAttention"),
     "lara_mini": Family({"LaraMiniTopKRouter": [f.softmax_in_float32]}, "LaraMiniAttention"),
     "lfm2_moe": Family({"Lfm2MoeTopKRouter": [f.lfm2]}, "Lfm2MoeAttention"),
-    "llama4": Family({"Llama4Router": Kept("its weights scale the experts' input")}),
+    "llama4": Family(
+        {"Llama4Router": Kept("its weights scale the experts' input")},
+        is_bound=_paths(r"\.experts\b"),
+    ),
     "longcat_flash": Family(
         {"LongcatFlashTopkRouter": [f.longcat, f.longcat_without_logits]},
         "LongcatFlashMLA",
@@ -171,8 +186,8 @@ FAMILIES = {
     "qwen3_vl_moe": Family(
         {"Qwen3VLMoeTextTopKRouter": [f.renormalized]}, "Qwen3VLMoeTextAttention"
     ),
-    "qwen4_exp": Family({"Qwen4ExpTextTopKRouter": [f.softmax]}, derive=quirks.qwen4_arguments),
-    "qwen4_moe": Family({"Qwen4MoeTextTopKRouter": [f.softmax]}, derive=quirks.qwen4_arguments),
+    "qwen4_exp": Family({"Qwen4ExpTextTopKRouter": [f.softmax]}, **_QWEN4),
+    "qwen4_moe": Family({"Qwen4MoeTextTopKRouter": [f.softmax]}, **_QWEN4),
     "solar_open": Family({"SolarOpenTopkRouter": [f.deepseek_v3]}, "SolarOpenAttention"),
     "step3p7": Family(
         {"Step3p7TopKRouter": [f.minimax]},

@@ -1,6 +1,6 @@
 """Puts a model's routers and experts on moegraph's operations, and takes them off again."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from moegraph._native import MAX_EXPERTS, MAX_PICKS
 from moegraph.engines.status import Part
-from moegraph.engines.transformers.edits import edit_of
+from moegraph.engines.transformers import lora
+from moegraph.engines.transformers.edits import edit_of, replacement_of
 from moegraph.engines.transformers.hub_kernels import remove_kernel
 from moegraph.engines.transformers.models import registry
 from moegraph.engines.transformers.models.formulas import Formula
@@ -31,18 +32,29 @@ class Patch:
     tokens, it can be captured, and padded rows wake no expert. Paths start at the decoder.
     """
 
-    def __init__(self, model: nn.Module, *, routers_only: bool = False) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        routers_only: bool = False,
+        whole: Mapping[nn.Module, str] | None = None,
+    ) -> None:
+        """`whole` are the modules that run as they are, with all within them, and why."""
         self.routers: dict[str, Formula] = {}  # by path
         self.kept: dict[str, str] = {}  # why, by the class of each router that stays
         self.experts: list[Matrices] = []  # of each module of experts that is patched
         self.kept_experts: dict[str, str] = {}  # likewise, of experts in a known layout
         self.for_breaks: list[str] = []  # the paths of those that stay, and that no graph can hold
         parts = ModelParts.of(model)
-        in_mixers = {each for mixer in parts.mixers() for each in mixer.modules()}
+        left_out = {each for mixer in parts.mixers() for each in mixer.modules()}
+        mixing = {each for _, each in parts.token_mixing()}
+        for module, cause in (whole or {}).items():
+            left_out.update(module.modules())
+            if module not in mixing:
+                self._note_kept(module, f"of {cause}")
         named = parts.decoder.named_modules(remove_duplicate=False)
-        self._modules: dict[str, Any] = {
-            path: each for path, each in named if each not in in_mixers
-        }
+        self._modules: dict[str, Any] = {path: each for path, each in named if each not in left_out}
+        self._patchable = set(self._modules.values())
         self._picks = set(map(_top_k, self._modules.values()))
         self.top_k = max(self._picks)
         self._code = ModelCode(parts.decoder)
@@ -52,7 +64,7 @@ class Patch:
             if type(module).__module__.startswith("transformers.models."):
                 methods = self._router_methods(path, module)
                 if not routers_only:
-                    methods |= self._experts_methods(module, self._modules[path.rpartition(".")[0]])
+                    methods |= self._experts_methods(module, self._block_of(path))
                 if "forward" not in methods and self._needs_a_break(module):
                     self.for_breaks.append(path)
                 elif methods:
@@ -100,6 +112,20 @@ class Patch:
             f"{len(self.experts)} layers" if self.experts else "", self.kept_experts, unknown
         )
 
+    def _note_kept(self, outer: nn.Module, why: str) -> None:
+        for module in outer.modules():
+            if registry.router_entry(module):
+                self.kept.setdefault(type(module).__name__, why)
+            if registry.layout_of(module) and not lora.is_layer(module):
+                self.kept_experts.setdefault(type(module).__name__, why)
+
+    def _block_of(self, path: str) -> nn.Module:
+        """The module that calls the one at `path`, perhaps through peft's layers."""
+        outer = path.rpartition(".")[0]
+        block: nn.Module = self._modules[outer]
+        is_adapter = lora.is_layer(block) or isinstance(block, nn.ModuleDict)
+        return self._block_of(outer) if is_adapter else block
+
     def _needs_a_break(self, kept: nn.Module) -> bool:
         if isinstance(registry.router_entry(kept), registry.Kept):
             return bool(self._code.replaced(kept))
@@ -137,6 +163,8 @@ class Patch:
         for module in modules:
             if edit := edit_of(module):
                 return f"of {edit}"
+            if lora.is_at_work(module):
+                return "of a LoRA layer"
             if names := self._code.replaced(module):
                 return f"{names[0]} has been replaced"
         return None
@@ -145,15 +173,25 @@ class Patch:
         layout = registry.layout_of(module)
         if layout is None or not all(map(_is_plain, module.parameters())):
             return {}
-        # The block's code could edit the ids in place, after the gate's launch has aligned them.
-        why = self._edit_in([*module.modules(), block])
-        why = why or next(filter(None, map(_hook_on_router, block.children())), None)
+        why = self._edit_in(module.modules()) or self._edit_between(block)
         why = why or self._past_a_limit(layout.matrices(module))
         if why := why or experts_disagreement(module, layout):
             self.kept_experts.setdefault(type(module).__name__, why)
             return {}
         self.experts.append(layout.matrices(module))
         return {"forward": layout.forward}
+
+    def _edit_between(self, block: nn.Module) -> str | None:
+        """One that could change the ids in place, after the gate's launch has aligned them."""
+        if edit := replacement_of(block):
+            return f"of {edit}"
+        if names := self._code.replaced(block):
+            return f"{names[0]} has been replaced"
+        for module in self._patchable.intersection(block.modules()) - {block}:
+            is_router = any(map(registry.formulas_of, module.modules()))  # or peft's layer on one
+            if is_router and (edit := edit_of(module)):
+                return f"of {edit} on its router"
+        return None
 
     def _past_a_limit(self, matrices: Matrices) -> str | None:
         if matrices.experts > MAX_EXPERTS:
@@ -173,14 +211,9 @@ def _part(active: str, kept: dict[str, str], otherwise: str) -> Part:
     return Part(bool(active), "; ".join(filter(None, details)) or otherwise)
 
 
-def _hook_on_router(module: nn.Module) -> str | None:
-    edit = registry.formulas_of(module) and edit_of(module)
-    return f"of {edit} on its router" if edit else None
-
-
 def can_run_in_break(module: nn.Module) -> bool:
     """Whether it is a router or experts whose arguments and results `InBreak` can take apart."""
-    if registry.layout_of(module):
+    if registry.layout_of(module) and not lora.is_layer(module):
         return all(map(_is_plain, module.parameters()))
     methods = [formula.method for formula in registry.formulas_of(module)]
     return "forward" in methods or isinstance(registry.router_entry(module), registry.Kept)

@@ -1,0 +1,215 @@
+"""Code that no graph can hold, called in a break on the tensors that transformers would give it.
+
+A graph has a step's tokens as rows, or as one sequence [1, rows, ...], and has no mask or cache.
+"""
+
+import enum
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from moegraph import capture
+from moegraph.engines.transformers.attention.dynamic import DynamicAttention
+from moegraph.engines.transformers.models.parts import CACHE_NAMES, parameter_names
+
+_MASK = "attention_mask"
+_ACROSS_TOKENS = {_MASK, *CACHE_NAMES}
+
+
+class _Form(enum.Enum):
+    """Where a tensor has its tokens."""
+
+    NOWHERE = enum.auto()  # a router's bias
+    ROWS = enum.auto()  # [batch * length, ...]
+    SEQUENCES = enum.auto()  # [batch, length, ...]
+    AXES = enum.auto()  # [axes, batch, length, ...], as a multimodal model's positions
+
+
+class InBreak(nn.Module):
+    """Stands in for one of the model's modules, and calls that in each step, with its hooks."""
+
+    def __init__(self, module: nn.Module, context: DynamicAttention, *, is_stock: bool) -> None:
+        """One that `is_stock` is known to leave its arguments as they are."""
+        super().__init__()
+        vars(self)["_module"] = module  # not a child: it is the model's, and is left as it is
+        self._names = parameter_names(module)
+        self._context = context
+        self._call = _OnSequences(context, is_stock)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """A parent may choose its way by `isinstance`."""
+        return type(self._module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_module"], name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        names = {*self._names[: len(args)], *kwargs}
+        if names.isdisjoint(_ACROSS_TOKENS):
+            return self._call(self._module, *args, **kwargs)
+        self._context.is_used_by_modules = True
+        given = tuple(sorted(names & self._context.given_names))
+        places = {at for at, name in enumerate(self._names) if name in given}
+        args = tuple(None if at in places else each for at, each in enumerate(args))
+        kwargs = {name: None if name in given else each for name, each in kwargs.items()}
+        return self._call(partial(self._mix, given), *args, **kwargs)
+
+    def _mix(self, given: tuple[str, ...], /, *args: Any, **kwargs: Any) -> Any:
+        """Adds the cache and the masks of the moment."""
+        context = self._context
+
+        def now(name: str | None, value: Any) -> Any:
+            if name in given:
+                return context.given[name]
+            return context.mask(value) if name == _MASK else name == "use_cache" or value
+
+        names = iter(self._names)
+        results = self._module(
+            *(now(next(names, None), each) for each in args),
+            **{name: now(name, each) for name, each in kwargs.items()},
+        )
+        if not isinstance(results, tuple | list):
+            return results
+        output, *others = results
+        if "prev_topk_indices" in given:
+            context.given["prev_topk_indices"] = others[-1]
+        # Attention weights and indices grow with the cache, and no graph reads them.
+        return output, *(each if _are_states(each, output) else None for each in others)
+
+
+class Hooked:
+    """The `forward` of a module's copy: its work stays in the graph, and its hooks are breaks."""
+
+    def __init__(
+        self, module: nn.Module, forward: Callable[..., Any], context: DynamicAttention
+    ) -> None:
+        self._module, self._forward = module, forward
+        self._has_before = bool(module._forward_pre_hooks)
+        self._has_after = bool(module._forward_hooks)
+        self._names = parameter_names(module)
+        self._call = _OnSequences(context, is_stock=False)
+        self._whole = InBreak(module, context, is_stock=False)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not _ACROSS_TOKENS.isdisjoint(self._names[: len(args)]):  # The hooks would see those.
+            return self._whole(*args, **kwargs)
+        if self._has_before and args:
+            args = self._call(self._before, *args)
+        elif self._has_before:
+            return self._whole(**kwargs)
+        output = self._forward(*args, **kwargs)
+        return self._call(self._after, args, output) if self._has_after else output
+
+    def _before(self, *args: Any) -> tuple[Any, ...]:
+        for hook in tuple(self._module._forward_pre_hooks.values()):
+            if (result := hook(self._module, args)) is not None:
+                args = result if isinstance(result, tuple) else (result,)
+        return args
+
+    def _after(self, args: tuple[Any, ...], output: Any) -> Any:
+        for hook in tuple(self._module._forward_hooks.values()):
+            if (result := hook(self._module, args, output)) is not None:
+                output = result
+        return output
+
+
+class _OnSequences:
+    """Calls a function in a break, on the step's live tokens in the shape of their batch."""
+
+    def __init__(self, context: DynamicAttention, is_stock: bool) -> None:
+        self._context, self._is_stock = context, is_stock
+        self._run_in_break = capture.eager(self._run)
+
+    def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        tensors = _tensors_in((args, kwargs))
+        first = tensors[0]  # hidden states, or else tokens
+        rows = first.shape[1 if first.dim() > 2 or not first.is_floating_point() else 0]
+        forms = tuple(_form_in_graph(each, rows) for each in tensors)
+        arguments = _convert(_to_rows, (args, kwargs), forms)
+        return _convert(_from_rows, *self._run_in_break(function, arguments, forms))
+
+    def _run(
+        self, function: Callable[..., Any], arguments: Any, forms: tuple[_Form, ...]
+    ) -> tuple[Any, tuple[_Form, ...]]:
+        lent = []
+
+        def copy(rows: Tensor, form: _Form) -> Tensor:
+            """It may keep what it gets, and the rows belong to the graph."""
+            if form is _Form.NOWHERE:
+                return rows
+            lent.append((live := self._live(rows, form), live.clone()))
+            return lent[-1][1]
+
+        args, kwargs = _convert(copy, arguments, forms)
+        results = function(*args, **kwargs)
+        if not self._is_stock:
+            # It may have written to a residual, and may keep its results.
+            for live, written in lent:
+                if live.is_floating_point():
+                    live.copy_(written)
+            results = tree_map_only(Tensor, torch.clone, results)
+        forms = tuple(_form_of_result(each, _Form.AXES in forms) for each in _tensors_in(results))
+        return _convert(self._result_rows, results, forms), forms
+
+    def _live(self, rows: Tensor, form: _Form) -> Tensor:
+        if form is _Form.ROWS:
+            return rows[: self._context.shape.numel()]
+        sequences = self._context.sequences(rows)
+        return sequences.movedim(2, 0) if form is _Form.AXES else sequences
+
+    def _result_rows(self, result: Tensor, form: _Form) -> Tensor:
+        """A hook may return one value for all tokens, which the model would broadcast."""
+        shape = self._context.shape
+        if form is _Form.NOWHERE:
+            return capture.whole(result)
+        if form is _Form.ROWS:
+            return result.expand(shape.numel(), -1)
+        result = result.movedim(0, 2) if form is _Form.AXES else result
+        return result.expand(*shape, *result.shape[2:]).flatten(0, 1)
+
+
+def _form_in_graph(tensor: Tensor, rows: int) -> _Form:
+    if tensor.dim() < 2:
+        return _Form.NOWHERE
+    if tensor.dim() == 2:
+        return _Form.ROWS if len(tensor) == rows else _Form.SEQUENCES
+    return _Form.SEQUENCES if len(tensor) == 1 else _Form.AXES
+
+
+def _form_of_result(tensor: Tensor, got_axes: bool) -> _Form:
+    if tensor.dim() < 3:
+        return _Form.ROWS if tensor.dim() == 2 else _Form.NOWHERE
+    return _Form.AXES if got_axes and tensor.dim() > 3 else _Form.SEQUENCES
+
+
+def _to_rows(tensor: Tensor, form: _Form) -> Tensor:
+    if form is _Form.NOWHERE:
+        return capture.whole(tensor)
+    if form is _Form.AXES:
+        return tensor[:, 0].movedim(0, 1)
+    return tensor[0] if form is _Form.SEQUENCES else tensor
+
+
+def _from_rows(rows: Tensor, form: _Form) -> Tensor:
+    if form is _Form.AXES:
+        return rows.movedim(1, 0)[:, None]
+    return rows[None] if form is _Form.SEQUENCES else rows
+
+
+def _tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _convert(change: Callable[[Tensor, _Form], Tensor], tree: Any, forms: tuple[_Form, ...]) -> Any:
+    (leaves, structure), each = tree_flatten(tree), iter(forms)
+    changed = [change(leaf, next(each)) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    return tree_unflatten(changed, structure)
+
+
+def _are_states(result: object, output: Tensor) -> bool:
+    return isinstance(result, Tensor) and (result.dim(), result.dtype) == (3, output.dtype)
