@@ -1,5 +1,9 @@
 """Small random models of the supported families, and ways to drive them."""
 
+from types import MethodType
+from unittest import mock
+
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -81,6 +85,38 @@ def prompts(device, *lengths):
 
 def greedy(model, batch, new_tokens=8, **options):
     return model.generate(**batch, max_new_tokens=new_tokens, do_sample=False, **options)
+
+
+def with_the_flag_off(model):
+    """A context in which an enabled model, perhaps within a wrapper, has its own `generate`."""
+    inner = next(each for each in model.modules() if "generate" in vars(each))
+    return mock.patch.dict(vars(inner), generate=MethodType(type(inner).generate, inner))
+
+
+def assert_as_stock(model, batch, **options):
+    """Holds four tokens and their logits against the flag off, and returns the sequences."""
+
+    def run():
+        torch.manual_seed(1)  # for dropout
+        return greedy(model, batch, 4, return_dict_in_generate=True, output_logits=True, **options)
+
+    with torch.random.fork_rng():
+        with with_the_flag_off(model):
+            expected = run()
+        actual = run()
+    assert torch.equal(actual.sequences, expected.sequences)
+    torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-4)
+    return actual.sequences
+
+
+def breaks_in_decoding(handle):
+    """Besides the one that keeps the logits for `assert_as_stock`."""
+    stats = handle._runner.decode.stats()
+    return stats["segments"] // stats["graphs"] - 2
+
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
 
 
 @torch.no_grad()

@@ -25,11 +25,11 @@ from tiny_models import build, graph_calls, greedy, prompts
 EDITS = {}
 
 
-def edit(cause=None):
-    """Lists an edit. `cause` is in the warning if it takes a call off the graphs."""
+def edit(cause=None, *, breaks=None):
+    """Lists an edit, with its `cause` for leaving the graphs, or what the table says `breaks`."""
 
     def register(function):
-        EDITS[function.__name__] = function, cause
+        EDITS[function.__name__] = function, cause, breaks
         return function
 
     return register
@@ -82,22 +82,22 @@ def generate_of_the_class(model, undo):
     undo.enter_context(mock.patch.object(type(model), "generate", generate))
 
 
-@edit("Qwen3MoeRMSNorm.forward")
+@edit(breaks="Qwen3MoeRMSNorm.forward")
 def forward_that_looks_across_tokens(model, undo):
     wrap(undo, source.Qwen3MoeRMSNorm, "forward", lambda x: x - x.mean(1, keepdim=True) / 2)
 
 
-@edit("Qwen3MoeDecoderLayer.forward")
+@edit(breaks="Qwen3MoeDecoderLayer.forward")
 def forward_that_reads_values(model, undo):
     wrap(undo, source.Qwen3MoeDecoderLayer, "forward", lambda x: -x if x.sum() > 0 else x)
 
 
-@edit("modeling_qwen3_moe.rotate_half")
+@edit(breaks="modeling_qwen3_moe.rotate_half")
 def helper_of_a_helper(model, undo):
     undo.enter_context(mock.patch.object(source, "rotate_half", mock.Mock(wraps=torch.neg)))
 
 
-@edit("functional.linear")
+@edit(breaks="functional.linear")
 def function_of_torch(model, undo):
     wrap(undo, nn.functional, "linear", lambda x: x.cumsum(-2))
 
@@ -127,12 +127,12 @@ def attention_of_torch(model, undo):
     wrap(undo, nn.functional, "scaled_dot_product_attention", lambda x: x.roll(1, 1))
 
 
-@edit("a replaced Tensor.pow")
+@edit(breaks="a replaced Tensor.pow")
 def method_of_tensors(model, undo):
     wrap(undo, torch.Tensor, "pow", torch.sqrt)
 
 
-@edit("a replaced ALL_ATTENTION_FUNCTIONS")
+@edit(breaks="a replaced ALL_ATTENTION_FUNCTIONS")
 def attention_registry_of_one_file(model, undo):
     registry = transformers.AttentionInterface()
     registry["sdpa"] = lambda module, query, *_, **__: (query.transpose(1, 2), None)
@@ -208,12 +208,12 @@ def other_activation(model, undo):
     set_attribute(undo, model.model.layers[0].mlp.experts, "act_fn", nn.Tanh())
 
 
-@edit("a module of type Softmax at model.norm")
+@edit(breaks="a module of type Softmax at model.norm")
 def module_that_looks_across_tokens(model, undo):
     set_attribute(undo, model.model, "norm", nn.Softmax(1))
 
 
-@edit("a module of type GemmaRMSNorm at model.norm")
+@edit(breaks="a module of type GemmaRMSNorm at model.norm")
 def module_of_another_family(model, undo):
     set_attribute(undo, model.model, "norm", GemmaRMSNorm(32).to(model.device))
     model.model.norm.weight.data[::2] = -2
@@ -229,7 +229,7 @@ def head_without_a_weight(model, undo):
     set_attribute(undo, model, "lm_head", nn.Sequential(nn.ReLU(), model.lm_head))
 
 
-@edit("attention_dropout in training mode at model.layers.1.self_attn")
+@edit(breaks="attention_dropout in training mode at model.layers.1.self_attn")
 def dropout_of_one_module(model, undo):
     attention = model.model.layers[1].self_attn
     set_attribute(undo, model.config, "_attn_implementation", "eager")
@@ -256,7 +256,7 @@ def with_warnings(run):
 
 @pytest.mark.parametrize("name", EDITS)
 def test_an_edit_is_honoured_until_it_is_undone(device, name):
-    (apply, cause), batch = EDITS[name], prompts(device, 5, 3, 4)
+    (apply, cause, breaks), batch = EDITS[name], prompts(device, 5, 3, 4)
     model = build("qwen3", device)
     twin, before = copy.deepcopy(model), greedy(model, batch, 4)
     with ExitStack() as undo:
@@ -269,9 +269,11 @@ def test_an_edit_is_honoured_until_it_is_undone(device, name):
     with ExitStack() as undo:
         apply(model, undo)
         actual, told = with_warnings(lambda: greedy(model, batch, 4))
+        table = handle.parts()["graphs"].detail
     assert torch.equal(actual, expected)
     assert len(told) == handle.stats()["stock_calls"] == bool(cause)
     assert not cause or cause in told[0]
+    assert breaks in table.partition("breaks for")[2] if breaks else "breaks for" not in table
 
     assert torch.equal(greedy(model, batch, 4), before)
     assert handle.stats()["stock_calls"] == bool(cause)

@@ -119,20 +119,24 @@ def add_adapter(model):
     ("reason", "config", "change"),
     [
         ("a forward hook at model.norm", {}, add_hook),
-        ("Adapter at model.layers.1.self_attn.q_proj", {}, add_adapter),
+        ("a module of type Adapter at model.layers.1.self_attn.q_proj", {}, add_adapter),
         ("attention_dropout in training mode", {"attention_dropout": 1.0}, nn.Module.train),
-        (
-            "rope_type='dynamic'",
-            {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
-            nn.Module.eval,
-        ),
     ],
 )
-def test_a_model_that_replay_would_get_wrong_stays_stock(device, reason, config, change):
+def test_a_module_that_replay_would_get_wrong_is_a_break(device, reason, config, change):
     model, batch = build("qwen3", device, attn_implementation="eager", **config), prompts(device, 5)
     handle = moegraph.enable(model)
     change(model)
-    with pytest.warns(match=reason):
+    assert torch.equal(greedy(model, batch), stock(model, batch))
+    assert f"breaks for {reason}" in handle.parts()["graphs"].detail
+    assert graph_calls(handle) == {"captures": 3, "replays": 6, "eager_runs": 0}
+
+
+def test_a_rope_that_grows_stays_stock(device):
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    model, batch = build("qwen3", device, rope_parameters=rope), prompts(device, 5)
+    handle = moegraph.enable(model)
+    with pytest.warns(match="rope_type='dynamic'"):
         assert torch.equal(greedy(model, batch), stock(model, batch))
     assert handle.stats()["steps"] == 0
 

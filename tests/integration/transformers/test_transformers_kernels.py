@@ -218,16 +218,19 @@ def test_a_patch_over_a_kernel_is_honoured(device, loaded, patch):
     patch(model.model.norm)
     expected = greedy(model, batch)
     assert not torch.equal(expected, before)
-    moegraph.enable(model)
-    with pytest.warns(match="a replaced forward at model.norm"):
-        assert torch.equal(greedy(model, batch), expected)
+    handle = moegraph.enable(model)
+    assert torch.equal(greedy(model, batch), expected)
+    assert "breaks for a replaced forward at model.norm" in handle.parts()["graphs"].detail
 
 
 def test_a_patch_over_a_function_s_kernel_is_honoured(device, loaded):
     model = loaded(build("mixtral", "cpu"))
     (rotary,) = model.model.layers[1].self_attn._kernel_funcs.values()
     rotary.forward = MethodType(lambda _, q, k, *angles: (q, k), rotary)
-    assert "a replaced forward at model.layers.1" in moegraph.enable(model).parts()["graphs"].detail
+    assert (
+        "breaks for a replaced forward at model.layers.1"
+        in moegraph.enable(model).parts()["graphs"].detail
+    )
 
 
 def run_demo(device, folder, capsys):

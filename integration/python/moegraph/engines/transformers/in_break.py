@@ -21,12 +21,13 @@ _ACROSS_TOKENS = {_MASK, *CACHE_NAMES}
 
 
 class _Form(enum.Enum):
-    """Where a tensor has its tokens."""
+    """Where a tensor has its tokens: the dimensions of the batch and of the length."""
 
-    NOWHERE = enum.auto()  # a router's bias
-    ROWS = enum.auto()  # [batch * length, ...]
-    SEQUENCES = enum.auto()  # [batch, length, ...]
-    AXES = enum.auto()  # [axes, batch, length, ...], as a multimodal model's positions
+    NOWHERE = ()  # a router's bias
+    ROWS = (0,)  # both in one
+    SEQUENCES = (0, 1)
+    AFTER_HEADS = (0, 2)
+    AFTER_AXES = (1, 2)  # a multimodal model's positions
 
 
 class InBreak(nn.Module):
@@ -38,6 +39,8 @@ class InBreak(nn.Module):
         vars(self)["_module"] = module  # not a child: it is the model's, and is left as it is
         self._names = parameter_names(module)
         self._context = context
+        # The graph's positions have all their axes, which no stock mixer reads.
+        self._from_graph = set() if is_stock else {"position_ids"}
         self._call = _OnSequences(context, is_stock)
 
     @property  # type: ignore[misc]
@@ -53,7 +56,7 @@ class InBreak(nn.Module):
         if names.isdisjoint(_ACROSS_TOKENS):
             return self._call(self._module, *args, **kwargs)
         self._context.is_used_by_modules = True
-        given = tuple(sorted(names & self._context.given_names))
+        given = tuple(sorted(names & self._context.given_names - self._from_graph))
         places = {at for at, name in enumerate(self._names) if name in given}
         args = tuple(None if at in places else each for at, each in enumerate(args))
         kwargs = {name: None if name in given else each for name, each in kwargs.items()}
@@ -153,14 +156,15 @@ class _OnSequences:
                 if live.is_floating_point():
                     live.copy_(written)
             results = tree_map_only(Tensor, torch.clone, results)
-        forms = tuple(_form_of_result(each, _Form.AXES in forms) for each in _tensors_in(results))
+        forms = tuple(
+            _form_of_result(each, _Form.AFTER_AXES in forms) for each in _tensors_in(results)
+        )
         return _convert(self._result_rows, results, forms), forms
 
     def _live(self, rows: Tensor, form: _Form) -> Tensor:
         if form is _Form.ROWS:
             return rows[: self._context.shape.numel()]
-        sequences = self._context.sequences(rows)
-        return sequences.movedim(2, 0) if form is _Form.AXES else sequences
+        return self._context.sequences(rows).movedim((0, 1), form.value)
 
     def _result_rows(self, result: Tensor, form: _Form) -> Tensor:
         """A hook may return one value for all tokens, which the model would broadcast."""
@@ -169,7 +173,7 @@ class _OnSequences:
             return capture.whole(result)
         if form is _Form.ROWS:
             return result.expand(shape.numel(), -1)
-        result = result.movedim(0, 2) if form is _Form.AXES else result
+        result = result.movedim(form.value, (0, 1))
         return result.expand(*shape, *result.shape[2:]).flatten(0, 1)
 
 
@@ -178,27 +182,25 @@ def _form_in_graph(tensor: Tensor, rows: int) -> _Form:
         return _Form.NOWHERE
     if tensor.dim() == 2:
         return _Form.ROWS if len(tensor) == rows else _Form.SEQUENCES
-    return _Form.SEQUENCES if len(tensor) == 1 else _Form.AXES
+    if len(tensor) > 1:
+        return _Form.AFTER_AXES
+    return _Form.SEQUENCES if tensor.shape[1] == rows else _Form.AFTER_HEADS
 
 
 def _form_of_result(tensor: Tensor, got_axes: bool) -> _Form:
     if tensor.dim() < 3:
         return _Form.ROWS if tensor.dim() == 2 else _Form.NOWHERE
-    return _Form.AXES if got_axes and tensor.dim() > 3 else _Form.SEQUENCES
+    return _Form.AFTER_AXES if got_axes and tensor.dim() > 3 else _Form.SEQUENCES
 
 
 def _to_rows(tensor: Tensor, form: _Form) -> Tensor:
     if form is _Form.NOWHERE:
         return capture.whole(tensor)
-    if form is _Form.AXES:
-        return tensor[:, 0].movedim(0, 1)
-    return tensor[0] if form is _Form.SEQUENCES else tensor
+    return tensor if form is _Form.ROWS else tensor.movedim(form.value, (0, 1))[0]
 
 
 def _from_rows(rows: Tensor, form: _Form) -> Tensor:
-    if form is _Form.AXES:
-        return rows.movedim(1, 0)[:, None]
-    return rows[None] if form is _Form.SEQUENCES else rows
+    return rows if form in (_Form.NOWHERE, _Form.ROWS) else rows[None].movedim((0, 1), form.value)
 
 
 def _tensors_in(tree: Any) -> list[Tensor]:

@@ -55,6 +55,8 @@ class Placement:
         self._packages = {registry.package_of(module) for module in self._frame}
         self._mixing = {module for _, module in parts.token_mixing()}
         self._mixers = set(parts.mixers(packed))
+        # Graphs give it each request's last token only.
+        self._head_gets_all_tokens = "logits_to_keep" not in parameter_names(parts.head)
         self.places = self._visit(model, "")
         # The server's own forward pass gets a packed batch too, so a break would gain it nothing.
         blocked = (p for each, p in self.places.items() if packed or each in self._frame)
@@ -153,6 +155,7 @@ class Placement:
         if place is None or place.way is Way.LORA:
             return None
         is_bound = self._family.is_bound(self._decoder.config, path)
+        is_bound |= self._head_gets_all_tokens and "lm_head" in path
         if place.way is Way.WHOLE and not is_bound:
             is_bound = not self._can_break(parent, path.rpartition(".")[2], child)
         return place.cause if is_bound else None
