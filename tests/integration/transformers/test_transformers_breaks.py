@@ -65,7 +65,7 @@ def assert_hooks_see_the_same(model, paths, batches, with_kwargs=False):
     ],
 )
 def test_hooks_see_what_transformers_gives_them(device, paths, with_kwargs):
-    model = build("qwen3", device)
+    model = build("qwen3", device, pad_token_id=None)  # A padding of zeros makes all experts tie.
     handle = moegraph.enable(model)
     batches = [prompts(device, 5, 3, 4), prompts(device, 4, 4, 1, 2)]  # in the same buckets
     paths = ["lm_head", *(f"model.{path}" for path in paths)]
@@ -242,6 +242,16 @@ def test_an_unknown_module_runs_as_it_is(device, path, change, cause):
     assert graph_calls(handle) == {"captures": 3, "replays": 7, "eager_runs": 0}
     assert re.search(f"breaks for {cause}\\w* at {path}($|;)", handle.parts()["graphs"].detail)
     assert getattr(model.get_submodule(path), "calls", 16) == 16
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:torch.ao.quantization is deprecated", "ignore:torch.quantize")
+def test_a_model_that_torch_has_quantised():
+    model = torch.ao.quantization.quantize_dynamic(build("qwen3", "cpu"), {nn.Linear})
+    handle = moegraph.enable(model)
+    assert_as_stock(model, prompts("cpu", 5, 5, 5))
+    assert breaks_in_decoding(handle) == 9
+    assert all(part.active for part in handle.parts().values())
 
 
 def test_record_refuses_a_router_within_a_break(device):

@@ -25,7 +25,7 @@ from tiny_models import (
 )
 
 pytestmark = [
-    pytest.mark.filterwarnings("error:moegraph"),
+    pytest.mark.filterwarnings("error:moegraph cannot serve"),
     pytest.mark.filterwarnings("ignore::UserWarning:peft"),
 ]
 

@@ -13,7 +13,7 @@ from moegraph.engines.transformers.attention import base
 from moegraph.engines.transformers.attention.dynamic import DynamicAttention
 from moegraph.engines.transformers.hub_kernels import keep_capturable
 from moegraph.engines.transformers.in_break import Hooked, InBreak
-from moegraph.engines.transformers.models.parts import ModelParts, defined_beside
+from moegraph.engines.transformers.models.parts import ModelParts, defined_beside, towers
 from moegraph.engines.transformers.models.registry import family_of
 from moegraph.engines.transformers.module_copy import copy_tree, shallow_copy
 from moegraph.engines.transformers.moe.patch import Patch
@@ -61,7 +61,8 @@ class Network:
             self.dynamic.needs_recurrent_mask()
         users = [*self._whole, *map(parts.decoder.get_submodule, patch.for_breaks)]
         in_breaks: dict[nn.Module, nn.Module] = {
-            each: InBreak(each, self.dynamic, is_stock=each not in users) for each in mixers + users
+            each: InBreak(each, self.dynamic, is_stock=each not in users)
+            for each in (*towers(model), *mixers, *users)
         }
         twin = copy_tree(model, in_breaks)
         self._head, self._trunk, decoder = ModelParts.of(twin)

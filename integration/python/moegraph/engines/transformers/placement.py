@@ -13,7 +13,7 @@ from moegraph.engines.transformers import lora
 from moegraph.engines.transformers.edits import edit_of, has_hooks, replacement_of
 from moegraph.engines.transformers.hub_kernels import FUNCTIONS
 from moegraph.engines.transformers.models import registry
-from moegraph.engines.transformers.models.parts import ModelParts, parameter_names
+from moegraph.engines.transformers.models.parts import ModelParts, parameter_names, towers
 from moegraph.engines.transformers.moe.patch import can_run_in_break
 from moegraph.engines.transformers.provenance import ModelCode, is_own
 
@@ -55,10 +55,11 @@ class Placement:
         self._packages = {registry.package_of(module) for module in self._frame}
         self._mixing = {module for _, module in parts.token_mixing()}
         self._mixers = set(parts.mixers(packed))
+        self._towers, self._is_packed = set(towers(model)), packed
         # Graphs give it each request's last token only.
         self._head_gets_all_tokens = "logits_to_keep" not in parameter_names(parts.head)
         self.places = self._visit(model, "")
-        # The server's own forward pass gets a packed batch too, so a break would gain it nothing.
+        # The server has no breaks for modules: it falls back to the model's own forward pass.
         blocked = (p for each, p in self.places.items() if packed or each in self._frame)
         self.obstacle = next((place.cause for place in blocked), None)
         self.whole, self.hooked = self._taking(Way.WHOLE), self._taking(Way.HOOKS)
@@ -68,7 +69,8 @@ class Placement:
         self.key: Hashable = tuple(self.whole), tuple(hooks), tuple(self.selection.items())
         self.as_they_are: set[nn.Module] = set()
         if not packed:
-            self.as_they_are.update(*(each.modules() for each in (*self.whole, *self._mixers)))
+            outermost = (*self.whole, *self._mixers, *self._towers)
+            self.as_they_are.update(*(each.modules() for each in outermost))
 
     def _taking(self, way: Way) -> dict[nn.Module, str]:
         return {module: place.cause for module, place in self.places.items() if place.way is way}
@@ -77,6 +79,8 @@ class Placement:
         def here(way: Way, cause: str) -> Places:
             return {module: Place(way, f"{cause} at {path or 'the top of the model'}")}
 
+        if module in self._towers:  # Only the model's own forward pass calls them.
+            return _whole_if_edited(module, path) if self._is_packed else {}
         if module in self._mixers:
             return _whole_if_edited(module, path)
         if cause := self._cause(module):
@@ -84,9 +88,7 @@ class Placement:
         places: Places = {}
         for name, child in self._children(module):
             inner = f"{path}.{name}".lstrip(".")
-            is_tower = module in self._frame - {self._decoder} and child not in self._frame
-            visit = _whole_if_edited if is_tower and name != "lm_head" else self._visit
-            within = visit(child, inner)
+            within = self._visit(child, inner)
             if cause := self._takes_along(module, inner, child, within):
                 return {module: Place(Way.WHOLE, cause)}
             places |= within
@@ -113,6 +115,8 @@ class Placement:
         if lora.is_layer(module):
             wraps_attention = not self._mixing.isdisjoint(module.modules())
             return "an adapter of a whole layer" if wraps_attention else lora.oddity(module)
+        if registry.layout_of(module) and not can_run_in_break(module):
+            return "quantised experts"
         if not self._is_row_wise(module):
             return f"a module of type {type(module).__name__}"
         for name in self._code[module].names & vars(module).keys() - {"_modules", FUNCTIONS}:
@@ -177,7 +181,7 @@ class Placement:
 
 
 def _whole_if_edited(module: nn.Module, path: str) -> Places:
-    """Of a mixer, which always runs in a break, or a tower for media, which no graph calls."""
+    """Of a module that no graph holds anyway, so that LoRA within it does not count."""
     for inner, each in module.named_modules(prefix=path):
         is_patched = each is module and not is_own(type(module).forward)
         if cause := edit_of(each) or (is_patched and "a replaced forward"):

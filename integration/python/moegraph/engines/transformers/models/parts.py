@@ -39,6 +39,14 @@ class ModelParts(NamedTuple):
         return [each for _, each in self.token_mixing() if not is_attention(each)]
 
 
+def towers(model: nn.Module) -> list[nn.Module]:
+    """The modules around the decoder other than `lm_head`, such as an encoder of images."""
+    parts = ModelParts.of(model)
+    outer = [each for each in dict.fromkeys((model, *parts)) if each is not parts.decoder]
+    named = (pair for module in outer for pair in module.named_children())
+    return [child for name, child in named if name != "lm_head" and child not in parts]
+
+
 def _token_mixing(parent: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
     for name, child in parent._modules.items():
         if child is None:
