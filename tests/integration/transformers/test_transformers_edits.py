@@ -97,7 +97,7 @@ def helper_of_a_helper(model, undo):
     undo.enter_context(mock.patch.object(source, "rotate_half", mock.Mock(wraps=torch.neg)))
 
 
-@edit(breaks="functional.linear")
+@edit("functional.linear")
 def function_of_torch(model, undo):
     wrap(undo, nn.functional, "linear", lambda x: x.cumsum(-2))
 
@@ -127,7 +127,7 @@ def attention_of_torch(model, undo):
     wrap(undo, nn.functional, "scaled_dot_product_attention", lambda x: x.roll(1, 1))
 
 
-@edit(breaks="a replaced Tensor.pow")
+@edit("a replaced Tensor.pow")
 def method_of_tensors(model, undo):
     wrap(undo, torch.Tensor, "pow", torch.sqrt)
 

@@ -131,6 +131,7 @@ class Code:
         self.names: set[str] = set()
         self.lookups: list[tuple[Any, str]] = []  # each an owner and an attribute
         self.replaced: list[str] = []  # the names of what is not the libraries' own
+        self.replaced_in_torch: list[str] = []  # those among them that are torch's functions
         self.users_names: set[str] = set()  # those in the replaced functions
         self.functions: set[FunctionType] = set()
 
@@ -164,7 +165,7 @@ class Code:
         for name in sorted({*dir(owner)}.intersection(names)):
             if callable(value := inspect.getattr_static(owner, name, None)):
                 self.lookups.append((owner, name))
-                self.follow(value, f"{label}.{name}")
+                self._follow_from(owner, value, f"{label}.{name}")
 
     def follow_methods(self, kind: type, names: Iterable[str]) -> None:
         """Follows these methods, and those of the same class that they name."""
@@ -203,7 +204,13 @@ class Code:
             if isinstance(value, partial) or is_other_mask:
                 self.replaced.append(label)
             else:
-                self.follow(value, label)
+                self._follow_from(owner, value, label)
+
+    def _follow_from(self, owner: object, value: object, label: str) -> None:
+        is_torch = isinstance(owner, ModuleType) and owner.__name__.partition(".")[0] == "torch"
+        if (is_torch or owner is Tensor) and not is_own(value):
+            self.replaced_in_torch.append(label)
+        self.follow(value, label)
 
 
 def restates_method(module: nn.Module, name: str) -> bool:

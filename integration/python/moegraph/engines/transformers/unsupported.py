@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel, StaticCache
 
 from moegraph.engines.transformers.attention.dynamic import CACHE
-from moegraph.engines.transformers.models.parts import ModelParts
+from moegraph.engines.transformers.models.parts import ModelParts, towers
 from moegraph.engines.transformers.models.registry import family_of
-from moegraph.engines.transformers.provenance import is_own, is_unpatched
+from moegraph.engines.transformers.provenance import ModelCode, is_own, is_unpatched
 
 _STOCK_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus")
 _STOCK_SETTINGS = (
@@ -117,7 +117,7 @@ def _is_the_model_s(kind: type) -> bool:
     return kind.__module__.startswith("transformers.models.")
 
 
-def model_obstacles(model: PreTrainedModel, packed: bool) -> Iterator[str]:
+def model_obstacles(model: PreTrainedModel, code: ModelCode, packed: bool) -> Iterator[str]:
     """The traits of a model that no break makes up for. Only the first module is named."""
     tensors = list(chain(model.parameters(), model.buffers()))
     devices = sorted({str(tensor.device) for tensor in tensors})
@@ -131,10 +131,14 @@ def model_obstacles(model: PreTrainedModel, packed: bool) -> Iterator[str]:
     in_graphs = set(parts.decoder.modules()).difference(
         *(m.modules() for m in parts.mixers(packed))
     )
+    unused = {each for tower in towers(model) for each in tower.modules()}
     for name, module in model.named_modules():
         obstacle = family_of(module).unsupported(module)
+        # A capture's torch mode calls such a function by its name, and so would apply a patch twice.
+        if module not in unused and (patched := code[module].replaced_in_torch):
+            obstacle = f"a replaced {patched[0]}"
         if obstacle := obstacle or (module in in_graphs and _growing_rope(module)):
-            yield f"{obstacle} at {name}"
+            yield f"{obstacle} at {name or 'the top of the model'}"
             break
 
 

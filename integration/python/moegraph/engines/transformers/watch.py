@@ -38,7 +38,9 @@ class Watch:
         """Of a model that is served in `packed` batches, only its `forward` counts."""
         code = ModelCode(model, () if packed else _GENERATION)
         self.placement = placement = Placement(model, code, packed)
-        self.obstacles = [*model_obstacles(model, packed), *filter(None, [placement.obstacle])]
+        self.obstacles = [*model_obstacles(model, code, packed)]
+        if placement.obstacle and placement.obstacle not in self.obstacles:
+            self.obstacles.append(placement.obstacle)
         interfaces = ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS, ALL_EXPERTS_FUNCTIONS
         self._registries = SimpleNamespace(
             functions=[(each._global_mapping, each._local_mapping) for each in interfaces]

@@ -61,6 +61,8 @@ class Patch:
         self._methods: dict[str, Methods] = {}
         self._originals: dict[nn.Module, tuple[type, dict[str, Any]]] = {}
         for path, module in self._modules.items():
+            if path.startswith(tuple(f"{outer}." for outer in self.for_breaks)):
+                continue  # It runs as it is.
             if type(module).__module__.startswith("transformers.models."):
                 methods = self._router_methods(path, module)
                 if not routers_only:
