@@ -155,8 +155,7 @@ class Placement:
             for module, place in within.items():
                 if place.way is not Way.LORA or (lora.is_at_work(module) and not nested):
                     return place.cause
-        place = within.get(child)
-        if place is None or place.way is Way.LORA:
+        if child not in within or (place := within[child]).way is Way.LORA:
             return None
         is_bound = self._family.is_bound(self._decoder.config, path)
         is_bound |= self._head_gets_all_tokens and "lm_head" in path

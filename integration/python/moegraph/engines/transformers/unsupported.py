@@ -134,10 +134,12 @@ def model_obstacles(model: PreTrainedModel, code: ModelCode, packed: bool) -> It
     unused = {each for tower in towers(model) for each in tower.modules()}
     for name, module in model.named_modules():
         obstacle = family_of(module).unsupported(module)
-        # A capture's torch mode calls such a function by its name, and so would apply a patch twice.
+        # A capture's torch mode calls such a function by name, which applies a patch twice.
         if module not in unused and (patched := code[module].replaced_in_torch):
             obstacle = f"a replaced {patched[0]}"
-        if obstacle := obstacle or (module in in_graphs and _growing_rope(module)):
+        if not obstacle and module in in_graphs:
+            obstacle = _growing_rope(module)
+        if obstacle:
             yield f"{obstacle} at {name or 'the top of the model'}"
             break
 
