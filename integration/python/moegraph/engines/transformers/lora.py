@@ -79,6 +79,8 @@ def oddity(layer: Any) -> str | None:
         if isinstance(getattr(layer.get_base_layer(), "embed_scale", None), int | float):
             return "a LoRA on scaled embeddings"  # peft makes a tensor of the scale in each call
     if adapts_parameter(layer):
+        if hasattr(layer.get_base_layer(), f"{layer.parameter_name}_scales"):
+            return "a LoRA on packed weights"
         inner = filter(adapts_parameter, layer.base_layer.modules())
         if any(each.parameter_name == layer.parameter_name for each in inner):
             return "two LoRA layers on one parameter"
