@@ -38,10 +38,6 @@ def _is_walked(model_class):
     return name != "InklingForConditionalGeneration" or importlib.util.find_spec("scipy")
 
 
-def walked_classes(family):
-    return list(filter(_is_walked, generating_classes(family)))
-
-
 def _compare(family, model, device):
     """Asserts stock's tokens and logits, from replays alone, and returns what was active."""
     options = {"return_dict_in_generate": True, "output_logits": True}
@@ -86,7 +82,7 @@ def walk(family, device):
     if family in _NOT_RUN:
         return f"| `{family}` | its own | {_NOT_RUN[family]} |"
     cells = set()
-    for model_class in walked_classes(family):
+    for model_class in filter(_is_walked, generating_classes(family)):
         torch.manual_seed(0)
         cells.add(_cells(_compare(family, build_family(family, model_class, device), device)))
     assert len(cells) == 1, f"{family}: {cells or 'no class that generates'}"

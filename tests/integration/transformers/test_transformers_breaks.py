@@ -11,10 +11,9 @@ from torch.nn.utils import prune
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import moegraph
-from family_walk import walked_classes
 from moegraph.engines.transformers.models.parts import ModelParts
 from moegraph.engines.transformers.models.registry import FAMILIES
-from tiny_families import build_family
+from tiny_families import build_family, generating_classes
 from tiny_models import (
     assert_as_stock,
     breaks_in_decoding,
@@ -77,7 +76,9 @@ def test_hooks_see_what_transformers_gives_them(device, paths, with_kwargs):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_hooks_on_every_module_of_a_family(family):
     settings = {"num_kv_shared_layers": 0} if family == "gemma4" else {}
-    model = build_family(family, walked_classes(family)[0], "cpu", **settings)
+    classes = generating_classes(family)
+    for_text = (each for each in classes if re.search("CausalLM|Thinker", each.__name__))
+    model = build_family(family, next(for_text, classes[0]), "cpu", **settings)
     parts, by_depth = ModelParts.of(model), {}
     inner = {*parts.decoder.modules(), parts.head.lm_head} - {parts.decoder}
     unserved = {"qwen3_omni_moe": "lm_head", "qwen4_exp": "rotary_emb", "qwen4_moe": "rotary_emb"}
