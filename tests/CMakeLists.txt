@@ -16,6 +16,7 @@ set(test_sources
   ops/close_calls_test.cpp
   ops/cpu_variants_test.cpp
   ops/dispatch_test.cpp
+  ops/experts_test.cpp
   ops/gate_test.cpp
   ops/math_test.cpp
   ops/plans_test.cpp
@@ -36,6 +37,7 @@ set(test_sources
 set(helper_sources
   ops/adjusted_calls.cpp
   ops/case_file.cpp
+  ops/experts_calls.cpp
   ops/random_cases.cpp
   ops/routing_calls.cpp
   ops/sampling_calls.cpp
@@ -43,6 +45,7 @@ set(helper_sources
   ops/verify.cpp
   ops/widths/widths.cpp
   reference/align.cpp
+  reference/experts.cpp
   reference/gate.cpp
   reference/penalties.cpp
   reference/sample.cpp
@@ -114,11 +117,12 @@ if(MOEGRAPH_CUDA)
 
   moegraph_add_test_program(moegraph_tests_asan
     LINK moegraph_asan_kernels ${host_objects}
-    FILTER EmulatorDeathTest.* Plans.* RandomCases.* Dispatch.* Staging.* Tallies.*)
+    FILTER EmulatorDeathTest.* Plans.* RandomCases.* Dispatch.* Experts.* Staging.*
+      Tallies.*)
   moegraph_add_test_program(moegraph_tests_tsan
     LINK moegraph_tsan_kernels ${host_objects}
     FILTER EmulatorDeathTest.* Plans.* Dispatch.GathersElements* Dispatch.Wild* Staging.*_sm90
-      Tallies.*_sm90)
+      Experts.Wild*_sm90 Experts.ARow*_sm90 Tallies.*_sm90)
   # Each takes another schedule. ThreadSanitizer cannot see the barriers of OpenMP.
   set_tests_properties(moegraph_tests_asan PROPERTIES ENVIRONMENT MOEGRAPH_EMULATOR_SEED=1)
   set_tests_properties(moegraph_tests_tsan PROPERTIES

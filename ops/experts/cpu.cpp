@@ -3,8 +3,9 @@
 
 #include <algorithm>
 #include <memory>
-#include <numeric>
+#include <optional>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "experts/params.h"
@@ -16,7 +17,7 @@ namespace {
 // These bound the scratch memory. None changes a result.
 constexpr int kPairsPerChunk = 1024;
 constexpr int kOutputsPerRun = 1024;
-constexpr int kOutputsPerScaledRun = 64;  // whose scales stay in the first cache
+constexpr int kBytesPerCall = 256 << 10;  // of weights, which stay in the cache for more inputs
 constexpr int kPairsPerStridedJob = 8;
 
 constexpr int kOutputsPerItem = 16;  // of parallel_for
@@ -24,6 +25,7 @@ constexpr int kOutputsPerItem = 16;  // of parallel_for
 // Uninitialised floats that start on a cache line.
 class Scratch {
  public:
+  Scratch() = default;
   explicit Scratch(std::int64_t size)
       : lines_(std::make_unique_for_overwrite<Line[]>(ceil_div<std::int64_t>(size, 16))) {}
 
@@ -100,8 +102,15 @@ struct Job {
   int first_output;
   int outputs;
   std::span<const float* const> inputs;
-  std::span<float*> sums;  // for each input, `outputs` of them and room for kSpill more
+  std::span<float*> sums;  // for each input, `outputs` of them
 };
+
+const std::array<float, 256> kPowers = [] {
+  std::array<float, 256> powers;
+  for (unsigned bits = 0; bits < powers.size(); ++bits)
+    powers[bits] = scale_of(bits, DType::kUInt8);
+  return powers;
+}();
 
 void read_scales(const Scales& scales, int expert, int first_output, int outputs, float* out) {
   const int bytes = size_of(scales.dtype);
@@ -112,8 +121,7 @@ void read_scales(const Scales& scales, int expert, int first_output, int outputs
   if (is_one_run && bytes == 2) {
     row_kernels().widen(scales.dtype, first, size, out);
   } else if (is_one_run && bytes == 1) {
-    std::transform(first, first + size, out,
-                   [](std::uint8_t bits) { return scale_of(bits, DType::kUInt8); });
+    for (int i = 0; i < size; ++i) out[i] = kPowers[static_cast<std::uint8_t>(first[i])];
   } else {
     for (int output = first_output; output < first_output + outputs; ++output) {
       const char* const row = scales.row(expert, output);
@@ -127,9 +135,12 @@ void read_scales(const Scales& scales, int expert, int first_output, int outputs
 // Multiplies by one projection, on one thread.
 class Multiplier {
  public:
-  explicit Multiplier(const Matrices& matrices) : m_(matrices) {
+  explicit Multiplier(const Matrices& matrices)
+      : m_(matrices),
+        outputs_per_call_(
+            std::min(kOutputsPerRun, round_up(ceil_div(kBytesPerCall, m_.row_bytes), 4))) {
     if (m_.scales.blocks == 0) return;
-    scales_.resize(kOutputsPerScaledRun * m_.scales.blocks + kSpill);
+    scales_ = Scratch(outputs_per_call_ * m_.scales.blocks + kSpill);
     const int words = m_.row_bytes / 4;
     for (int word = 0; word < round_up(words, kPartialSums); ++word) {
       block_of_word_.push_back(m_.scales.by_words.divide(std::min(word, words - 1)));
@@ -147,17 +158,19 @@ class Multiplier {
 
  private:
   void by_rows(const Job& job) {
-    const int most = scales_.empty() ? job.outputs : kOutputsPerScaledRun;
-    for (int done = 0; done < job.outputs; done += most) {
+    for (int done = 0; done < job.outputs; done += outputs_per_call_) {
       const int first = job.first_output + done;
-      const int outputs = std::min(most, job.outputs - done);
-      if (!scales_.empty()) read_scales(m_.scales, job.expert, first, outputs, scales_.data());
+      const int outputs = std::min(outputs_per_call_, job.outputs - done);
+      if (m_.scales.blocks > 0) {
+        read_scales(m_.scales, job.expert, first, outputs, scales_.at(0));
+        std::fill_n(scales_.at(std::int64_t{outputs} * m_.scales.blocks), kSpill, 0.0F);
+      }
       row_kernels().multiply({.format = m_.format,
                               .weights = m_.weights.row(job.expert, first),
                               .row_stride = m_.weights.row_stride,
                               .row_bytes = m_.row_bytes,
                               .outputs = outputs,
-                              .scales = scales_.data(),
+                              .scales = scales_.at(0),
                               .blocks = m_.scales.blocks,
                               .block_of_word = block_of_word_.data(),
                               .inputs = job.inputs.data(),
@@ -209,7 +222,8 @@ class Multiplier {
   }
 
   const Matrices& m_;
-  std::vector<float> scales_;
+  int outputs_per_call_;
+  Scratch scales_;
   std::vector<int> block_of_word_;
   std::vector<float> partial_sums_;
 };
@@ -238,7 +252,7 @@ class Worker {
       : p_(p),
         chunk_(chunk),
         interleaved_(interleaved(p)),
-        run_size_(round_up(most_outputs + kSpill, kSpill)),
+        run_size_(round_up(most_outputs, kOutputsPerItem)),
         pair_size_(p.is_gated ? 2 * run_size_ : run_size_),
         products_(pair_size_ * std::ssize(chunk.experts)),
         values_(2 * run_size_) {

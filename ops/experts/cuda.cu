@@ -1,6 +1,6 @@
-// A block makes a tile of outputs for all pairs of a chunk of rows. Its warps take the pairs of one
-// expert together, so that they share their loads, and leave the products in shared memory. The
-// block then activates them, or sums each row's in pick order: no atomics, and no third launch.
+// A warp's job is a tile of outputs for a few pairs of one expert, which so share their loads. In
+// the first launch the warp activates its own products. In the second, a block has all jobs of a
+// tile, and sums each row's products in pick order: no atomics, and no third launch.
 
 #include <algorithm>
 #include <array>
@@ -15,13 +15,18 @@ namespace {
 constexpr int kMostWarps = 8;
 constexpr int kPairsPerChunk = 256;
 constexpr int kPairsPerJob = 4;
+// Jobs that activate need no other, and small blocks spread more evenly over the multiprocessors.
+constexpr int kWarpsThatActivate = 2;
+constexpr int kMostSharers = 16;
+
+using Job = std::array<int, kPairsPerJob>;  // its pairs; the last one fills it up
 
 struct ProductLaunch {
   ProductParams p;
   int rows_per_chunk;
-  Divisor by_chunks;
   int chunks;
-  Divisor by_k;
+  int sharers;  // the blocks that share out the jobs of one tile and chunk
+  Divisor by_chunks, by_sharers, by_k;
 };
 
 // The block's shared memory. Pairs count from the chunk's first.
@@ -72,14 +77,33 @@ MOEGRAPH_DEVICE void multiply(const ProductLaunch& launch, const Tile<Reader::kC
   });
 }
 
+template <int Columns>
+MOEGRAPH_DEVICE void activate(const Tile<Columns>& tile, const Chunk& chunk, const Job& job) {
+  const ProductParams& p = tile.p;
+  const int column = lane_id() % Columns;
+  const int output = tile.first_output() + column;
+  __syncwarp();
+  if (column >= tile.outputs() || output >= p.first().outputs) return;
+  MOEGRAPH_NO_UNROLL
+  for (int n = lane_id() / Columns; n < kPairsPerJob; n += kWarpSize / Columns) {
+    const int pair = select(job, n);
+    if (n > 0 && pair == select(job, n - 1)) return;
+    const float* const gate = chunk.products + pair * Columns + column;
+    float hidden = p.activator.activated(*gate, sigmoid(p.activator.sigmoid_input(*gate)));
+    if (p.is_gated) hidden *= p.activator.factor(gate[Columns / 2]);
+    p.out.set_real(chunk.first_row * p.k + pair, output, hidden);
+  }
+}
+
 // Every kPairsPerJob-th pair of an expert starts a job.
 template <class Reader>
 MOEGRAPH_DEVICE void run_jobs(const ProductLaunch& launch, const Tile<Reader::kColumns>& tile,
-                              const Chunk& chunk) {
-  for (int pair = uniform(warp_id()); pair < chunk.pairs; pair += block_warps()) {
+                              const Chunk& chunk, int sharer) {
+  for (int pair = sharer * block_warps() + uniform(warp_id()); pair < chunk.pairs;
+       pair += launch.sharers * block_warps()) {
     const int expert = uniform(chunk.experts[pair]);
     if (expert < 0 || chunk.count_before(pair, expert) % kPairsPerJob != 0) continue;
-    std::array<int, kPairsPerJob> job{pair, chunk.next_after(pair, expert)};
+    Job job{pair, chunk.next_after(pair, expert), pair, pair};
     if (job[1] == pair) {
       multiply<Reader, 1>(launch, tile, chunk, expert, {pair});
     } else {
@@ -87,22 +111,7 @@ MOEGRAPH_DEVICE void run_jobs(const ProductLaunch& launch, const Tile<Reader::kC
       for (int n = 2; n < kPairsPerJob; ++n) job[n] = chunk.next_after(job[n - 1], expert);
       multiply<Reader, kPairsPerJob>(launch, tile, chunk, expert, job);
     }
-  }
-}
-
-template <int Columns>
-MOEGRAPH_DEVICE void activate(const Tile<Columns>& tile, const Chunk& chunk) {
-  const ProductParams& p = tile.p;
-  for (int at = thread_id(); at < chunk.pairs * Columns; at += block_size()) {
-    const int pair = at / Columns;
-    const int output = tile.first_output() + at % Columns;
-    if (at % Columns >= tile.outputs() || output >= p.first().outputs || chunk.experts[pair] < 0) {
-      continue;
-    }
-    const float gate = chunk.products[at];
-    float hidden = p.activator.activated(gate, sigmoid(p.activator.sigmoid_input(gate)));
-    if (p.is_gated) hidden *= p.activator.factor(chunk.products[at + Columns / 2]);
-    p.out.set_real(chunk.first_row * p.k + pair, output, hidden);
+    if (launch.p.activates) activate(tile, chunk, job);
   }
 }
 
@@ -129,8 +138,9 @@ template <class Reader>
 __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
     product_kernel(const __grid_constant__ ProductLaunch launch) {
   const ProductParams& p = launch.p;
-  const Tile<Reader::kColumns> tile{p, launch.by_chunks.divide(block_id())};
-  Chunk chunk{.first_row = (block_id() - tile.index * launch.chunks) * launch.rows_per_chunk};
+  const int piece = launch.by_sharers.divide(block_id());
+  const Tile<Reader::kColumns> tile{p, launch.by_chunks.divide(piece)};
+  Chunk chunk{.first_row = (piece - tile.index * launch.chunks) * launch.rows_per_chunk};
   chunk.rows = std::min(launch.rows_per_chunk, p.rows - chunk.first_row);
   chunk.pairs = chunk.rows * p.k;
   chunk.experts = reinterpret_cast<int*>(shared_memory());
@@ -138,34 +148,35 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 2)
   chunk.products = chunk.weights + chunk.pairs;
 
   await_earlier_kernels();
-  if (const int pair = thread_id(); pair < chunk.pairs) {
+  MOEGRAPH_NO_UNROLL
+  for (int pair = thread_id(); pair < chunk.pairs; pair += block_size()) {
     const int row = launch.by_k.divide(pair);
     const float weight = p.weight_of(chunk.first_row + row, pair - row * p.k);
     chunk.experts[pair] = p.expert_of(chunk.first_row + row, pair - row * p.k);
     chunk.weights[pair] = weight;
   }
   __syncthreads();
-  run_jobs<Reader>(launch, tile, chunk);
+  run_jobs<Reader>(launch, tile, chunk, block_id() - piece * launch.sharers);
+  if (p.activates) return;
   __syncthreads();
-  if (p.activates) {
-    activate(tile, chunk);
-  } else {
-    sum_picks(tile, chunk);
-  }
+  sum_picks(tile, chunk);
 }
 
 template <class Reader>
 void launch_product(const ProductParams& p, Stream stream) {
-  static_assert(kPairsPerChunk <= kMostWarps * kWarpSize, "a thread reads the id of one pair");
   const int rows_per_chunk = std::min(p.rows, kPairsPerChunk / p.k);
   const int chunks = ceil_div(p.rows, rows_per_chunk);
   const int tiles = ceil_div(p.first().outputs, Tile<Reader::kColumns>::outputs(p.is_gated));
   const int pairs = rows_per_chunk * p.k;
+  const int warps = std::min(pairs, p.activates ? kWarpsThatActivate : kMostWarps);
+  const int sharers = p.activates ? std::min(ceil_div(pairs, warps), kMostSharers) : 1;
   launch_dependent("moegraph.experts", product_kernel<Reader>,
-                   {.blocks = std::int64_t{tiles} * chunks,
-                    .threads = std::min(pairs, kMostWarps) * kWarpSize,
+                   {.blocks = std::int64_t{tiles} * chunks * sharers,
+                    .threads = warps * kWarpSize,
                     .shared_bytes = Chunk::bytes(pairs, Reader::kColumns)},
-                   stream, ProductLaunch{p, rows_per_chunk, Divisor(chunks), chunks, Divisor(p.k)});
+                   stream,
+                   ProductLaunch{p, rows_per_chunk, chunks, sharers, Divisor(chunks),
+                                 Divisor(sharers), Divisor(p.k)});
 }
 
 bool has_packets(const Matrices& matrices) {

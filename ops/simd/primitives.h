@@ -84,6 +84,16 @@ HWY_INLINE Words gather(const Key* keys, const int* indices) {
 
 #endif
 
+// Else g++ loads a vector anew for each instruction that uses it, and x86 has too few ports for
+// that.
+template <class Vector>
+HWY_INLINE Vector in_a_register(Vector vector) {
+#if HWY_ARCH_X86
+  asm("" : "+v"(vector.raw));
+#endif
+  return vector;
+}
+
 // Bit i is lane i.
 HWY_INLINE unsigned lanes_set(Choice chosen) {
   Array<std::uint8_t, 8> bytes;

@@ -10,12 +10,13 @@
 namespace moegraph::detail::simd {
 namespace {
 
-// A tile's sums stay in registers, of which AVX2 has 16 and the others 32.
-inline constexpr int kTileOutputs = 4;
-inline constexpr int kTileInputs = HWY_TARGET == HWY_AVX2 ? 2 : 4;
-inline constexpr int kVectorsPerStep = kPartialSums / kLanes;
-// The processor's own prefetcher follows too few rows at once, and stops at each page.
-inline constexpr std::int64_t kPrefetchBytes = 4096;
+constexpr int smaller(int a, int b) { return a < b ? a : b; }
+
+inline constexpr int kVectorsPerSum = kPartialSums / kLanes;
+// A tile's partial sums get half of the registers, of which AVX2 has 16 and the others 32.
+inline constexpr int kSumsPerTile =
+    (HWY_TARGET == HWY_AVX2 && kLanes == 8 ? 8 : 16) / kVectorsPerSum;
+inline constexpr int kMostInputs = smaller(kSumsPerTile, 4);
 
 // Calls `body.template operator()<i>()` for each i below kCount.
 template <int kCount, class Body>
@@ -72,129 +73,146 @@ HWY_INLINE Choice has_fp8_nan(Words words) {
   return hn::RebindMask(kF, (carried & hn::Set(kU, 0x80808080U)) != hn::Zero(kU));
 }
 
+// Into the second cache. The processor's own prefetcher stops at the end of a page.
+HWY_INLINE void prefetch_next_page(const char* address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): as a pointer, it may not lie past the weights
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::intptr_t>(address) + 4096),
+                     0, 2);
+}
+
 // The sums of neighbouring lanes: those of `low`, and then those of `high`.
 HWY_INLINE Floats add_neighbours(Floats low, Floats high) {
   return hn::ConcatEven(kF, high, low) + hn::ConcatOdd(kF, high, low);
 }
 
-// Multiplies kInputs inputs by kTileOutputs rows of weights.
+// Multiplies kInputs inputs by a few rows of weights.
 template <Format F, int kInputs>
 class Tile {
  public:
-  HWY_INLINE Tile(const RowProduct& job, int first_output, int first_input)
-      : job_(job), first_output_(first_output), first_input_(first_input) {
-    for (int o = 0; o < kTileOutputs; ++o) {
-      const int output = first_output + o < job.outputs ? first_output + o : job.outputs - 1;
-      rows_[o] = job.weights + output * job.row_stride;
-      scales_[o] = job.scales + std::int64_t{output} * job.blocks;
-    }
+  static constexpr int kRows = smaller(kSumsPerTile / kInputs, kIsQuantized<F> ? 4 : 2);
+  using Outputs = Array<int, kRows>;
+
+  HWY_INLINE Tile(const RowProduct& job, int first_input) : job_(job), first_input_(first_input) {
+    for (int n = 0; n < kInputs; ++n) inputs_[n] = job.inputs[first_input + n];
   }
 
-  // The partial sums are made one vector after another, which leaves the registers to the tile.
-  HWY_INLINE void run(std::int64_t ahead) const {
-    Array<Array<Floats, kTileOutputs * kVectorsPerStep>, kInputs> parts;
-    const int whole_words = job_.row_bytes / 4;
-    for (int part = 0; part < kVectorsPerStep; ++part) {
-      Sums sums;
-      for (auto& of_input : sums) {
-        for (Floats& sum : of_input) sum = hn::Zero(kF);
-      }
-      int word = part * kLanes;
-      for (; word + kLanes <= whole_words; word += kPartialSums) add<false>(word, ahead, sums);
-      if (4 * word < job_.row_bytes) add<true>(word, ahead, sums);
-      for (int n = 0; n < kInputs; ++n) {
-        for (int o = 0; o < kTileOutputs; ++o) parts[n][o * kVectorsPerStep + part] = sums[n][o];
-      }
+  HWY_INLINE void run(const Outputs& outputs) const {
+    Sums sums;
+    for (Floats& sum : sums) sum = hn::Zero(kF);
+    int word = 0;
+    for (; 4 * (word + kPartialSums) <= job_.row_bytes; word += kPartialSums) {
+      add_step<false>(outputs, word, sums);
     }
-    for (int n = 0; n < kInputs; ++n) {
-      Floats* const level = parts[n];
-      unrolled<kSumLevels>([&]<int kLevel> __attribute__((always_inline)) {
-        constexpr int kCount = kTileOutputs * kVectorsPerStep >> kLevel;
-        if constexpr (kCount < 2) level[0] = add_neighbours(level[0], level[0]);
-        for (int i = 0; i < kCount / 2; ++i)
-          level[i] = add_neighbours(level[2 * i], level[2 * i + 1]);
+    if (4 * word < job_.row_bytes) add_step<true>(outputs, word, sums);
+
+    unrolled<kSumLevels>([&]<int kLevel> __attribute__((always_inline)) {
+      constexpr int kCount = kVectors >> kLevel;
+      if constexpr (kCount < 2) sums[0] = add_neighbours(sums[0], sums[0]);
+      unrolled<kCount / 2>([&]<int kAt> __attribute__((always_inline)) {
+        sums[kAt] = add_neighbours(sums[2 * kAt], sums[2 * kAt + 1]);
       });
-      hn::StoreU(level[0], kF, job_.sums[first_input_ + n] + job_.first_sum + first_output_);
+    });
+    Array<float, kLanes> totals;
+    hn::StoreU(sums[0], kF, totals);
+    for (int at = 0; at < kRows * kInputs; ++at) {
+      job_.sums[first_input_ + at % kInputs][job_.first_sum + outputs[at / kInputs]] = totals[at];
     }
   }
 
  private:
-  using Sums = Array<Array<Floats, kTileOutputs>, kInputs>;
+  static constexpr int kVectors = kRows * kInputs * kVectorsPerSum;
+  using Sums = Array<Floats, kVectors>;  // by row, then by input
 
   template <bool kIsTail>
-  HWY_INLINE Words load_words(int o, int word, std::int64_t ahead) const {
-    const char* const address = rows_[o] + std::int64_t{4} * word;
-    if constexpr (kIsTail) {
-      Array<std::uint32_t, kLanes> padded{};
-      std::memcpy(padded, address, job_.row_bytes - 4 * word);
-      return hn::LoadU(kU, padded);
-    } else {
-      // As an integer, since it may lie past the weights.
-      // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      __builtin_prefetch(
-          reinterpret_cast<const void*>(reinterpret_cast<std::intptr_t>(address) + ahead));
-      return hn::BitCast(kU, hn::LoadU(hn::FixedTag<std::uint8_t, 4 * kLanes>(),
-                                       reinterpret_cast<const std::uint8_t*>(address)));
+  HWY_INLINE void add_step(const Outputs& outputs, int word, Sums& sums) const {
+    unrolled<kVectorsPerSum>([&]<int kPart> __attribute__((always_inline)) {
+      if (kIsTail && 4 * (word + kPart * kLanes) >= job_.row_bytes) return;
+      add<kIsTail, kPart>(outputs, word, sums);
+    });
+  }
+
+  // Adds a vector of words from each row.
+  template <bool kIsTail, int kPart>
+  HWY_INLINE void add(const Outputs& outputs, int step_word, Sums& sums) const {
+    const int word = step_word + kPart * kLanes;
+    const std::int64_t offset = std::int64_t{step_word} * kPerWord<F> + kPart * kLanes;
+    Floats* const own = sums + kPart;
+    Array<Words, kRows> words;
+    for (int row = 0; row < kRows; ++row) words[row] = load_words<kIsTail>(outputs[row], word);
+    Array<Floats, kRows * kInputs> parts;
+    unrolled<kPerWord<F>>([&]<int kAt> __attribute__((always_inline)) {
+      for (int n = 0; n < kInputs; ++n) {
+        const Floats x = in_a_register(load(inputs_[n] + offset + kAt * kPartialSums));
+        for (int row = 0, at = n; row < kRows; ++row, at += kInputs) {
+          const Floats weights = decode<F, kAt>(words[row]);
+          if constexpr (kAt > 0) {
+            parts[at] = hn::MulAdd(weights, x, parts[at]);
+          } else {
+            parts[at] =
+                kIsQuantized<F> ? weights * x : hn::MulAdd(weights, x, own[at * kVectorsPerSum]);
+          }
+        }
+      }
+    });
+    for (int at = 0; at < kRows * kInputs; ++at) {
+      if constexpr (kIsQuantized<F>) {
+        Floats scales = load_scales<kIsTail>(outputs[at / kInputs], word);
+        if constexpr (F == Format::kFp8) {
+          scales = hn::IfThenElse(has_fp8_nan(words[at / kInputs]), splat(kNan), scales);
+        }
+        parts[at] = hn::MulAdd(parts[at], scales, own[at * kVectorsPerSum]);
+      }
+      own[at * kVectorsPerSum] = parts[at];
     }
   }
 
   template <bool kIsTail>
-  HWY_INLINE Floats scales_at(int o, int word) const {
-    const int first = job_.block_of_word[word];
-    const Ints places = hn::LoadU(kI, job_.block_of_word + word) - hn::Set(kI, first);
-    const Floats scales =
-        hn::TableLookupLanes(load(scales_[o] + first), hn::IndicesFromVec(kF, places));
-    return kIsTail ? hn::IfThenElseZero(hn::FirstN(kF, job_.row_bytes / 4 - word), scales) : scales;
+  HWY_INLINE Words load_words(int output, int word) const {
+    const char* const address = job_.weights + output * job_.row_stride + std::int64_t{4} * word;
+    if (kIsTail && 4 * (word + kLanes) > job_.row_bytes) {
+      Array<std::uint32_t, kLanes> padded{};
+      std::memcpy(padded, address, job_.row_bytes - 4 * word);
+      return hn::LoadU(kU, padded);
+    }
+    prefetch_next_page(address);
+    const auto* const bytes = reinterpret_cast<const std::uint8_t*>(address);
+    return in_a_register(
+        hn::BitCast(kU, hn::LoadU(hn::FixedTag<std::uint8_t, 4 * kLanes>(), bytes)));
   }
 
   template <bool kIsTail>
-  HWY_INLINE void add(int word, std::int64_t ahead, Sums& sums) const {
-    const int offset = (word & -kPartialSums) * kPerWord<F> + word % kPartialSums;
-    unrolled<kTileOutputs>([&]<int kOutput> __attribute__((always_inline)) {
-      const Words words = load_words<kIsTail>(kOutput, word, ahead);
-      Array<Floats, kInputs> parts;
-      unrolled<kPerWord<F>>([&]<int kAt> __attribute__((always_inline)) {
-        const Floats weights = decode<F, kAt>(words);
-        for (int n = 0; n < kInputs; ++n) {
-          const Floats x = load(job_.inputs[first_input_ + n] + offset + kAt * kPartialSums);
-          if constexpr (kAt > 0) {
-            parts[n] = hn::MulAdd(weights, x, parts[n]);
-          } else {
-            parts[n] = kIsQuantized<F> ? weights * x : hn::MulAdd(weights, x, sums[n][kOutput]);
-          }
-        }
-      });
-      if constexpr (kIsQuantized<F>) {
-        Floats scales = scales_at<kIsTail>(kOutput, word);
-        if (F == Format::kFp8) scales = hn::IfThenElse(has_fp8_nan(words), splat(kNan), scales);
-        for (int n = 0; n < kInputs; ++n) parts[n] = hn::MulAdd(parts[n], scales, sums[n][kOutput]);
-      }
-      for (int n = 0; n < kInputs; ++n) sums[n][kOutput] = parts[n];
-    });
+  HWY_INLINE Floats load_scales(int output, int word) const {
+    const int first = job_.block_of_word[word];
+    const Ints places = hn::LoadU(kI, job_.block_of_word + word) - hn::Set(kI, first);
+    const Floats nearby = load(job_.scales + std::int64_t{output} * job_.blocks + first);
+    const Floats scales = hn::TableLookupLanes(nearby, hn::IndicesFromVec(kF, places));
+    return kIsTail ? hn::IfThenElseZero(hn::FirstN(kF, job_.row_bytes / 4 - word), scales) : scales;
   }
 
   const RowProduct& job_;
-  int first_output_;
   int first_input_;
-  Array<const char*, kTileOutputs> rows_;
-  Array<const float*, kTileOutputs> scales_;
+  Array<const float*, kInputs> inputs_;
 };
 
 // Takes the inputs from `first` on, kInputs at a time and then fewer.
-template <Format F, int kInputs>
-HWY_INLINE void multiply_tiles(const RowProduct& job, int output, int first, std::int64_t ahead) {
-  for (; first + kInputs <= job.count; first += kInputs)
-    Tile<F, kInputs>(job, output, first).run(ahead);
-  if constexpr (kInputs > 1) multiply_tiles<F, kInputs / 2>(job, output, first, ahead);
-}
-
-template <Format F>
-HWY_NOINLINE void multiply_as(const RowProduct& given) {
-  const RowProduct job = given;  // a copy, which no store can change
-  const std::int64_t tile_bytes = std::int64_t{kTileOutputs} * job.row_bytes;
-  const std::int64_t tiles_ahead = (kPrefetchBytes + tile_bytes - 1) / tile_bytes;
-  for (int output = 0; output < job.outputs; output += kTileOutputs) {
-    multiply_tiles<F, kTileInputs>(job, output, 0, tiles_ahead * kTileOutputs * job.row_stride);
+//
+// A tile's rows come from equal parts of the weights, so that each part is read from front to
+// back. Neighbouring rows would defeat the processor's prefetcher, and take twice as long.
+template <Format F, int kInputs = kMostInputs>
+HWY_NOINLINE void multiply_as(const RowProduct job, int first = 0) {
+  constexpr int kRows = Tile<F, kInputs>::kRows;
+  const int tiles = (job.outputs + kRows - 1) / kRows;
+  for (; first + kInputs <= job.count; first += kInputs) {
+    const Tile<F, kInputs> tile(job, first);
+    for (int at = 0; at < tiles; ++at) {
+      Array<int, kRows> outputs;
+      for (int row = 0; row < kRows; ++row)
+        outputs[row] = smaller(row * tiles + at, job.outputs - 1);
+      tile.run(outputs);
+    }
+  }
+  if constexpr (kInputs > 1) {
+    if (first < job.count) multiply_as<F, kInputs / 2>(job, first);
   }
 }
 

@@ -50,7 +50,7 @@ struct RowProduct {
   // first weight of each of its words, then what meets the second, and so on.
   const float* const* inputs;
   int count;
-  // For each input, from `first_sum` on: a sum for each output, and room for kSpill more.
+  // For each input, from `first_sum` on: a sum for each output.
   float* const* sums;
   int first_sum;
 };

@@ -30,7 +30,7 @@ _OFF_GRAPHS += ("switch_transformers", "unlimited_ocr")
 _KEEP_THEIR_ROUTER = ("kolibri1", "llama4", "phimoe", *_OFF_GRAPHS)
 
 
-def _is_walked(model_class):
+def is_walked(model_class):
     name = model_class.__name__
     if name.startswith("Qwen3Omni"):  # The rest turn its hidden states into speech.
         return "Thinker" in name
@@ -82,7 +82,7 @@ def walk(family, device):
     if family in _NOT_RUN:
         return f"| `{family}` | its own | {_NOT_RUN[family]} |"
     cells = set()
-    for model_class in filter(_is_walked, generating_classes(family)):
+    for model_class in filter(is_walked, generating_classes(family)):
         torch.manual_seed(0)
         cells.add(_cells(_compare(family, build_family(family, model_class, device), device)))
     assert len(cells) == 1, f"{family}: {cells or 'no class that generates'}"

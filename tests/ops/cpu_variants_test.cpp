@@ -9,6 +9,7 @@
 
 #include "moegraph/dispatch.h"
 #include "ops/adjusted_calls.h"
+#include "ops/experts_calls.h"
 #include "ops/routing_calls.h"
 #include "ops/sampling_calls.h"
 #include "ops/widths/widths.h"
@@ -130,6 +131,26 @@ TEST_F(CpuVariants, Combine) {
     expect_invariant(run, kSameBits);
   }
   EXPECT_EQ(digest.hex(), "48b2ce6a24101c90");
+}
+
+// Long rows, or enough of them for several runs of outputs. An expert gets 1 to 7 pairs.
+TEST_F(CpuVariants, Experts) {
+  for (const Weights weights : kAllWeights) {
+    for (const DType dtype : kFloatTypes) {
+      const bool is_wide = dtype == DType::kBFloat16 && static_cast<int>(weights) % 3 == 0;
+      const ExpertsShape shape{
+          .rows = 7, .experts = 4, .hidden = is_wide ? 32 : 288, .inner = is_wide ? 1056 : 32};
+      ExpertsProblem problem = ExpertsProblem::random(random, shape, weights, dtype);
+      for (int i = 0; i < 3; ++i) problem.x[i] = std::array{kInf, 1e-40F, -0.0F}[i];
+      expect_invariant<ExpertsCall>(problem, kSameBits);
+    }
+  }
+  for (const DType dtype : kFloatTypes) {
+    const ExpertsShape odd{.rows = 5, .hidden = 77, .inner = 19};
+    expect_invariant<ExpertsCall>(ExpertsProblem::random(random, odd, Weights::kRows, dtype),
+                                  kSameBits);
+  }
+  EXPECT_EQ(digest.hex(), "0");
 }
 
 // A row on its own is shared among the threads, and one in a batch is not.

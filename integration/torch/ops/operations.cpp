@@ -388,6 +388,7 @@ void bind_operations(nb::module_& module) {
   module.attr("MAX_EXPERTS") = kMaxExperts;
   module.attr("MAX_PICKS") = kMaxPicks;
   module.attr("MAX_EXPERT_PAIRS") = kMaxExpertPairs;
+  module.attr("MAX_FEATURES") = kMaxFeatures;
   module.attr("MAX_BLOCK_SIZE") = kMaxBlockSize;
   module.attr("MAX_VOCABULARY") = kMaxVocabulary;
   nb::enum_<Mode>(module, "Mode")

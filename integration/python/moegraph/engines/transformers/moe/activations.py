@@ -7,7 +7,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers.activations import ACT2FN
 
@@ -25,7 +26,7 @@ _BY_CLASS = {type(ACT2FN[theirs]): theirs for theirs in _NAMES}
 _NUMBERS = ("limit", "swiglu_limit", "alpha", "swiglu_alpha")
 
 
-def options_of(activation: nn.Module) -> Options | None:
+def options_of(activation: Callable[[Tensor], Tensor]) -> Options | None:
     """Of one of transformers' activations on its own. None if the operation does not have it."""
     name = _name_of(activation)
     return {"activation": _NAMES[name]} if name else None
@@ -59,7 +60,9 @@ def split(both: Projection, interleaved: bool) -> tuple[Projection, Projection]:
     return Projection(*gate), Projection(*up)
 
 
-def _name_of(activation: nn.Module) -> str | None:
+def _name_of(activation: Any) -> str | None:
+    if activation is functional.silu:
+        return "silu"
     name = _BY_CLASS.get(type(activation))
     return name if name and is_own(type(activation).forward) and not edit_of(activation) else None
 
@@ -86,7 +89,7 @@ def _matching_options(
         pairs = torch.cartesian_prod(values, values)
         rows = torch.cat([pairs, pairs.flip(1)], dim=1)
         try:
-            expected = function(module, rows)
+            expected = function(module, rows.double()).float()
             for options in _candidates(_NAMES[activation or "silu"], limit, alpha):
                 if torch.allclose(_activated(rows, interleaved, options), expected, 1e-4, 1e-6):
                     return options
