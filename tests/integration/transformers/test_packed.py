@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import moegraph
 from moegraph.engines.transformers import checkpoints
+from moegraph.engines.transformers.moe import experts
 from moegraph.tools.bench.quantised import EXPERTS, write_quantised
 from quantised_models import (
     ALL_PROJECTIONS,
@@ -120,6 +121,29 @@ def test_results_equal_those_of_the_stock_dequantised_load(family, format, devic
     batch = prompts(device, 5, 3)
     tokens = greedy(model, batch, 4).cpu()
     assert tokens.equal(greedy(expected, {name: each.cpu() for name, each in batch.items()}, 4))
+
+
+@pytest.mark.parametrize(
+    ("family", "format"), [("qwen3", "fp8"), ("gpt_oss", "mxfp4"), exhaustive("granite", "int4")]
+)
+def test_packed_experts_decode_in_one_graph(family, format, device, tmp_path):
+    folder = quantise(plain_model(family), format, tmp_path)
+    model, batch = moegraph.from_pretrained(folder).to(device), prompts(device, 4, 2)
+    expected = greedy(copy.deepcopy(model).dequantize(), batch, 5)
+    handle = moegraph.enable(model)
+    assert torch.equal(greedy(model, batch, 5), expected)
+    assert all(part.active for part in handle.parts().values())
+    assert handle._runner.decode.stats()["segments"] == 1
+    assert handle.stats()["replays"] > 0
+
+
+def test_many_rows_unpack_one_matrix_at_a_time(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(experts, "MAX_EXPERT_PAIRS", 0)
+    model, batch = moegraph.from_pretrained(qwen("int4", tmp_path)).to(device), prompts(device, 4)
+    expected = greedy(copy.deepcopy(model).dequantize(), batch, 3)
+    handle = moegraph.enable(model)
+    assert torch.equal(greedy(model, batch, 3), expected)
+    assert "the experts break in every step" in handle.parts()["graphs"].detail
 
 
 def test_any_dtype_is_given_to_all_but_the_packed_tensors(tmp_path):

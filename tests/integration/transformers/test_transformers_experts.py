@@ -77,3 +77,14 @@ def test_decoding_has_no_break_where_torch_s_products_would_need_one(device, dty
     handle = moegraph.enable(model)
     greedy(model, prompts(device, *[2] * 16), 3)
     assert handle._runner.decode.stats()["segments"] == 1
+
+
+@pytest.mark.parametrize(("rows", "ours"), [(8, True), (9, False)])
+def test_a_cpu_s_projections_take_the_same_loop_for_a_few_rows(rows, ours):
+    model = build("qwen3", "cpu", num_hidden_layers=1, attention_bias=True)
+    moegraph.enable(model, buckets=(rows,))
+    with torch.profiler.profile() as profile:
+        greedy(model, prompts("cpu", *[1] * rows), 1)
+    names = {event.name for event in profile.events()}
+    assert ("moegraph::linear" in names) == ours
+    assert names.isdisjoint({"aten::mm", "aten::addmm"}) == ours

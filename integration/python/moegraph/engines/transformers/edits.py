@@ -26,9 +26,8 @@ def replacement_of(module: nn.Module) -> str | None:
     if (call := module._compiled_call_impl) and not _is_compiled_from(call, module):
         return "a replaced compiled call"
     tensors = chain(module._parameters.values(), module._buffers.values())
-    return next(
-        filter(None, (_quantisation_of(each) for each in tensors if each is not None)), None
-    )
+    kinds = (_quantisation_of(each, module) for each in tensors if each is not None)
+    return next(filter(None, kinds), None)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -40,11 +39,12 @@ def hooks_of(module: nn.Module) -> list[object]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
-def _quantisation_of(tensor: Tensor) -> str | None:
+def _quantisation_of(tensor: Tensor, owner: nn.Module) -> str | None:
     if type(tensor) not in (nn.Parameter, Tensor):
         return f"weights of type {type(tensor).__name__}"
     is_narrow = tensor.is_floating_point() and tensor.element_size() == 1
-    return f"weights of {tensor.dtype}" if is_narrow else None
+    is_ours = "down_proj_scales" in owner._parameters  # packed experts
+    return f"weights of {tensor.dtype}" if is_narrow and not is_ours else None
 
 
 def _is_compiled_from(call: object, module: nn.Module) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
-from moegraph.engines.transformers import lora
+from moegraph.engines.transformers import dense, lora
 from moegraph.engines.transformers.attention import base
 from moegraph.engines.transformers.attention.dynamic import DynamicAttention
 from moegraph.engines.transformers.hub_kernels import keep_capturable
@@ -67,6 +67,7 @@ class Network:
         twin = copy_tree(model, in_breaks)
         self._head, self._trunk, decoder = ModelParts.of(twin)
         patch.apply(twin)
+        dense.take_over(twin)
         as_they_are = {each for module in in_breaks for each in module.modules()}
         self.mixers: list[nn.Module] = []  # with any attention that runs whole, as they do
         for path, module in parts.token_mixing():

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from moegraph import capture, ops
+from moegraph.engines.transformers import dense
 from moegraph.engines.transformers.models.layouts import jetmoe_picks
 from moegraph.engines.transformers.moe.experts import pick
 
@@ -48,7 +49,7 @@ def _formula(description: str, **traits: Any) -> Callable[[Method], Formula]:
 
 
 def _project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return functional.linear(x.flatten(0, -2).to(weight.dtype), weight, bias)
+    return dense.linear(x.flatten(0, -2).to(weight.dtype), weight, bias)
 
 
 def _all_tie(router: Router) -> str | None:

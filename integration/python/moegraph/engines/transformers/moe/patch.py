@@ -17,6 +17,7 @@ from moegraph.engines.transformers.models.formulas import Formula
 from moegraph.engines.transformers.models.parts import ModelParts
 from moegraph.engines.transformers.moe.experts import Matrices, choose_product, looped_product
 from moegraph.engines.transformers.moe.probe import disagreement, experts_disagreement
+from moegraph.engines.transformers.packed.experts import PackedExperts
 from moegraph.engines.transformers.provenance import ModelCode
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -109,7 +110,7 @@ class Patch:
         return _part(active, self.kept, "no router that moegraph knows")
 
     def alignment_part(self) -> Part:
-        unknown = "the experts are quantised, or in a layout of their own"
+        unknown = "the experts are quantised by another library, or in a layout of their own"
         return _part(
             f"{len(self.experts)} layers" if self.experts else "", self.kept_experts, unknown
         )
@@ -173,11 +174,13 @@ class Patch:
 
     def _experts_methods(self, module: nn.Module, block: nn.Module) -> Methods:
         layout = registry.layout_of(module)
-        if layout is None or not all(map(_is_plain, module.parameters())):
+        if layout is None or not _has_known_weights(module):
             return {}
         why = self._edit_in(module.modules()) or self._edit_between(block)
         why = why or self._past_a_limit(layout.matrices(module))
-        if why := why or experts_disagreement(module, layout):
+        if not isinstance(module, PackedExperts):  # whose own `forward` is the layout's
+            why = why or experts_disagreement(module, layout)
+        if why:
             self.kept_experts.setdefault(type(module).__name__, why)
             return {}
         self.experts.append(layout.matrices(module))
@@ -216,7 +219,7 @@ def _part(active: str, kept: dict[str, str], otherwise: str) -> Part:
 def can_run_in_break(module: nn.Module) -> bool:
     """Whether it is a router or experts whose arguments and results `InBreak` can take apart."""
     if registry.layout_of(module) and not lora.is_layer(module):
-        return all(map(_is_plain, module.parameters()))
+        return _has_known_weights(module)
     methods = [formula.method for formula in registry.formulas_of(module)]
     return "forward" in methods or isinstance(registry.router_entry(module), registry.Kept)
 
@@ -228,8 +231,12 @@ def _top_k(module: nn.Module) -> int:
     return next((k for k in found if isinstance(k, int)), 1)
 
 
-def _is_plain(weights: Tensor) -> bool:
-    return type(weights) in (nn.Parameter, Tensor) and weights.dtype in DTYPES
+def _has_known_weights(experts: nn.Module) -> bool:
+    is_packed = isinstance(experts, PackedExperts)
+    return all(
+        type(each) in (nn.Parameter, Tensor) and (is_packed or each.dtype in DTYPES)
+        for each in experts.parameters()
+    )
 
 
 @cache
