@@ -11,7 +11,9 @@ import transformers
 from peft.helpers import rescale_adapter_scale
 
 import moegraph
+from moegraph.engines.transformers import watch
 from moegraph.engines.transformers.generate import runners
+from moegraph.engines.transformers.watch import Watch
 from tiny_families import build_family
 from tiny_models import (
     assert_as_stock,
@@ -119,6 +121,31 @@ def test_a_switch_counts_at_the_next_call_and_keeps_the_graphs(device):
     assert sum(handle.stats()["tokens_per_expert"][0]) == 96 * 2
 
 
+def test_a_switch_back_does_not_examine_the_model_again(device, monkeypatch):
+    adapted, made = adapt(one_layer(device), other=lora()), []
+    monkeypatch.setattr(watch, "Watch", lambda model: made.append(model) or Watch(model))
+    handle = moegraph.enable(adapted)
+    for factor in (1, 2, 3):
+        for name in ("other", "default"):
+            adapted.set_adapter(name)
+            with rescale_adapter_scale(adapted, factor):
+                assert "LoRA in 2 modules" in handle.parts()["graphs"].detail
+    assert len(made) == 2
+
+
+def test_a_switch_during_a_call_counts_from_the_next_step(device):
+    adapted, batch = adapt(one_layer(device), other=lora()), prompts(device, 1)
+
+    def switch(input_ids, scores):
+        adapted.set_adapter("other" if input_ids.shape[1] in (3, 4) else "default")
+        return torch.zeros(1, dtype=torch.bool, device=device)
+
+    handle = moegraph.enable(adapted)
+    with pytest.warns(match="cannot serve a change of the model .a switch of adapters"):
+        assert_as_stock(adapted, batch, stopping_criteria=[switch])
+    assert handle.stats()["steps"] == 2
+
+
 def test_scalings_and_weights_change_without_a_capture(device):
     adapted, batch = adapt(one_layer(device), lora(**EVERYTHING)), prompts(device, 1)
     handle = moegraph.enable(adapted)
@@ -182,7 +209,7 @@ def test_two_adapters_on_the_same_parameters(device):
 
 @pytest.mark.exhaustive
 def test_only_so_many_selections_keep_their_graphs(device, monkeypatch):
-    monkeypatch.setattr(runners, "MOST_PLACEMENTS", 2)
+    monkeypatch.setattr(runners, "MOST_SETTINGS", 2)
     adapted, batch = adapt(one_layer(device), b=lora(), c=lora()), prompts(device, 1)
     handle, made = moegraph.enable(adapted), weakref.WeakSet()
     for name in ("default", "b", "c") * 2:

@@ -87,6 +87,12 @@ def oddity(layer: Any) -> str | None:
     return None
 
 
+def switches(layer: Any) -> tuple[object, ...]:
+    """The values of its `SWITCHES`, with the scalings last."""
+    merged, scaling = vars(layer).get("merged_adapters", ()), vars(layer).get("scaling", {})
+    return tuple(layer.active_adapters), layer.disable_adapters, tuple(merged), (*scaling.values(),)
+
+
 def unmerge_disabled(model: Any) -> None:
     """peft leaves this to a disabled layer's next call, and a graph makes none."""
     for layer in filter(_will_unmerge, filter(is_layer, model.modules())):

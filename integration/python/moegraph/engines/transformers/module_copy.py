@@ -9,9 +9,9 @@ from torch import nn
 from moegraph.engines.transformers.hub_kernels import FUNCTIONS
 from moegraph.engines.transformers.provenance import restates_method
 
-_HOOKS = [name for name in vars(nn.Module()) if name.startswith("_forward_")]
+HOOKS = [name for name in vars(nn.Module()) if name.startswith("_forward_")]
 # A copy is in evaluation mode, has no hooks, and is not compiled: that would call the original.
-NOT_COPIED = ("training", "_compiled_call_impl", *_HOOKS)
+NOT_COPIED = ("training", "_compiled_call_impl", *HOOKS)
 
 
 def shallow_copy(module: nn.Module) -> Any:
@@ -19,7 +19,7 @@ def shallow_copy(module: nn.Module) -> Any:
     twin = object.__new__(type(module))
     state = vars(twin)
     state.update(vars(module), _modules=dict(module._modules), _compiled_call_impl=None)
-    state.update({name: {} for name in _HOOKS}, training=False)
+    state.update({name: {} for name in HOOKS}, training=False)
     for name, value in vars(module).items():
         if isinstance(value, MethodType) and value.__self__ is module:  # a hub's kernel, for one
             state[name] = MethodType(value.__func__, twin)

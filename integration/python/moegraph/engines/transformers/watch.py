@@ -1,5 +1,6 @@
 """Notices when a model is no longer the one that was examined and copied."""
 
+from collections.abc import Hashable
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,10 +13,10 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from moegraph.capture.tracing.state import State
 from moegraph.engines.transformers import lora
 from moegraph.engines.transformers.attention.base import attention_code
-from moegraph.engines.transformers.edits import hooks_of
+from moegraph.engines.transformers.edits import has_hooks, hooks_of
 from moegraph.engines.transformers.hub_kernels import FUNCTIONS, with_functions
 from moegraph.engines.transformers.models.registry import is_plain_attention
-from moegraph.engines.transformers.module_copy import NOT_COPIED
+from moegraph.engines.transformers.module_copy import HOOKS, NOT_COPIED
 from moegraph.engines.transformers.placement import Placement
 from moegraph.engines.transformers.provenance import Code, ModelCode
 from moegraph.engines.transformers.unsupported import global_obstacles, model_obstacles
@@ -29,6 +30,9 @@ _PER_CALL |= {"_last_compile_config", "generate", "__getstate__"}
 # Training sets these again and again, and no graph depends on them.
 _OF_TRAINING = {"_gradient_checkpointing_func", "gradient_checkpointing", "_require_grads_hook"}
 _OF_TRAINING |= {"_require_grads_hooks", "_output_capturing_hooks_installed"}
+_OF_TRAINING |= {name for name in vars(nn.Module()) if "backward" in name or "state_dict" in name}
+# How many settings of a model's switches are remembered, and keep their graphs.
+MOST_SETTINGS = 16
 
 
 class Watch:
@@ -50,39 +54,42 @@ class Watch:
         of_hooks = Code()
         for hook in (hook for module in model.modules() for hook in hooks_of(module)):
             of_hooks.note_names(hook)
-        ignored = _unread(modules, codes, of_hooks.users_names) | _PER_CALL | _OF_TRAINING
         # While this holds, so do the copies that were made for the placement.
-        self.copied = self._state(modules, codes, ignored.union(NOT_COPIED), lora.SWITCHES)
-        # While this does, so do a call's graphs. Modules in breaks may change as they like.
-        self._in_graphs = self._state(modules, codes, ignored)
+        self.copied = self._state(modules, codes, of_hooks.users_names)
+        self._switches = _state_of_switches(modules)
+        # Modules in breaks may change as they like during a call, and only the placement follows.
         others = list(placement.as_they_are)
-        codes = _codes_of(others, code)
-        self._in_breaks = self._state(others, codes, _unread(others, codes, of_hooks.users_names))
+        self._others = self._state(others, _codes_of(others, code), of_hooks.users_names)
+        self._others_switches = _state_of_switches(others)
 
     def holds(self) -> bool:
         """Whether the obstacles and the placement are still those of the model."""
-        return self._in_graphs.holds() and self._in_breaks.holds()
+        states = self._switches, self._others_switches, self.copied, self._others
+        return all(each.holds() for each in states)
+
+    def resume(self) -> bool:
+        """Likewise, for a model that has been switched and is back at the same `_setting`."""
+        self._switches.seal()
+        self._others_switches.seal()
+        return self.holds()
 
     def change(self) -> str | None:
         """Names what has come up since, if anything, that graphs would miss."""
-        if self._in_graphs.holds():
-            return next(global_obstacles(), None)
-        return f"a change of the model ({self._in_graphs.change()})"
+        for state in (self.copied, self._switches):
+            if not state.holds():
+                return f"a change of the model ({state.change()})"
+        return next(global_obstacles(), None)
 
-    def _state(
-        self,
-        modules: list[nn.Module],
-        codes: set[Code],
-        ignored: set[str],
-        ignored_of_lora: frozenset[str] = frozenset(),
-    ) -> State:
-        state, ignore = State(), frozenset(ignored)
+    def _state(self, modules: list[nn.Module], codes: set[Code], of_hooks: set[str]) -> State:
+        """All but the switches."""
+        state = State()
+        ignore = frozenset(
+            {*_unread(modules, codes, of_hooks), *_PER_CALL, *_OF_TRAINING, *NOT_COPIED}
+        )
         state.watch_object(self._registries)
         for module in modules:
             for each in with_functions(module):
-                state.watch_object(
-                    each, ignore | ignored_of_lora if lora.is_layer(each) else ignore
-                )
+                state.watch_object(each, ignore | lora.SWITCHES if lora.is_layer(each) else ignore)
         for config in _configs(modules).values():
             state.watch_object(config)
         lookups = {(id(owner), name): owner for code in codes for owner, name in code.lookups}
@@ -92,6 +99,54 @@ class Watch:
             state.watch_call(getattr, (function, "__code__"), f"`{function.__qualname__}`")
         state.seal()
         return state
+
+
+class Watches:
+    """Examining a large model takes longer than a short call, so a switch back repeats none."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+        self._by_setting: dict[Hashable, Watch] = {}
+        self.last: Watch | None = None
+
+    def now(self) -> Watch:
+        if self.last and self.last.holds():
+            return self.last
+        self.last = None
+        lora.unmerge_disabled(self._model)
+        setting = tuple(map(_setting, self._model.modules()))
+        if not ((watch := self._by_setting.pop(setting, None)) and watch.resume()):
+            valid = [pair for pair in self._by_setting.items() if pair[1].copied.holds()]
+            self._by_setting, watch = dict(valid[1 - MOST_SETTINGS :]), Watch(self._model)
+        self.last = self._by_setting[setting] = watch
+        return watch
+
+
+def _state_of_switches(modules: list[nn.Module]) -> State:
+    """What users turn on and off between calls: the mode, hooks and adapters."""
+    state = State()
+    for module in modules:
+        kind = type(module).__name__
+        for each in with_functions(module):
+            for name in NOT_COPIED:
+                state.watch_entry(vars(each), name, f"an attribute of a {kind}")
+            for hooks in (each._forward_pre_hooks, each._forward_hooks):
+                state.watch_contents(hooks, f"the hooks of a {kind}")
+        if lora.is_layer(module):
+            state.watch_call(lora.switches, (module,), "a switch of adapters")
+    state.seal()
+    return state
+
+
+def _setting(module: nn.Module) -> Hashable:
+    """All that a watch depends on among a module's switches."""
+    setting: list[object] = [module.training, module._compiled_call_impl]
+    if has_hooks(module):
+        setting += (len(vars(module)[name]) for name in HOOKS)
+        setting += (getattr(hook, "__code__", type(hook)) for hook in hooks_of(module))
+    if lora.is_layer(module):
+        setting += (*lora.switches(module)[:-1], lora.oddity(module))
+    return tuple(setting)
 
 
 def _codes_of(modules: list[nn.Module], code: ModelCode) -> set[Code]:

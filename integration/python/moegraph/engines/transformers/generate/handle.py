@@ -29,7 +29,7 @@ from moegraph.engines.transformers.provenance import restates_method
 from moegraph.engines.transformers.runner import DEFAULT_BUCKETS, GRAPH_COUNTERS
 from moegraph.engines.transformers.sampling import checked_seeds
 from moegraph.engines.transformers.unsupported import call_obstacles, global_obstacles
-from moegraph.engines.transformers.watch import Watch
+from moegraph.engines.transformers.watch import Watch, Watches
 from moegraph.results import Routing
 
 _COUNTERS = (*GRAPH_COUNTERS, "steps", "stock_calls")
@@ -49,7 +49,7 @@ class Handle:
         self._is_listed = runs_on_graphs(model)
         self._given = weakref.ref(model)  # to `enable`: the model, or peft's wrapper of it
         self._runners = Runners(model, self.buckets)
-        self._watch: Watch | None = None
+        self._watches = Watches(model)
         self._is_enabled = True
         self._counts: Counter[str] = Counter()
         self._warned: set[str] = set()
@@ -133,10 +133,7 @@ class Handle:
         if _in_step.get():
             return ["a call from within a step, as by a hook"]
         with self._lock:
-            if self._watch is None or not self._watch.holds():
-                lora.unmerge_disabled(self._model)
-                self._watch = Watch(self._model)
-            return self._watch.obstacles
+            return self._watches.now().obstacles
 
     def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         model = self._model
@@ -181,8 +178,9 @@ class Handle:
 
     def _follow_model(self) -> tuple[GenerateRunner, Watch]:
         with self._lock:
-            assert self._watch is not None
-            return self._runners.follow(self._watch), self._watch
+            watch = self._watches.last
+            assert watch is not None
+            return self._runners.follow(watch), watch
 
     def _step(self, runner: GenerateRunner, *args: Any) -> Tensor:
         with self._lock:

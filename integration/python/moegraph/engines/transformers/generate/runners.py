@@ -8,10 +8,7 @@ from transformers import PreTrainedModel
 
 from moegraph.capture.tracing.state import State
 from moegraph.engines.transformers.generate.runner import GenerateRunner
-from moegraph.engines.transformers.watch import Watch
-
-# A pool's graphs can only be freed together, so one more than this drops them all.
-MOST_PLACEMENTS = 16
+from moegraph.engines.transformers.watch import MOST_SETTINGS, Watch
 
 
 class _Entry(NamedTuple):
@@ -50,7 +47,8 @@ class Runners:
 
     def _add(self, watch: Watch) -> GenerateRunner:
         entries = self._entries.values()
-        joins = len(entries) < MOST_PLACEMENTS and all(each.fits() for each in entries)
+        # A pool's graphs can only be freed together, so one too many drops them all.
+        joins = len(entries) < MOST_SETTINGS and all(each.fits() for each in entries)
         sibling = self.last if joins else None
         runner = GenerateRunner(self._model, self._buckets, watch.placement, sibling)
         if not joins:
