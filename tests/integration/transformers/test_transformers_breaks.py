@@ -251,7 +251,9 @@ def test_a_model_that_torch_has_quantised():
     model = torch.ao.quantization.quantize_dynamic(build("qwen3", "cpu"), {nn.Linear})
     handle = moegraph.enable(model)
     assert_as_stock(model, prompts("cpu", 5, 5, 5))
-    assert breaks_in_decoding(handle) == 9
+    # Four projections in each layer, and the head.
+    assert "q_proj and 8 more" in handle.parts()["graphs"].detail
+    assert graph_calls(handle) == {"captures": 3, "replays": 2, "eager_runs": 0}
     assert all(part.active for part in handle.parts().values())
 
 
