@@ -5,7 +5,6 @@
 #include <memory>
 #include <optional>
 #include <span>
-#include <tuple>
 #include <vector>
 
 #include "experts/params.h"
@@ -228,19 +227,11 @@ class Multiplier {
   std::vector<float> partial_sums_;
 };
 
-// Where plain rows of gate and up alternate, as in GPT-OSS, they are read as one matrix.
+// Interleaved gate and up are read as one matrix.
 std::optional<Matrices> interleaved(const ProductParams& p) {
-  const Cube& gate = p.matrices[0].weights;
-  const Cube& up = p.matrices[1].weights;
-  const std::intptr_t apart =
-      reinterpret_cast<std::intptr_t>(up.data) - reinterpret_cast<std::intptr_t>(gate.data);
-  if (!p.is_gated || p.first().scales.blocks > 0 || gate.row_stride != 2 * apart ||
-      std::tie(gate.expert_stride, gate.row_stride, gate.column_stride) !=
-          std::tie(up.expert_stride, up.row_stride, up.column_stride)) {
-    return std::nullopt;
-  }
+  if (!p.is_interleaved) return std::nullopt;
   Matrices both = p.first();
-  both.weights.row_stride = apart;
+  both.weights.row_stride /= 2;
   both.outputs *= 2;
   return both;
 }

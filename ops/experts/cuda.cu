@@ -21,6 +21,11 @@ constexpr int kMostSharers = 16;
 
 using Job = std::array<int, kPairsPerJob>;  // its pairs; the last one fills it up
 
+template <std::size_t N>
+MOEGRAPH_DEVICE bool is_filler(const std::array<int, N>& pairs, int n) {
+  return n > 0 && select(pairs, n) == select(pairs, n - 1);
+}
+
 struct ProductLaunch {
   ProductParams p;
   int rows_per_chunk;
@@ -72,7 +77,8 @@ MOEGRAPH_DEVICE void multiply(const ProductLaunch& launch, const Tile<Reader::kC
     inputs[n] = launch.p.x_is_by_pair ? pair : launch.by_k.divide(pair);
   }
   Reader::template multiply<N>(tile, expert, inputs, [&](int n, int column, float sum) {
-    chunk.products[pairs[n] * Reader::kColumns + column] =
+    if (is_filler(pairs, n)) return;
+    chunk.products[select(pairs, n) * Reader::kColumns + column] =
         tile.matrices(column).biased(sum, expert, tile.output(column));
   });
 }
@@ -87,7 +93,7 @@ MOEGRAPH_DEVICE void activate(const Tile<Columns>& tile, const Chunk& chunk, con
   MOEGRAPH_NO_UNROLL
   for (int n = lane_id() / Columns; n < kPairsPerJob; n += kWarpSize / Columns) {
     const int pair = select(job, n);
-    if (n > 0 && pair == select(job, n - 1)) return;
+    if (is_filler(job, n)) return;
     const float* const gate = chunk.products + pair * Columns + column;
     float hidden = p.activator.activated(*gate, sigmoid(p.activator.sigmoid_input(*gate)));
     if (p.is_gated) hidden *= p.activator.factor(gate[Columns / 2]);
@@ -179,11 +185,26 @@ void launch_product(const ProductParams& p, Stream stream) {
                                  Divisor(sharers), Divisor(p.k)});
 }
 
-bool has_packets(const Matrices& matrices) {
-  const Cube& cube = matrices.weights;
-  const auto address = reinterpret_cast<std::intptr_t>(cube.data);
-  return matrices.has_contiguous_rows &&
-         (address | cube.expert_stride | cube.row_stride | matrices.row_bytes) % 16 == 0;
+bool is_aligned(const Cube& cube, std::int64_t strides) {
+  return (reinterpret_cast<std::intptr_t>(cube.data) | cube.expert_stride | strides) % 16 == 0;
+}
+
+bool suits_row_reader(const ProductParams& p) {
+  return std::all_of(
+      p.matrices.begin(), p.matrices.begin() + (p.is_gated ? 2 : 1), [](const Matrices& m) {
+        return m.has_contiguous_rows && is_aligned(m.weights, m.weights.row_stride | m.row_bytes);
+      });
+}
+
+// It has no partial tiles.
+bool suits_column_reader(const ProductParams& p, int outputs_per_tile) {
+  const auto suits = [&](const Cube& cube, int elements_apart) {
+    return cube.row_stride == std::int64_t{elements_apart} * size_of(p.x.dtype) &&
+           is_aligned(cube, cube.column_stride);
+  };
+  if (p.first().outputs % outputs_per_tile != 0) return false;
+  if (p.is_interleaved) return suits(p.first().weights, 2);
+  return suits(p.first().weights, 1) && (!p.is_gated || suits(p.matrices[1].weights, 1));
 }
 
 constexpr int kDequantizeThreads = 256;
@@ -203,20 +224,24 @@ __global__ void __launch_bounds__(kDequantizeThreads)
 }  // namespace
 
 void run_on_gpu(const ProductParams& p, Stream stream) {
-  const bool is_aligned = has_wide_rows(p.x, p.first().inputs) && has_packets(p.first()) &&
-                          (!p.is_gated || has_packets(p.matrices[1]));
+  const bool has_wide_x = has_wide_rows(p.x, p.first().inputs);
+  const bool by_rows = has_wide_x && suits_row_reader(p);
   with_format(p.first().format, [&]<Format W> {
     if constexpr (kIsQuantized<W>) {
-      if (is_aligned && p.x.dtype == DType::kBFloat16) {
-        return launch_product<PacketReader<W, Format::kBFloat16>>(p, stream);
+      if (by_rows && p.x.dtype == DType::kBFloat16) {
+        return launch_product<RowReader<W, Format::kBFloat16>>(p, stream);
       }
-      if (is_aligned && p.x.dtype == DType::kFloat16) {
-        return launch_product<PacketReader<W, Format::kFloat16>>(p, stream);
+      if (by_rows && p.x.dtype == DType::kFloat16) {
+        return launch_product<RowReader<W, Format::kFloat16>>(p, stream);
       }
-    } else if (is_aligned) {
-      return launch_product<PacketReader<W, W>>(p, stream);
+    } else {
+      if (by_rows) return launch_product<RowReader<W, W>>(p, stream);
+      const int outputs_per_tile = Tile<ColumnReader<W>::kColumns>::outputs(p.is_gated);
+      if (has_wide_x && suits_column_reader(p, outputs_per_tile)) {
+        return launch_product<ColumnReader<W>>(p, stream);
+      }
     }
-    launch_product<ElementReader<W>>(p, stream);
+    launch_product<WordReader<W>>(p, stream);
   });
 }
 

@@ -104,6 +104,13 @@ Matrices check_projection(const Checker& check, const Names& names, const Projec
   return matrices;
 }
 
+bool rows_alternate(const Cube& gate, const Cube& up) {
+  const std::intptr_t apart =
+      reinterpret_cast<std::intptr_t>(up.data) - reinterpret_cast<std::intptr_t>(gate.data);
+  return gate.row_stride == 2 * apart && gate.row_stride == up.row_stride &&
+         gate.expert_stride == up.expert_stride && gate.column_stride == up.column_stride;
+}
+
 Activator check_activation(const Checker& check, const ExpertsOptions& options) {
   check.in_range("activation", static_cast<int>(options.activation), 0,
                  static_cast<int>(Activation::kRelu2));
@@ -197,6 +204,7 @@ void experts(const TensorView& x, const TensorView& ids, const TensorView& weigh
                                        x.dtype, count, inner, hidden),
                       up};
     first.is_gated = true;
+    first.is_interleaved = !gate->scales && rows_alternate(first.first().weights, up.weights);
   } else if (std::isfinite(options.up_limit) || options.up_offset != 0) {
     check.fail("up_limit or up_offset is set; expected them only with a gate");
   }

@@ -17,6 +17,7 @@ namespace moegraph::detail {
 struct ProductParams {
   std::array<Matrices, 2> matrices;  // alike in format and shape
   bool is_gated;                     // else there is only the first
+  bool is_interleaved;               // the plain rows of gate and up alternate, as in GPT-OSS
   AnyStrided x;
   bool x_is_by_pair;  // and not by row
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Two ways for a warp to multiply a few inputs by a tile of one expert's rows. Each sums in the
+// Three ways for a warp to multiply a few inputs by a tile of one expert's rows. Each sums in the
 // order of math/weights.h, and calls `store(input, column, sum)` once for each result.
 
 #include <array>
@@ -30,10 +30,23 @@ struct Tile {
   }
 };
 
+template <Format X>
+MOEGRAPH_DEVICE const char* row_of_x(const ProductParams& p, int row) {
+  return p.x.layout.data + row * p.x.layout.row_stride * (4 / kPerWord<X>);
+}
+
+// Adds up the sums of lanes that differ in the bits from `First` to below `End`.
+template <int First, int End>
+MOEGRAPH_DEVICE float add_lanes(float sum) {
+  MOEGRAPH_UNROLL
+  for (int bit = First; bit < End; bit *= 2) sum += __shfl_xor_sync(kFullWarp, sum, bit);
+  return sum;
+}
+
 // For rows of weights and of x that are contiguous and aligned to 16 bytes. Eight lanes read 128
 // bytes of a row at a time, and each keeps four of its partial sums. A lane serves two rows.
 template <Format W, Format X>
-struct PacketReader {
+struct RowReader {
   static constexpr int kColumns = 8;
   static constexpr int kLanesPerRow = kPartialSums / 4;
   static constexpr int kRowsPerLane = 2;
@@ -58,8 +71,7 @@ struct PacketReader {
     std::array<const Packet<4>*, N> x;
     MOEGRAPH_UNROLL
     for (int n = 0; n < N; ++n) {
-      using Element = std::conditional_t<X == Format::kFloat32, float, std::uint16_t>;
-      x[n] = reinterpret_cast<const Packet<4>*>(tile.p.x.template address<Element>(inputs[n]));
+      x[n] = reinterpret_cast<const Packet<4>*>(row_of_x<X>(tile.p, inputs[n]));
     }
     std::array<const Packet<4>*, kRowsPerLane> weights;
     std::array<const char*, kRowsPerLane> scale_rows{};
@@ -74,7 +86,7 @@ struct PacketReader {
     }
 
     // As many as the registers hold beside the sums.
-    constexpr int kStepsInFlight = kIsQuantized<W> || N > 1 ? 2 : 4;
+    constexpr int kStepsInFlight = (kIsQuantized<W> ? 2 : 4) / (N > 1 ? 2 : 1);
     const int packets = tile.p.first().row_bytes / 16;
     Sums<N> sums{};
     MOEGRAPH_NO_UNROLL
@@ -102,14 +114,15 @@ struct PacketReader {
       }
     }
 
+    // Each lane ends with all sums of its rows, and the first few each store one.
+    std::array<float, N * kRowsPerLane> totals;
     MOEGRAPH_UNROLL
     for (int at = 0; at < N * kRowsPerLane; ++at) {
-      const std::array<float, 4>& own = sums[at / kRowsPerLane][at % kRowsPerLane];
-      float sum = (own[0] + own[1]) + (own[2] + own[3]);
-      MOEGRAPH_UNROLL
-      for (int step = 1; step < kLanesPerRow; step *= 2)
-        sum += __shfl_xor_sync(kFullWarp, sum, step);
-      if (lane_id() % kLanesPerRow == 0) store(at / kRowsPerLane, column(at % kRowsPerLane), sum);
+      totals[at] =
+          add_lanes<1, kLanesPerRow>(add_pairwise(sums[at / kRowsPerLane][at % kRowsPerLane]));
+    }
+    if (const int at = lane_id() % kLanesPerRow; at < N * kRowsPerLane) {
+      store(at / kRowsPerLane, column(at % kRowsPerLane), select(totals, at));
     }
   }
 
@@ -118,6 +131,11 @@ struct PacketReader {
                                   const std::array<const Scales*, kRowsPerLane>& scales,
                                   const std::array<const Packet<4>*, N>& x, int packet,
                                   bool is_inside, Sums<N>& sums) {
+    std::array<float, kRowsPerLane> factors;
+    MOEGRAPH_UNROLL
+    for (int row = 0; row < kRowsPerLane; ++row) {
+      factors[row] = scale_of(step.scale_bits[row], scales[row]->dtype);
+    }
     std::array<Packet<4>, N> loaded;
     MOEGRAPH_UNROLL
     for (int word = 0; word < 4; ++word) {
@@ -136,87 +154,131 @@ struct PacketReader {
         MOEGRAPH_UNROLL
         for (int row = 0; row < kRowsPerLane; ++row) {
           float& sum = sums[n][row][word];
-          sum = add_word<W>(sum, decode<W>(step.weights[row].words[word]), inputs,
-                            scale_of(step.scale_bits[row], scales[row]->dtype));
+          sum = add_word<W>(sum, decode<W>(step.weights[row].words[word]), inputs, factors[row]);
         }
       }
     }
   }
 };
 
-// For any strides. Neighbouring lanes take neighbouring outputs, so that transposed weights are
-// read in whole sectors. Each half of the warp makes half of the partial sums, one after another.
+// For plain weights that are stored transposed, [in, out], and aligned as above. A lane reads 16
+// bytes of neighbouring outputs for each of four neighbouring inputs, and keeps their partial sums.
 template <Format W>
-struct ElementReader {
-  static constexpr int kColumns = kWarpSize / 2;
-  static constexpr int kOwnSums = kPartialSums / 2;
-  static constexpr int kStepsInFlight = kIsQuantized<W> ? 1 : kColumns;
+struct ColumnReader {
+  static constexpr int kColumns = 16;
+  static constexpr int kOwnColumns = 4 * kPerWord<W>;
+  static constexpr int kLanesPerInput = kColumns / kOwnColumns;
+  static constexpr int kOwnInputs = 4;
+  static constexpr int kOwnWords = kOwnInputs / kPerWord<W>;
+  static constexpr int kInputsPerStep = kPartialSums * kPerWord<W>;
 
   template <int N, class Store>
   MOEGRAPH_DEVICE static void multiply(const Tile<kColumns>& tile, int expert,
                                        const std::array<int, N>& inputs, const Store& store) {
-    const int column = lane_id() % kColumns;
-    const Matrices& matrices = tile.matrices(column);
-    const char* const row = matrices.weights.row(expert, tile.output(column));
-    const int words = ceil_div(tile.p.first().row_bytes, 4);
-    std::array<PairwiseSum<kSumLevels - 1>, N> halves;
+    // Interleaved gate and up are one run in memory, in which the tile's two halves take turns.
+    const bool takes_turns = tile.p.is_interleaved;
+    const int first_place = lane_id() % kLanesPerInput * kOwnColumns;
+    const auto column_at = [&](int place) {
+      return takes_turns ? place % 2 * (kColumns / 2) + place / 2 : place;
+    };
+    const Cube& cube = tile.matrices(column_at(first_place)).weights;
+    const char* const weights = cube.row(expert, tile.output(column_at(first_place)));
+
+    constexpr int kStepsInFlight = N > 1 ? 1 : 2 * kPerWord<W>;
+    const int size = tile.p.first().inputs;
+    std::array<std::array<std::array<float, kOwnWords>, kOwnColumns>, N> sums{};
     MOEGRAPH_NO_UNROLL
-    for (int own = 0; own < kOwnSums; ++own) {
-      std::array<float, N> sums{};
-      MOEGRAPH_NO_UNROLL
-      for (int base = 0; base < words; base += kStepsInFlight * kPartialSums) {
-        const int first = base + lane_id() / kColumns * kOwnSums + own;
-        std::array<std::uint32_t, kStepsInFlight> loaded;
+    for (int base = lane_id() / kLanesPerInput * kOwnInputs; base < size;
+         base += kStepsInFlight * kInputsPerStep) {
+      std::array<Packet<4>, kStepsInFlight * kOwnInputs> loaded{};
+      std::array<Packet<kOwnWords>, kStepsInFlight * N> x{};
+      MOEGRAPH_UNROLL
+      for (int step = 0; step < kStepsInFlight; ++step) {
+        const int input = base + step * kInputsPerStep;
+        if (input >= size) continue;
         MOEGRAPH_UNROLL
-        for (int step = 0; step < kStepsInFlight; ++step) {
-          const int word = first + step * kPartialSums;
-          loaded[step] = word < words ? matrices.template word<W>(row, word) : 0;
-        }
-        float scale = 0;
-        if (kIsQuantized<W> && first < words) {
-          scale = matrices.scales.of_word(matrices.scales.row(expert, tile.output(column)), first);
+        for (int i = 0; i < kOwnInputs; ++i) {
+          loaded[step * kOwnInputs + i] = read_input(
+              reinterpret_cast<const Packet<4>*>(weights + (input + i) * cube.column_stride));
         }
         MOEGRAPH_UNROLL
         for (int n = 0; n < N; ++n) {
-          // Each lane fetches the inputs of one step, for its whole half.
-          const int own_step = column % kStepsInFlight;
-          const WordValues<W> fetched =
-              inputs_at(tile.p, inputs[n], first + own_step * kPartialSums);
-          MOEGRAPH_UNROLL
-          for (int step = 0; step < kStepsInFlight; ++step) {
-            WordValues<W> x = fetched;
-            if constexpr (kStepsInFlight > 1) {
-              for (float& value : x) value = __shfl_sync(kFullWarp, value, step, kColumns);
-            }
-            sums[n] = add_word<W>(sums[n], decode<W>(loaded[step]), x, scale);
-          }
+          x[step * N + n] = reinterpret_cast<const Packet<kOwnWords>*>(
+              row_of_x<W>(tile.p, inputs[n]))[input / kOwnInputs];
         }
       }
       MOEGRAPH_UNROLL
-      for (int n = 0; n < N; ++n) halves[n].add(own, sums[n]);
+      for (int at = 0; at < kStepsInFlight * kOwnWords * kOwnColumns; ++at) {
+        const int place = at % kOwnColumns;
+        const int word = at / kOwnColumns;  // of all steps
+        WordValues<W> values;
+        MOEGRAPH_UNROLL
+        for (int i = 0; i < kPerWord<W>; ++i) {
+          const Packet<4>& packet = loaded[word * kPerWord<W> + i];
+          values[i] = decode<W>(packet.words[place / kPerWord<W>], place % kPerWord<W>);
+        }
+        MOEGRAPH_UNROLL
+        for (int n = 0; n < N; ++n) {
+          const std::uint32_t input = x[word / kOwnWords * N + n].words[word % kOwnWords];
+          float& sum = sums[n][place][word % kOwnWords];
+          sum = add_word<W>(sum, values, decode<W>(input), 1);
+        }
+      }
     }
+
+    // Each lane ends with all sums of its columns, and the first few each store one.
+    const int own_place = lane_id() / kLanesPerInput;
     MOEGRAPH_UNROLL
     for (int n = 0; n < N; ++n) {
-      const float half = halves[n].total();
-      const float sum = half + __shfl_xor_sync(kFullWarp, half, kColumns);
-      if (lane_id() < kColumns) store(n, column, sum);
+      std::array<float, kOwnColumns> totals;
+      MOEGRAPH_UNROLL
+      for (int place = 0; place < kOwnColumns; ++place) {
+        totals[place] = add_lanes<kLanesPerInput, kWarpSize>(add_pairwise(sums[n][place]));
+      }
+      if (own_place < kOwnColumns) {
+        store(n, column_at(first_place + own_place), select(totals, own_place));
+      }
     }
   }
+};
 
-  // The elements of a row of x that meet a word, with zeros past its end.
-  MOEGRAPH_DEVICE static WordValues<W> inputs_at(const ProductParams& p, int row, int word) {
-    AnyStrided x = p.x;
-    // Plain weights have the dtype of x, so the compiler can drop the branch on it.
-    if constexpr (W == Format::kFloat32) x.dtype = DType::kFloat32;
-    if constexpr (W == Format::kFloat16) x.dtype = DType::kFloat16;
-    if constexpr (W == Format::kBFloat16) x.dtype = DType::kBFloat16;
-    WordValues<W> values;
-    MOEGRAPH_UNROLL
-    for (int at = 0; at < kPerWord<W>; ++at) {
-      const int input = word * kPerWord<W> + at;
-      values[at] = input < p.first().inputs ? x.real(row, input) : 0.0F;
+// For any strides and alignment. A lane makes one partial sum of each row, word by word.
+template <Format W>
+struct WordReader {
+  static constexpr int kColumns = 2;
+
+  template <int N, class Store>
+  MOEGRAPH_DEVICE static void multiply(const Tile<kColumns>& tile, int expert,
+                                       const std::array<int, N>& inputs, const Store& store) {
+    MOEGRAPH_NO_UNROLL
+    for (int column = 0; column < kColumns; ++column) {
+      const Matrices& matrices = tile.matrices(column);
+      const char* const row = matrices.weights.row(expert, tile.output(column));
+      std::array<float, N> sums{};
+      MOEGRAPH_NO_UNROLL
+      for (int word = lane_id(); 4 * word < matrices.row_bytes; word += kWarpSize) {
+        const WordValues<W> values = decode<W>(matrices.template word<W>(row, word));
+        float scale = 1;
+        if constexpr (kIsQuantized<W>) {
+          scale = matrices.scales.of_word(matrices.scales.row(expert, tile.output(column)), word);
+        }
+        MOEGRAPH_UNROLL
+        for (int n = 0; n < N; ++n) {
+          WordValues<W> x;
+          MOEGRAPH_UNROLL
+          for (int at = 0; at < kPerWord<W>; ++at) {
+            const int input = word * kPerWord<W> + at;
+            x[at] = input < matrices.inputs ? tile.p.x.real(inputs[n], input) : 0.0F;
+          }
+          sums[n] = add_word<W>(sums[n], values, x, scale);
+        }
+      }
+      MOEGRAPH_UNROLL
+      for (int n = 0; n < N; ++n) {
+        const float sum = add_lanes<1, kWarpSize>(sums[n]);
+        if (lane_id() == 0) store(n, column, sum);
+      }
     }
-    return values;
   }
 };
 

@@ -8,10 +8,14 @@
 
 #include <array>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
-#include <type_traits>
 
 #include "moegraph/detail/float16.h"
+
+#ifdef __CUDACC__
+#include <cuda_fp8.h>
+#endif
 
 namespace moegraph::detail {
 
@@ -67,8 +71,14 @@ MOEGRAPH_HD float decode(std::uint32_t word, int at) {
   } else if constexpr (F == Format::kBFloat16) {
     return float_of(at == 0 ? word << 16 : word & 0xFFFF0000U);
   } else if constexpr (F == Format::kFp8) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+    const auto two_codes = static_cast<__nv_fp8x2_storage_t>(word >> (at / 2 * 16));
+    const __half2_raw halves = __nv_cvt_fp8x2_to_halfraw2(two_codes, __NV_E4M3);
+    return to_float(Float16{at % 2 == 0 ? halves.x : halves.y});
+#else
     const float value = narrow_float<4, 3>(word << (24 - 8 * at));
     return fabsf(value) > 448.0F ? kNan : value;
+#endif
   } else if constexpr (F == Format::kFp4) {
     return narrow_float<2, 1>(word << (28 - 4 * at));
   } else {
@@ -105,23 +115,15 @@ MOEGRAPH_HD float add_word(float sum, const WordValues<F>& weights, const WordVa
   return kIsQuantized<F> ? fmaf(part, scale, sum) : part;
 }
 
-// Adds 2^Levels partial sums in pairs of neighbours, as they come in order.
-template <int Levels>
-class PairwiseSum {
- public:
-  MOEGRAPH_HD void add(int index, float sum) {
+// Adds neighbours, level by level.
+template <std::size_t Count>
+MOEGRAPH_HD float add_pairwise(std::array<float, Count> sums) {
+  MOEGRAPH_UNROLL
+  for (std::size_t count = Count / 2; count > 0; count /= 2) {
     MOEGRAPH_UNROLL
-    for (int level = 0; level <= Levels; ++level) {
-      const int low_bits = index & ((2 << level) - 1);
-      if (low_bits == (1 << level) - 1) waiting_[level] = sum;
-      if (low_bits == (2 << level) - 1) sum = waiting_[level] + sum;
-    }
+    for (std::size_t i = 0; i < count; ++i) sums[i] = sums[2 * i] + sums[2 * i + 1];
   }
-
-  MOEGRAPH_HD float total() const { return waiting_[Levels]; }
-
- private:
-  std::array<float, Levels + 1> waiting_{};  // at each level, a left neighbour
-};
+  return sums[0];
+}
 
 }  // namespace moegraph::detail

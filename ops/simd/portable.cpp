@@ -58,9 +58,8 @@ void multiply_add(const float* values, int size, float weight, float* sums) {
 template <Format F>
 float dot(const RowProduct& job, int output, const float* input) {
   const char* const row = job.weights + output * job.row_stride;
-  PairwiseSum<kSumLevels> total;
+  std::array<float, kPartialSums> sums{};
   for (int part = 0; part < kPartialSums; ++part) {
-    float sum = 0;
     for (int word = part; 4 * word < job.row_bytes; word += kPartialSums) {
       std::uint32_t bits = 0;
       std::memcpy(&bits, row + std::int64_t{4} * word, std::min(4, job.row_bytes - 4 * word));
@@ -70,11 +69,10 @@ float dot(const RowProduct& job, int output, const float* input) {
       }
       const float scale =
           kIsQuantized<F> ? job.scales[output * job.blocks + job.block_of_word[word]] : 1;
-      sum = add_word<F>(sum, decode<F>(bits), x, scale);
+      sums[part] = add_word<F>(sums[part], decode<F>(bits), x, scale);
     }
-    total.add(part, sum);
   }
-  return total.total();
+  return add_pairwise(sums);
 }
 
 void multiply(const RowProduct& job) {

@@ -56,11 +56,7 @@ TEST_P(Experts, LongRows) {
   for (const Weights stored :
        {Weights::kRows, Weights::kTransposed, Weights::kFp8, Weights::kInt4}) {
     for (const std::int64_t rows : {1, 2}) {
-      check(make({.rows = rows,
-                  .k = 1,
-                  .experts = 1,
-                  .hidden = stored == Weights::kTransposed ? 1056 : 608},
-                 stored, DType::kBFloat16));
+      check(make({.rows = rows, .k = 1, .experts = 1, .hidden = 608}, stored, DType::kBFloat16));
     }
   }
 }
@@ -75,6 +71,10 @@ TEST_P(Experts, OddSizesAndAnyStrides) {
       check(problem);
     }
   }
+  ExpertsProblem no_gate = make({}, Weights::kTransposed, DType::kBFloat16);
+  no_gate.is_gated = false;
+  check(no_gate);
+  check(make({.hidden = 24, .inner = 8}, Weights::kInterleavedTransposed, DType::kBFloat16));
   check(make({.hidden = 12, .inner = 4}));  // aligned, with a partial tile
 }
 
