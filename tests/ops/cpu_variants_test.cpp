@@ -150,7 +150,7 @@ TEST_F(CpuVariants, Experts) {
     expect_invariant<ExpertsCall>(ExpertsProblem::random(random, odd, Weights::kRows, dtype),
                                   kSameBits);
   }
-  EXPECT_EQ(digest.hex(), "0");
+  EXPECT_EQ(digest.hex(), "429d2e314b77d38e");
 }
 
 // A row on its own is shared among the threads, and one in a batch is not.

@@ -45,6 +45,24 @@ inline Values attention_gradients(const Values& in) {
   return {ds.matmul(k), ds.mT().matmul(q), p.mT().matmul(dy)};
 }
 
+// With one query a sequence. Of dense batches, the operator that calls this one has a formula.
+inline Values ragged_attention(const Values& in) {
+  if (in[3].isNone()) return {};
+  const Tensor &starts = in[4].toTensor(), &lengths = in[13].toTensor();
+  const Tensor output = in[0].toTensor().clone();
+  for (std::int64_t i = 0; i < output.size(0); ++i) {
+    const auto run = [&](const IValue& all) {
+      return all.toTensor()
+          .narrow(0, starts[i].item<int>(), lengths[i].item<int>())
+          .transpose(0, 1)
+          .unsqueeze(0);
+    };
+    const Tensor query = output[i].unsqueeze(1).unsqueeze(0);
+    query.copy_(attention(query, run(in[1]), run(in[2]), {}, false, in[10]));
+  }
+  return {output};
+}
+
 inline Tensor softmax_input(const Values& in) {
   return in[2].toBool() ? in[0].toTensor().to(at::kFloat) : in[0].toTensor();
 }
@@ -57,6 +75,7 @@ inline const std::map<std::string, Formula> kFormulas{
     {"aten::_scaled_dot_product_efficient_attention",
      [](const Values& in) { return Values{attention(in[0], in[1], in[2], in[3], in[6], in[7])}; }},
     {"aten::_scaled_dot_product_efficient_attention_backward", attention_gradients},
+    {"aten::_flash_attention_forward", ragged_attention},
     {"aten::mm.dtype",
      [](const Values& in) {
        return Values{in[0].toTensor().to(at::kFloat).mm(in[1].toTensor().to(at::kFloat))};

@@ -8,7 +8,7 @@ passes through unchanged.
 
 import enum
 from collections.abc import Callable, Hashable, Sequence
-from types import CodeType
+from types import FrameType
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import torch
@@ -103,7 +103,7 @@ class Interest(enum.Enum):
 class _Listener(Protocol):
     was_displaced: bool
 
-    def interest_in(self, code: CodeType, /) -> Interest:
+    def interest_in(self, frame: FrameType, /) -> Interest:
         """Asked once for each code object."""
 
 _R = TypeVar("_R")

@@ -73,7 +73,8 @@ class Follower {
     const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
     auto found = codes_.find(code.ptr());
     if (found == codes_.end()) {
-      const auto interest = nb::cast<Interest>(listener_.attr("interest_in")(code));
+      const nb::handle handle(reinterpret_cast<PyObject*>(frame));
+      const auto interest = nb::cast<Interest>(listener_.attr("interest_in")(handle));
       found = codes_.emplace(code.ptr(), Code{code, interest}).first;
     }
     return found->second.interest;

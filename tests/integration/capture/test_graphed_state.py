@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import gc
 import itertools
 import random
 import sys
@@ -310,6 +311,14 @@ def test_a_change_captures_again(device, monkeypatch, case):
 @torch.library.custom_op("moegraph_tests::times_scale", mutates_args=())
 def custom_times_scale(x: torch.Tensor) -> torch.Tensor:
     return x * SCALE
+
+
+def test_a_graph_with_a_custom_operator_outlives_a_garbage_collection(device):
+    step = moegraph.graphed(lambda x: torch.ops.moegraph_tests.times_scale(x) + 1)
+    for _ in range(2):
+        step(torch.ones(1, 4, device=device))
+        gc.collect()
+    assert (step.stats()["captures"], step.stats()["replays"]) == (1, 1)
 
 
 def test_what_a_custom_operator_reads_is_not_frozen(device, monkeypatch):

@@ -1,6 +1,5 @@
 """Attention to the static cache reads the tokens that it holds, and not its empty slots."""
 
-import os
 from types import SimpleNamespace
 
 import pytest
@@ -37,12 +36,11 @@ def flashes(device, monkeypatch):
 
     monkeypatch.setattr(one_token, "_find_runs", noting)
     monkeypatch.setattr(one_token, "LEAST_FLASH_SLOTS", 4)
+    monkeypatch.setattr(static, "flash_agrees", lambda *_: True)  # or it would be listed too
     monkeypatch.setattr(static, "SHORTEST_SPAN", 8)
     if device.type == "cpu":
         monkeypatch.setattr(static, "may_flash", lambda *_: True)
         monkeypatch.setattr(one_token, "_suits_flash", lambda *_: True)
-    elif "STANDIN_BUILT" in os.environ:
-        pytest.skip("the stand-in has no formula for ragged flash attention")
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", ragged_attention, "CPU")
         yield slots
@@ -96,6 +94,23 @@ def test_a_gap_in_a_prompt_keeps_the_mask_and_a_later_call_does_not(device, flas
     greedy(model, with_gap, 3)
     greedy(model, whole, 3)
     assert set(flashes) == {8}
+
+
+@pytest.mark.parametrize("fault", [None, "ignores the lengths", "raises"])
+def test_a_flash_kernel_is_tried_before_it_is_trusted(device, flashes, monkeypatch, fault):
+    flash = one_token.Visible._flash
+
+    def faulty(visible, query, keys, values, scale):
+        if fault == "raises":
+            raise RuntimeError("unknown keyword")
+        if fault:
+            return functional.scaled_dot_product_attention(query, keys, values, scale=scale)
+        return flash(visible, query, keys, values, scale)
+
+    monkeypatch.setattr(one_token.Visible, "_flash", faulty)
+    monkeypatch.setattr(static, "flash_agrees", one_token.flash_agrees.__wrapped__)
+    assert_logits_as_stock(flash_model(device), prompts(device, 4, 2), 3)
+    assert (8 in flashes) == (fault is None)
 
 
 def test_one_cpu_graph_reads_further_as_the_context_grows(monkeypatch):

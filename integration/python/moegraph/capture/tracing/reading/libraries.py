@@ -39,8 +39,11 @@ _FOLLOWED = (
 )
 
 
-def interest_in(code: types.CodeType) -> Interest:
+def interest_in(frame: types.FrameType) -> Interest:
+    code = frame.f_code
     path = code.co_filename
+    if path == "<string>":  # A dataclass's methods belong to the file that declares it.
+        path = frame.f_globals.get("__file__") or path
     if code is threading.Event.is_set.__code__:
         return Interest.LINES
     if path.startswith(_HIDDEN) or (is_ours(code) and code.co_name in _OTHER_CALLS):

@@ -88,11 +88,11 @@ class Reads:
             self._notes.frames = frames
 
     @never_compiled
-    def interest_in(self, code: types.CodeType) -> _native.Interest:
+    def interest_in(self, frame: types.FrameType) -> _native.Interest:
         self._notes.known_codes.update(
-            id(c) for c in code.co_consts if isinstance(c, types.CodeType)
+            id(c) for c in frame.f_code.co_consts if isinstance(c, types.CodeType)
         )
-        return libraries.interest_in(code)
+        return libraries.interest_in(frame)
 
     @never_compiled
     def on_call(self, frame: types.FrameType) -> None:

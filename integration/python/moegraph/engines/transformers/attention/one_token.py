@@ -6,7 +6,7 @@ each head of keys one block of threads however long the context is.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -81,6 +81,25 @@ class Visible:
 
 def may_flash(device: torch.device, slots: int) -> bool:
     return device.type == "cuda" and slots >= LEAST_FLASH_SLOTS
+
+
+@cache
+def flash_agrees(device: torch.device, dtype: torch.dtype, size: int) -> bool:
+    """Tries the kernel against the mask, since its interface is private. It waits for the device."""
+    generator = torch.Generator().manual_seed(0)
+    query, keys, values = (
+        torch.randn(*shape, size, generator=generator, device="cpu").to(device, dtype)
+        for shape in ((2, 4), (2, 2, LEAST_FLASH_SLOTS), (2, 2, LEAST_FLASH_SLOTS))
+    )
+    mask = keys.new_full((2, 1, 1, LEAST_FLASH_SLOTS), torch.finfo(dtype).min)
+    mask[0, ..., :-1] = mask[1, ..., 1 : LEAST_FLASH_SLOTS * 3 // 4] = 0
+    length = torch.tensor([LEAST_FLASH_SLOTS], device=device)
+    expected = Visible(mask, length, in_runs=False).attend(query, keys, values, None).float()
+    try:
+        actual = Visible(mask, length, in_runs=True).attend(query, keys, values, None)
+    except RuntimeError:
+        return False
+    return bool((actual - expected).norm() < 0.02 * expected.norm())
 
 
 def _suits_flash(query: Tensor, keys: Tensor, values: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from moegraph.engines.transformers.attention.base import Attend, AttentionLayer, Options
-from moegraph.engines.transformers.attention.one_token import Visible, may_flash
+from moegraph.engines.transformers.attention.one_token import Visible, flash_agrees, may_flash
 
 # A graph has room for a span of tokens. Spans double from this one.
 SHORTEST_SPAN = 256
@@ -136,6 +136,10 @@ class StaticKVCaches:
             return None
         span = max(SHORTEST_SPAN, 1 << length.bit_length())
         in_runs = may_flash(padding.device, span) and _lie_in_runs(padding, windows, span)
+        in_runs = in_runs and all(
+            flash_agrees(layer.keys.device, layer.keys.dtype, layer.keys.shape[3])
+            for layer in cache.layers
+        )
         key = rows, span, in_runs
         if key not in self._caches:
             shapes: list[tuple[int, ...]] = [
