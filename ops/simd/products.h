@@ -16,7 +16,10 @@ inline constexpr int kVectorsPerSum = kPartialSums / kLanes;
 // A tile's partial sums get half of the registers, of which AVX2 has 16 and the others 32.
 inline constexpr int kSumsPerTile =
     (HWY_TARGET == HWY_AVX2 && kLanes == 8 ? 8 : 16) / kVectorsPerSum;
-inline constexpr int kMostInputs = smaller(kSumsPerTile, 4);
+// Rows count for more than inputs, since the processor fetches each row as a stream of its own. An
+// input that has to wait for another pass finds the weights in the cache.
+template <Format F>
+inline constexpr int kMostInputs = kIsQuantized<F> || kSumsPerTile > 2 ? 2 : 1;
 
 // Calls `body.template operator()<i>()` for each i below kCount.
 template <int kCount, class Body>
@@ -73,13 +76,6 @@ HWY_INLINE Choice has_fp8_nan(Words words) {
   return hn::RebindMask(kF, (carried & hn::Set(kU, 0x80808080U)) != hn::Zero(kU));
 }
 
-// Into the second cache. The processor's own prefetcher stops at the end of a page.
-HWY_INLINE void prefetch_next_page(const char* address) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): as a pointer, it may not lie past the weights
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::intptr_t>(address) + 4096),
-                     0, 2);
-}
-
 // The sums of neighbouring lanes: those of `low`, and then those of `high`.
 HWY_INLINE Floats add_neighbours(Floats low, Floats high) {
   return hn::ConcatEven(kF, high, low) + hn::ConcatOdd(kF, high, low);
@@ -89,7 +85,7 @@ HWY_INLINE Floats add_neighbours(Floats low, Floats high) {
 template <Format F, int kInputs>
 class Tile {
  public:
-  static constexpr int kRows = smaller(kSumsPerTile / kInputs, kIsQuantized<F> ? 4 : 2);
+  static constexpr int kRows = smaller(kSumsPerTile / kInputs, 4);
   using Outputs = Array<int, kRows>;
 
   HWY_INLINE Tile(const RowProduct& job, int first_input) : job_(job), first_input_(first_input) {
@@ -174,7 +170,6 @@ class Tile {
       std::memcpy(padded, address, job_.row_bytes - 4 * word);
       return hn::LoadU(kU, padded);
     }
-    prefetch_next_page(address);
     const auto* const bytes = reinterpret_cast<const std::uint8_t*>(address);
     return in_a_register(
         hn::BitCast(kU, hn::LoadU(hn::FixedTag<std::uint8_t, 4 * kLanes>(), bytes)));
@@ -198,7 +193,8 @@ class Tile {
 //
 // A tile's rows come from equal parts of the weights, so that each part is read from front to
 // back. Neighbouring rows would defeat the processor's prefetcher, and take twice as long.
-template <Format F, int kInputs = kMostInputs>
+// Prefetching by hand only slows it down.
+template <Format F, int kInputs = kMostInputs<F>>
 HWY_NOINLINE void multiply_as(const RowProduct job, int first = 0) {
   constexpr int kRows = Tile<F, kInputs>::kRows;
   const int tiles = (job.outputs + kRows - 1) / kRows;
