@@ -156,9 +156,7 @@ class _OnSequences:
                 if live.is_floating_point():
                     live.copy_(written)
             results = tree_map_only(Tensor, torch.clone, results)
-        forms = tuple(
-            _form_of_result(each, _Form.AFTER_AXES in forms) for each in _tensors_in(results)
-        )
+        forms = tuple(map(_form_of_result, _tensors_in(results)))
         return _convert(self._result_rows, results, forms), forms
 
     def _live(self, rows: Tensor, form: _Form) -> Tensor:
@@ -173,7 +171,6 @@ class _OnSequences:
             return capture.whole(result)
         if form is _Form.ROWS:
             return result.expand(shape.numel(), -1)
-        result = result.movedim(form.value, (0, 1))
         return result.expand(*shape, *result.shape[2:]).flatten(0, 1)
 
 
@@ -187,10 +184,10 @@ def _form_in_graph(tensor: Tensor, rows: int) -> _Form:
     return _Form.SEQUENCES if tensor.shape[1] == rows else _Form.AFTER_HEADS
 
 
-def _form_of_result(tensor: Tensor, got_axes: bool) -> _Form:
-    if tensor.dim() < 3:
-        return _Form.ROWS if tensor.dim() == 2 else _Form.NOWHERE
-    return _Form.AFTER_AXES if got_axes and tensor.dim() > 3 else _Form.SEQUENCES
+def _form_of_result(tensor: Tensor) -> _Form:
+    if tensor.dim() < 2:
+        return _Form.NOWHERE
+    return _Form.ROWS if tensor.dim() == 2 else _Form.SEQUENCES
 
 
 def _to_rows(tensor: Tensor, form: _Form) -> Tensor:
