@@ -62,6 +62,7 @@ class Mode(enum.Enum):
     EAGER = 0
     CHECK = 1
     OPERATOR = 2
+    RECORD = 3
 
 def by_name(
     defaults: dict[str, Any], positional: int, args: tuple[Any, ...], kwargs: dict[str, Any], /

@@ -217,7 +217,23 @@ std::pair<nb::object, TensorView> Arguments::output(const char* name, nb::handle
           : imports.empty_on_cpu(to_python(shape), to_python(view.strides), to_python(dtype));
   view.data = PyLong_AsVoidPtr(made.attr(key("data_ptr"))().ptr());
   if (!device_.is_cuda()) ask_for_huge_pages(view.data, view.numel() * size_of(dtype));
+  if (mode_ == Mode::kRecord) {
+    workspaces_.push_back(made);
+    workspace_bytes_ += view.numel() * size_of(dtype);
+  }
   return {std::move(made), view};
+}
+
+// A copy of an input would go stale. A large workspace would be held for each layer and bucket,
+// and comes with work beside which reading the arguments does not count.
+nb::object Arguments::recording() {
+  constexpr std::int64_t kMostWorkspaceBytes = 64 << 10;
+  if (!copies_.empty() || workspace_bytes_ > kMostWorkspaceBytes) return nb::none();
+  return nb::cpp_function([launches = std::move(launches_), arguments = nb::borrow(named_),
+                           workspaces = std::move(workspaces_)] {
+    const nb::gil_scoped_release released;
+    for (const auto& launch : launches) launch();
+  });
 }
 
 // Autograd and breaks both need to know.

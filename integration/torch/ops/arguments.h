@@ -19,6 +19,7 @@ enum class Mode : std::uint8_t {
   kEager,     // runs it, unless a tensor needs torch's dispatcher: then it is as kCheck
   kCheck,     // checks the Python types and gradients, and touches no memory
   kOperator,  // runs it: the call has come through the dispatcher
+  kRecord,    // as kOperator on a CPU, but keeps the launches for `recording` and runs none
 };
 
 // Before any Arguments.
@@ -63,15 +64,25 @@ class Arguments {
   bool will_run() const { return mode_ != Mode::kCheck; }
 
   template <class Operation>
-  void run(const Operation& operation) const {
+  void run(const Operation& operation) {
     if (!will_run()) return;
     operands_.check_apart(operation_);
+    if (mode_ == Mode::kRecord) {
+      HostStream recorder(current_stream(Device::cpu()).host().threads());
+      recorder.begin_recording();
+      operation(recorder);
+      launches_ = recorder.end_recording();
+      return;
+    }
     {
       const nb::gil_scoped_release released;
       operation(current_stream(device_));
     }
     note_writes();
   }
+
+  // A function that runs the recorded launches, or None if the binding should be called each time.
+  nb::object recording();
 
   // TypeError and ValueError: "moegraph.gate: k is 2.0 (float); expected an int".
   [[noreturn]] void refuse_type(const char* name, nb::handle value,
@@ -91,6 +102,9 @@ class Arguments {
   Operands operands_;
   std::vector<nb::handle> written_;
   std::vector<nb::object> copies_;
+  std::vector<nb::object> workspaces_;  // of a recording, like what follows
+  std::int64_t workspace_bytes_ = 0;
+  HostStream::Launches launches_;
 };
 
 }  // namespace moegraph::python

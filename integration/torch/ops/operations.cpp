@@ -394,13 +394,15 @@ void bind_operations(nb::module_& module) {
   nb::enum_<Mode>(module, "Mode")
       .value("EAGER", Mode::kEager)
       .value("CHECK", Mode::kCheck)
-      .value("OPERATOR", Mode::kOperator);
+      .value("OPERATOR", Mode::kOperator)
+      .value("RECORD", Mode::kRecord);
 
   module.def("by_name", &by_name);
   const auto bind = [&](const char* name, nb::object (*call)(Arguments&)) {
     module.def(name, [=](const nb::dict& named, Mode mode) {
       Arguments args(name, named, mode);
       const nb::object result = call(args);
+      if (mode == Mode::kRecord) return args.recording();
       return args.will_run() ? result : nb::not_implemented();
     });
   };

@@ -120,9 +120,11 @@ class Operation:
         overrides = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         return flat | overrides | tuples | {"index_dtype": torch.int32}
 
-    def bind(self, *args: Any, **kwargs: Any) -> Callable[[], object]:
-        """What runs the operator's kernel on these arguments."""
-        return functools.partial(self._binding, self._read(args, kwargs), Mode.OPERATOR)
+    def record(self, *args: Any, **kwargs: Any) -> Callable[[], object]:
+        """What runs the operator's CPU kernel on these arguments, whose memory must not move."""
+        named = self._read(args, kwargs)
+        launches: Callable[[], object] | None = self._binding(named, Mode.RECORD)
+        return launches or functools.partial(self._binding, named, Mode.OPERATOR)
 
     def _read(self, args: tuple[Any, ...], kwargs: Named) -> Named:
         return self.from_operator(
@@ -154,7 +156,7 @@ class Operation:
         torch.library.register_fake(self._operator, self._run_fake, lib=_library)
 
     def _run(self, *args: Any) -> None:
-        self.bind(*args)()
+        self._binding(self._read(args, {}), Mode.OPERATOR)
 
     def _run_autograd(self, keys: torch.DispatchKeySet, *args: Any) -> None:
         """A wrapper's gradient and version are gone by the time that the kernel is reached."""

@@ -27,7 +27,7 @@ _SAME_WITH_OUT = {
 def bind(op: Operator, args: Args, kwargs: Kwargs, results: list[torch.Tensor]) -> Call | None:
     """A call that leaves the tensors that `op` makes in `results`; None if there is no work."""
     if op.namespace == "moegraph":
-        return OPERATIONS[op._opname].bind(*args, **kwargs)
+        return OPERATIONS[op._opname].record(*args, **kwargs)
     name = op._opname if op.namespace == "aten" else ""
     if name in UNINITIALISED:
         return None

@@ -17,7 +17,7 @@ _TYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 @lru_cache(1)
 def of_granite(model: Any) -> IO[bytes]:
     """A temporary file, which later cases share. It has no tokenizer: the benchmark passes ids."""
-    import gguf  # type: ignore[import-not-found, unused-ignore]
+    import gguf
 
     config = model.config
     if config.model_type != "granitemoe" or config.attention_bias:

@@ -42,7 +42,7 @@ void draw(void (*apply)(void*, Candidates*), void* chain, const float* restrict 
 
 def _library() -> Any:
     try:
-        import llama_cpp  # type: ignore[import-not-found, unused-ignore]
+        import llama_cpp
     except ImportError as error:
         raise Missing(f"{error}: pip install llama-cpp-python gguf") from None
     logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
