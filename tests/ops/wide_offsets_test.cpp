@@ -1,3 +1,4 @@
+#include "ops/experts_calls.h"
 #include "ops/routing_calls.h"
 #include "ops/sampling_calls.h"
 #include "support/backend_test.h"
@@ -34,6 +35,24 @@ TEST_P(WideOffsets, Gate) {
     stretch(call.logits);
     call.launch();
     EXPECT_EQ(call.read().ids, (Ints{0, 5}));
+  }
+}
+
+// Nor is expert 0 read, which only the padded row picks.
+TEST_P(WideOffsets, Experts) {
+  Random random{3};
+  for (const Weights stored : {Weights::kRows, Weights::kTransposed, Weights::kInt4}) {
+    ExpertsProblem problem = ExpertsProblem::random(random, {.rows = 2, .k = 1, .experts = 2}, stored, DType::kBFloat16);
+    problem.ids = {0, 1};
+    problem.padding = first_is_padded;
+    ExpertsCall call(*this, problem);
+    stretch(call.x);
+    for (Projection* each : {&call.projections.up, &call.projections.down}) {
+      stretch(each->weight);
+      if (each->scales) stretch(*each->scales);
+    }
+    call.launch();
+    EXPECT_EQ(call.read(), result_of<ExpertsCall>(*this, problem));
   }
 }
 

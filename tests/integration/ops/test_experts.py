@@ -116,6 +116,18 @@ def test_the_product_reads_the_weights_that_dequantize_gives(kind, device):
     assert torch.equal(columns.T, plain[0])
 
 
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4"])
+def test_denormal_codes_survive_a_cpu_that_flushes_denormals(kind):
+    weight, _, scales = quantised = projection(kind, 32, 64, torch.float32, "cpu")
+    weight.view(torch.uint8)[0, 0, 0] = 1
+    wanted = exact_weights(quantised).float()
+    torch.set_flush_denormal(True)
+    try:
+        assert torch.equal(ops.dequantize(weight, scales, torch.float32), wanted)
+    finally:
+        torch.set_flush_denormal(False)
+
+
 def test_a_graphed_layer_gives_a_row_the_bits_that_it_gets_alone(device):
     projections = layer("int4", torch.bfloat16, device)
     step = moegraph.graphed(lambda *rows: moegraph.experts(*rows, *projections).output)

@@ -27,7 +27,13 @@ def every_operation(logits, x, live, top_p):
     moegraph.remember(history, ids[:, 0])
     moegraph.tally(totals, gating.status, gating.ids)
     extras = {"shared_experts": 2, "totals": totals, "num_valid": live, "pad": "skip"}
+    codes = torch.arange(8 * 32 * 4, dtype=torch.int32, device=x.device).view(8, 32, 4)
+    packed = moegraph.Projection(codes, None, x.new_full((8, 1, 1), 0.01))
+    plain = moegraph.Projection(moegraph.ops.dequantize(codes, packed.scales, x.dtype))
+    limits = {"alpha": 2.0, "gate_limit": 0.5, "up_limit": 0.25, "up_offset": 1.0}
     return (
+        moegraph.experts(x, *gating[:2], packed, packed, plain, num_valid=live, **limits),
+        moegraph.ops.linear(x, moegraph.Projection(plain.weight[:1]), num_valid=live),
         moegraph.gate(logits, 2, shared_weight=0.5, **extras),
         moegraph.route(logits, 2, 4, keep_dropped=True, dropped_first=True, **extras),
         totals,

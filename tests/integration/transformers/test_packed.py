@@ -146,6 +146,41 @@ def test_many_rows_unpack_one_matrix_at_a_time(device, tmp_path, monkeypatch):
     assert "the experts break in every step" in handle.parts()["graphs"].detail
 
 
+@torch.no_grad()
+def test_packed_experts_do_not_take_another_step_s_rows_for_theirs(model):
+    block, tokens = model.model.layers[-1].mlp, prompts("cpu", 6)["input_ids"]
+
+    @moegraph.eager
+    def whole_model(x):
+        return x + model(tokens).logits[0, -1, 0]
+
+    def function(x):
+        return whole_model(block(x))
+
+    x = torch.randn(3, 5, model.config.hidden_size)
+    step = moegraph.graphed(function, buckets=(4,))
+    for _ in range(2):
+        torch.testing.assert_close(step(x), function(x))
+
+
+def test_guidance_and_hooks_work_as_on_the_dequantised_model(model):
+    options = {"guidance_scale": 3.0, "negative_prompt_ids": prompts("cpu", 6)["input_ids"]}
+    batch, results = prompts("cpu", 3), []
+    for each in (copy.deepcopy(model).dequantize(), model):
+        each.model.layers[0].mlp.register_forward_hook(lambda *_: None, with_kwargs=True)
+        with warnings.catch_warnings(action="ignore"):  # of the block that stays the model's
+            handle = moegraph.enable(each, buckets=(2,))
+        results.append((greedy(each, batch, 4, **options), handle.stats()["tokens_per_expert"]))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_plain_weights_are_not_loaded_as_codes(model):
+    plain = copy.deepcopy(model).dequantize().state_dict()
+    with pytest.raises(RuntimeError, match=r"gate_up_proj is torch.float32.*model.dequantize"):
+        model.load_state_dict(plain, strict=False)
+    model.load_state_dict(model.state_dict())
+
+
 def test_any_dtype_is_given_to_all_but_the_packed_tensors(tmp_path):
     """Granite's router is renamed as it loads, and DeepSeek's bias stays in float32."""
     for family in ("granite", "deepseek"):

@@ -80,7 +80,7 @@ class Visible:
 
 
 def may_flash(device: torch.device, slots: int) -> bool:
-    return device.type == "cuda" and slots >= LEAST_FLASH_SLOTS
+    return device.type == "cuda" and slots >= LEAST_FLASH_SLOTS and cuda.flash_sdp_enabled()
 
 
 @cache

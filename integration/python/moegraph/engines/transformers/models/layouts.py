@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from moegraph import capture
 from moegraph.engines.transformers.moe.activations import gating_options, options_of
-from moegraph.engines.transformers.moe.experts import Matrices, run_experts
+from moegraph.engines.transformers.moe.experts import Matrices, run_in_step
 from moegraph.results import Projection
 
 # Takes rows, their ids and their weights, and gives each row's weighted sum over its experts.
@@ -33,7 +33,7 @@ class Layout:
     def forward(self) -> Callable[..., Tensor]:
         """Stands in for the module's own."""
         matrices, call = self.matrices, self.call
-        return lambda experts, *args: call(partial(run_experts, matrices, experts), experts, *args)
+        return lambda experts, *args: call(partial(run_in_step, matrices, experts), experts, *args)
 
 
 def _gated(activation: Callable[[Tensor], Tensor], both: Tensor) -> Tensor:

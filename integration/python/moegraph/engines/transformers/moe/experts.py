@@ -120,6 +120,14 @@ def pick(logits: Tensor, k: int, bias: Tensor | None = None, **options: Any) -> 
     return gating.weights, gating.ids
 
 
+def run_in_step(
+    matrices_of: Callable[[Any], Matrices], owner: nn.Module, x: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    """`run_experts` for a patched layer, whose rows are those of the adapter's step."""
+    alignment = hooks.experts_got(ids, matrices_of(owner).experts)
+    return run_experts(matrices_of, owner, x, ids, weights, None, alignment, capture.live_rows())
+
+
 def run_experts(
     matrices_of: Callable[[Any], Matrices],
     owner: nn.Module,
@@ -127,11 +135,11 @@ def run_experts(
     ids: Tensor,
     weights: Tensor,
     product: Product | None = None,
+    alignment: Alignment | None = None,
+    live: Tensor | None = None,
 ) -> Tensor:
     """Each row's weighted sum over its picks. An id past `owner`'s experts adds nothing."""
-    matrices = matrices_of(owner)
-    alignment = hooks.experts_got(ids, matrices.experts)
-    rows, weights, live = x.flatten(0, -2), weights.float(), capture.live_rows()
+    matrices, rows, weights = matrices_of(owner), x.flatten(0, -2), weights.float()
     product = product or choose_product(matrices, *ids.shape)
     if product is None:
         projections, options = (*matrices.gate_and_up(), matrices.down), matrices.options or {}

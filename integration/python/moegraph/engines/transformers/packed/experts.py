@@ -12,6 +12,7 @@ from transformers.integrations.moe import ExpertsInterface
 
 from moegraph import ops
 from moegraph.engines.transformers.models import layouts, registry
+from moegraph.engines.transformers.moe.experts import run_experts
 
 IMPLEMENTATION = "moegraph"
 
@@ -64,6 +65,17 @@ class PackedExperts(nn.Module):
 
         return super()._apply(without_a_cast, recurse)  # type: ignore[no-untyped-call]
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """torch would cast plain weights to codes, and keep the old scales."""
+        for name in projections_of(self):
+            given, own = state.get(prefix + name), getattr(self, name)
+            if given is not None and given.dtype != own.dtype:
+                raise RuntimeError(
+                    f"moegraph: {prefix}{name} is {given.dtype}, and these experts are packed as "
+                    f"{own.dtype}; call model.dequantize() before loading plain weights"
+                )
+        super()._load_from_state_dict(state, prefix, *others)  # type: ignore[no-untyped-call]
+
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return _new, (self.plain_class,), vars(self)  # pickle cannot find the class by its name.
 
@@ -84,7 +96,7 @@ class _Inference(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, experts: Any, x: Tensor, ids: Tensor, weights: Tensor, *_: Any) -> Any:
-        return layouts.standard.forward(experts, x, ids, weights)
+        return run_experts(layouts.standard.matrices, experts, x, ids, weights)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> NoReturn:
@@ -100,7 +112,7 @@ def _forward(experts: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Any:
             "moegraph: packed experts take no adapter; call model.dequantize() before adding it"
         )
     if not torch.is_grad_enabled():
-        return layouts.standard.forward(experts, x, ids, weights)
+        return run_experts(layouts.standard.matrices, experts, x, ids, weights)
     return _Inference.apply(experts, x, ids, weights, *experts.parameters())  # type: ignore[no-untyped-call]
 
 
