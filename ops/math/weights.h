@@ -54,10 +54,13 @@ inline auto with_format(Format format, const Visit& visit) {
 // In a float32 they would be lost on a CPU that flushes denormals.
 template <int ExponentBits, int MantissaBits>
 MOEGRAPH_HD float narrow_float(std::uint32_t bits) {
-  constexpr std::uint32_t kFields = ((1U << (ExponentBits + MantissaBits)) - 1) << (26 - MantissaBits);
+  constexpr std::uint32_t kFields = ((1U << (ExponentBits + MantissaBits)) - 1)
+                                    << (26 - MantissaBits);
   constexpr float kRebias = 1 << (16 - (1 << (ExponentBits - 1)));
-  const auto moved = static_cast<std::uint32_t>(static_cast<std::int32_t>(bits) >> (5 - ExponentBits));
-  return to_float(Float16{static_cast<std::uint16_t>((moved & (0x80000000U | kFields)) >> 16)}) * kRebias;
+  const auto moved =
+      static_cast<std::uint32_t>(static_cast<std::int32_t>(bits) >> (5 - ExponentBits));
+  return to_float(Float16{static_cast<std::uint16_t>((moved & (0x80000000U | kFields)) >> 16)}) *
+         kRebias;
 }
 
 // The value at place `at` of a word, before any scale. It is exact.

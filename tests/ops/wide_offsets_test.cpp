@@ -42,7 +42,8 @@ TEST_P(WideOffsets, Gate) {
 TEST_P(WideOffsets, Experts) {
   Random random{3};
   for (const Weights stored : {Weights::kRows, Weights::kTransposed, Weights::kInt4}) {
-    ExpertsProblem problem = ExpertsProblem::random(random, {.rows = 2, .k = 1, .experts = 2}, stored, DType::kBFloat16);
+    ExpertsProblem problem =
+        ExpertsProblem::random(random, {.rows = 2, .k = 1, .experts = 2}, stored, DType::kBFloat16);
     problem.ids = {0, 1};
     problem.padding = first_is_padded;
     ExpertsCall call(*this, problem);

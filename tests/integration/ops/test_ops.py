@@ -285,7 +285,7 @@ def test_every_operator_passes_opcheck(device):
 
     with Record():
         every_operation(*inputs(5, device))
-    assert len(dict(calls)) == 9
+    assert len(dict(calls)) == 12
     for operator, args in calls:
         torch.library.opcheck(operator, args)
 

@@ -121,6 +121,7 @@ def assert_stock_logits_by_replay(model, device):
     return handle.parts()["graphs"].detail
 
 
+@pytest.mark.usefixtures("torch_products")  # `moegraph.experts` has its own SiLU
 def test_a_model_with_kernels_replays_and_keeps_them(device, loaded):
     model = loaded(build("granite", "cpu"))
     detail = assert_stock_logits_by_replay(model, device)

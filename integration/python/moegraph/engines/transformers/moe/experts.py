@@ -121,7 +121,11 @@ def pick(logits: Tensor, k: int, bias: Tensor | None = None, **options: Any) -> 
 
 
 def run_in_step(
-    matrices_of: Callable[[Any], Matrices], owner: nn.Module, x: Tensor, ids: Tensor, weights: Tensor
+    matrices_of: Callable[[Any], Matrices],
+    owner: nn.Module,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
 ) -> Tensor:
     """`run_experts` for a patched layer, whose rows are those of the adapter's step."""
     alignment = hooks.experts_got(ids, matrices_of(owner).experts)
