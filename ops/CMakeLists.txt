@@ -27,7 +27,7 @@ moegraph_add_layer(ops
     align/align.cpp align/cpu.cpp
     route/route.cpp
     dispatch/dispatch.cpp dispatch/cpu.cpp
-    experts/experts.cpp experts/cpu.cpp
+    experts/experts.cpp experts/cpu.cpp experts/multiplier.cpp
     sample/sample.cpp sample/cpu/sample.cpp sample/cpu/mass.cpp sample/cpu/select.cpp
     history/history.cpp
     tally/tally.cpp

@@ -2,40 +2,19 @@
 // share their loads, and then activates its products or sums each row's in pick order.
 
 #include <algorithm>
-#include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "experts/multiplier.h"
 #include "experts/params.h"
 #include "simd/row_kernels.h"
 
 namespace moegraph::detail {
 namespace {
 
-// These bound the scratch memory. None changes a result.
-constexpr int kPairsPerChunk = 1024;
-constexpr int kOutputsPerRun = 1024;
-constexpr int kBytesPerCall = 256 << 10;  // of weights, which stay in the cache for more inputs
-constexpr int kPairsPerStridedJob = 8;
-
-constexpr int kOutputsPerItem = 16;  // of parallel_for
-
-// Uninitialised floats that start on a cache line.
-class Scratch {
- public:
-  Scratch() = default;
-  explicit Scratch(std::int64_t size)
-      : lines_(std::make_unique_for_overwrite<Line[]>(ceil_div<std::int64_t>(size, 16))) {}
-
-  float* at(std::int64_t index) const { return reinterpret_cast<float*>(lines_.get()) + index; }
-
- private:
-  struct alignas(64) Line {
-    std::array<float, 16> floats;
-  };
-  std::unique_ptr<Line[]> lines_;  // NOLINT(*-avoid-c-arrays)
-};
+constexpr int kPairsPerChunk = 1024;  // bounds the scratch memory
+constexpr int kOutputsPerItem = 16;   // of parallel_for
 
 // The pairs of some rows, and their inputs as RowProduct wants them. Pairs count from its first.
 class Chunk {
@@ -44,8 +23,7 @@ class Chunk {
       : first_row(first),
         rows(count),
         p_(p),
-        per_word_(with_format(p.first().format, []<Format F> { return kPerWord<F>; })),
-        input_size_(round_up(p.first().inputs, per_word_ * kPartialSums)),
+        input_size_(round_up(p.first().inputs, per_word(p.first().format) * kPartialSums)),
         inputs_(input_size_ * count * (p.x_is_by_pair ? p.k : 1)) {
     experts.reserve(static_cast<std::size_t>(rows) * p.k);
     by_expert.reserve(experts.capacity());
@@ -79,10 +57,10 @@ class Chunk {
     if (values != scratch) std::copy_n(values, size, scratch);
     std::fill(scratch + size, scratch + input_size_, 0.0F);
     with_format(p_.first().format, [&, target = input(pair)]<Format F> {
-      for (std::int64_t step = 0; step < input_size_; step += kPerWord<F> * kPartialSums) {
-        for (int at = 0; at < kPerWord<F>; ++at) {
+      for (std::int64_t step = 0; step < input_size_; step += per_word(F) * kPartialSums) {
+        for (int at = 0; at < per_word(F); ++at) {
           for (int word = 0; word < kPartialSums; ++word) {
-            target[step + at * kPartialSums + word] = scratch[step + word * kPerWord<F> + at];
+            target[step + at * kPartialSums + word] = scratch[step + word * per_word(F) + at];
           }
         }
       }
@@ -90,141 +68,8 @@ class Chunk {
   }
 
   const ProductParams& p_;
-  int per_word_;
   std::int64_t input_size_;
   Scratch inputs_;
-};
-
-// The pairs of one expert, and a run of its outputs.
-struct Job {
-  int expert;
-  int first_output;
-  int outputs;
-  std::span<const float* const> inputs;
-  std::span<float*> sums;  // for each input, `outputs` of them
-};
-
-const std::array<float, 256> kPowers = [] {
-  std::array<float, 256> powers;
-  for (unsigned bits = 0; bits < powers.size(); ++bits)
-    powers[bits] = scale_of(bits, DType::kUInt8);
-  return powers;
-}();
-
-void read_scales(const Scales& scales, int expert, int first_output, int outputs, float* out) {
-  const int bytes = size_of(scales.dtype);
-  const bool is_one_run = scales.height == 1 && scales.cube.column_stride == bytes &&
-                          scales.cube.row_stride == std::int64_t{bytes} * scales.blocks;
-  const int size = outputs * scales.blocks;
-  const char* const first = scales.row(expert, first_output);
-  if (is_one_run && bytes == 2) {
-    row_kernels().widen(scales.dtype, first, size, out);
-  } else if (is_one_run && bytes == 1) {
-    for (int i = 0; i < size; ++i) out[i] = kPowers[static_cast<std::uint8_t>(first[i])];
-  } else {
-    for (int output = first_output; output < first_output + outputs; ++output) {
-      const char* const row = scales.row(expert, output);
-      for (int block = 0; block < scales.blocks; ++block) {
-        *out++ = scale_of(scales.bits(row, block), scales.dtype);
-      }
-    }
-  }
-}
-
-// Multiplies by one projection, on one thread.
-class Multiplier {
- public:
-  explicit Multiplier(const Matrices& matrices)
-      : m_(matrices),
-        outputs_per_call_(
-            std::min(kOutputsPerRun, round_up(ceil_div(kBytesPerCall, m_.row_bytes), 4))) {
-    if (m_.scales.blocks == 0) return;
-    scales_ = Scratch(outputs_per_call_ * m_.scales.blocks + kSpill);
-    const int words = m_.row_bytes / 4;
-    for (int word = 0; word < round_up(words, kPartialSums); ++word) {
-      block_of_word_.push_back(m_.scales.by_words.divide(std::min(word, words - 1)));
-    }
-  }
-
-  void run(const Job& job) {
-    if (m_.has_contiguous_rows) return by_rows(job);
-    for (std::size_t at = 0; at < job.inputs.size(); at += kPairsPerStridedJob) {
-      const auto count = std::min<std::size_t>(kPairsPerStridedJob, job.inputs.size() - at);
-      by_columns({job.expert, job.first_output, job.outputs, job.inputs.subspan(at, count),
-                  job.sums.subspan(at, count)});
-    }
-  }
-
- private:
-  void by_rows(const Job& job) {
-    for (int done = 0; done < job.outputs; done += outputs_per_call_) {
-      const int first = job.first_output + done;
-      const int outputs = std::min(outputs_per_call_, job.outputs - done);
-      if (m_.scales.blocks > 0) {
-        read_scales(m_.scales, job.expert, first, outputs, scales_.at(0));
-        std::fill_n(scales_.at(std::int64_t{outputs} * m_.scales.blocks), kSpill, 0.0F);
-      }
-      row_kernels().multiply({.format = m_.format,
-                              .weights = m_.weights.row(job.expert, first),
-                              .row_stride = m_.weights.row_stride,
-                              .row_bytes = m_.row_bytes,
-                              .outputs = outputs,
-                              .scales = scales_.at(0),
-                              .blocks = m_.scales.blocks,
-                              .block_of_word = block_of_word_.data(),
-                              .inputs = job.inputs.data(),
-                              .count = static_cast<int>(job.inputs.size()),
-                              .sums = job.sums.data(),
-                              .first_sum = done});
-    }
-  }
-
-  // For plain weights with any strides, and quick for transposed ones: each input adds a multiple
-  // of its column to one partial sum of all the outputs.
-  void by_columns(const Job& job) {
-    const DType dtype = m_.format == Format::kFloat32   ? DType::kFloat32
-                        : m_.format == Format::kFloat16 ? DType::kFloat16
-                                                        : DType::kBFloat16;
-    const int per_word = 4 / size_of(dtype);
-    AnyStrided columns;
-    columns.dtype = dtype;
-    columns.layout.data = const_cast<char*>(m_.weights.row(job.expert, 0));
-    columns.layout.row_stride = m_.weights.column_stride / size_of(dtype);
-    columns.layout.column_stride = m_.weights.row_stride / size_of(dtype);
-
-    const std::size_t size = job.inputs.size() * job.outputs;  // of one partial sum, for all
-    partial_sums_.assign(size * kPartialSums + job.outputs, 0.0F);
-    float* const widened = &partial_sums_[size * kPartialSums];
-    for (int part = 0; part < kPartialSums; ++part) {
-      for (int step = 0; step < m_.inputs; step += kPartialSums * per_word) {
-        for (int at = 0; at < per_word && step + part * per_word + at < m_.inputs; ++at) {
-          const float* column = float_run(columns, step + part * per_word + at, job.first_output,
-                                          job.outputs, widened);
-          float* sums = &partial_sums_[part * size];
-          for (const float* input : job.inputs) {
-            row_kernels().multiply_add(column, job.outputs, input[step + at * kPartialSums + part],
-                                       sums);
-            sums += job.outputs;
-          }
-        }
-      }
-    }
-    for (int apart = 1; apart < kPartialSums; apart *= 2) {
-      for (int part = 0; part < kPartialSums; part += 2 * apart) {
-        row_kernels().accumulate(&partial_sums_[(part + apart) * size], static_cast<int>(size), 1,
-                                 &partial_sums_[part * size]);
-      }
-    }
-    for (std::size_t n = 0; n < job.sums.size(); ++n) {
-      std::copy_n(&partial_sums_[n * job.outputs], job.outputs, job.sums[n]);
-    }
-  }
-
-  const Matrices& m_;
-  int outputs_per_call_;
-  Scratch scales_;
-  std::vector<int> block_of_word_;
-  std::vector<float> partial_sums_;
 };
 
 // Interleaved gate and up are read as one matrix.
@@ -343,9 +188,9 @@ void run_on_cpu(const ProductParams& p, const Threads& threads) {
     const auto work = [&](std::int64_t begin, std::int64_t end) {
       const auto first = static_cast<int>(begin * kOutputsPerItem);
       const int last = std::min(static_cast<int>(end * kOutputsPerItem), outputs);
-      Worker worker(p, chunk, std::min(last - first, kOutputsPerRun));
-      for (int at = first; at < last; at += kOutputsPerRun) {
-        worker.run(at, std::min(last - at, kOutputsPerRun));
+      Worker worker(p, chunk, std::min(last - first, Multiplier::kMostOutputs));
+      for (int at = first; at < last; at += Multiplier::kMostOutputs) {
+        worker.run(at, std::min(last - at, Multiplier::kMostOutputs));
       }
     };
     const std::int64_t item_size = std::ssize(chunk.by_expert) * p.first().inputs;
@@ -362,7 +207,7 @@ void run_on_cpu(const DequantizeParams& params, const Threads& threads) {
   const auto work = [&](std::int64_t begin, std::int64_t end) {
     const DequantizeParams p = params;  // a copy, which no store can change
     with_format(p.matrices.format, [&]<Format F> {
-      if constexpr (kIsQuantized<F>) {
+      if constexpr (is_quantized(F)) {
         for (std::int64_t row = begin; row < end; ++row) {
           const auto expert = static_cast<int>(row / p.matrices.outputs);
           const auto output = static_cast<int>(row % p.matrices.outputs);

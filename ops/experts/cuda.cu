@@ -227,7 +227,7 @@ void run_on_gpu(const ProductParams& p, Stream stream) {
   const bool has_wide_x = has_wide_rows(p.x, p.first().inputs);
   const bool by_rows = has_wide_x && suits_row_reader(p);
   with_format(p.first().format, [&]<Format W> {
-    if constexpr (kIsQuantized<W>) {
+    if constexpr (is_quantized(W)) {
       if (by_rows && p.x.dtype == DType::kBFloat16) {
         return launch_product<RowReader<W, Format::kBFloat16>>(p, stream);
       }
@@ -247,7 +247,7 @@ void run_on_gpu(const ProductParams& p, Stream stream) {
 
 void run_on_gpu(const DequantizeParams& p, Stream stream) {
   with_format(p.matrices.format, [&]<Format F> {
-    if constexpr (kIsQuantized<F>) {
+    if constexpr (is_quantized(F)) {
       launch_dependent("moegraph.dequantize", dequantize_kernel<F>,
                        {.blocks = p.matrices.outputs,
                         .threads = std::min(round_up(p.words(), kWarpSize), kDequantizeThreads)},

@@ -169,62 +169,63 @@ void dequantize(const TensorView& weight, const TensorView& scales, const Tensor
 void experts(const TensorView& x, const TensorView& ids, const TensorView& weights,
              const ExpertWeights& projections, const ExpertsOptions& options, const Mixture& out,
              const TensorView& workspace, Stream stream) {
-  using namespace detail;
+  using detail::AnyStrided, detail::Axis, detail::Checker, detail::Matrices, detail::ProductParams;
   const Checker check("experts", stream.device());
-  check.input("x", x, kActivationTypes, {{"T"}, {"H"}});
+  check.input("x", x, detail::kActivationTypes, {{"T"}, {"H"}});
   const Axis rows{"T", x.shape[0]};
   const Axis hidden{"H", x.shape[1]};
-  check.input("ids", ids, kIdTypes, {rows, {"k"}});
+  check.input("ids", ids, detail::kIdTypes, {rows, {"k"}});
   const Axis picks{"k", ids.shape[1]};
   check.in_range("k, the width of ids,", picks.size, 1, kMaxPicks);
   check.in_range("T * k, the size of ids,", ids.numel(), 0, kMaxExpertPairs);
-  check.input("weights", weights, kFloat32Type, {rows, picks});
+  check.input("weights", weights, detail::kFloat32Type, {rows, picks});
 
-  const Matrices up = check_projection(check, {"up.weight", "up.bias", "up.scales"}, projections.up,
-                                       x.dtype, {"E"}, {"I"}, hidden);
+  const Matrices up = detail::check_projection(check, {"up.weight", "up.bias", "up.scales"},
+                                               projections.up, x.dtype, {"E"}, {"I"}, hidden);
   const Axis count{"E", up.experts};
   const Axis inner{"I", up.outputs};
-  const Matrices down = check_projection(check, {"down.weight", "down.bias", "down.scales"},
-                                         projections.down, x.dtype, count, hidden, inner);
+  const Matrices down = detail::check_projection(check, {"down.weight", "down.bias", "down.scales"},
+                                                 projections.down, x.dtype, count, hidden, inner);
   ProductParams first{.matrices = {up},
                       .x = AnyStrided(x),
                       .ids = AnyStrided(ids),
                       .rows = static_cast<int>(rows.size),
                       .k = static_cast<int>(picks.size),
-                      .mask = check_padding(check, options.padding, rows.size),
+                      .mask = detail::check_padding(check, options.padding, rows.size),
                       .activates = true,
-                      .activator = check_activation(check, options),
+                      .activator = detail::check_activation(check, options),
                       .out = AnyStrided(workspace)};
   if (const std::optional<Projection>& gate = projections.gate) {
     if (gate->weight.dtype != projections.up.weight.dtype) {
       check.fail("gate.weight has dtype {}; expected {}, that of up.weight",
                  name_of(gate->weight.dtype), name_of(projections.up.weight.dtype));
     }
-    first.matrices = {check_projection(check, {"gate.weight", "gate.bias", "gate.scales"}, *gate,
-                                       x.dtype, count, inner, hidden),
+    first.matrices = {detail::check_projection(check, {"gate.weight", "gate.bias", "gate.scales"},
+                                               *gate, x.dtype, count, inner, hidden),
                       up};
     first.is_gated = true;
-    first.is_interleaved = !gate->scales && rows_alternate(first.first().weights, up.weights);
+    first.is_interleaved =
+        !gate->scales && detail::rows_alternate(first.first().weights, up.weights);
   } else if (std::isfinite(options.up_limit) || options.up_offset != 0) {
     check.fail("up_limit or up_offset is set; expected them only with a gate");
   }
   check.output("out.output", out.output, std::array{x.dtype}, {rows, hidden});
-  check.output("out.invalid_ids", out.invalid_ids, kInt32Type, {rows});
+  check.output("out.invalid_ids", out.invalid_ids, detail::kInt32Type, {rows});
   check.output("workspace", workspace, std::array{x.dtype}, {{"T * k", ids.numel()}, inner});
   if (rows.size == 0) return;
 
-  submit(first, stream);
-  submit(ProductParams{.matrices = {down},
-                       .x = first.out,
-                       .x_is_by_pair = true,
-                       .ids = first.ids,
-                       .rows = first.rows,
-                       .k = first.k,
-                       .mask = first.mask,
-                       .weights = Strided<const float>(weights),
-                       .invalid_ids = Strided<std::int32_t>(out.invalid_ids),
-                       .out = AnyStrided(out.output)},
-         stream);
+  detail::submit(first, stream);
+  detail::submit(ProductParams{.matrices = {down},
+                               .x = first.out,
+                               .x_is_by_pair = true,
+                               .ids = first.ids,
+                               .rows = first.rows,
+                               .k = first.k,
+                               .mask = first.mask,
+                               .weights = detail::Strided<const float>(weights),
+                               .invalid_ids = detail::Strided<std::int32_t>(out.invalid_ids),
+                               .out = AnyStrided(out.output)},
+                 stream);
 }
 
 }  // namespace moegraph

@@ -63,7 +63,7 @@ struct Matrices {
     std::uint32_t word = 0;
     if constexpr (F == Format::kFloat32) {
       word = bits_of(*reinterpret_cast<const float*>(row + index * weights.column_stride));
-    } else if constexpr (kIsQuantized<F>) {
+    } else if constexpr (is_quantized(F)) {
       MOEGRAPH_UNROLL
       for (int at = 0; at < 4; ++at) {
         word |= std::uint32_t{static_cast<std::uint8_t>(row[4 * index + at])} << (8 * at);

@@ -61,8 +61,8 @@ struct DequantizeParams {
     const auto codes = decode<F>(matrices.word<F>(matrices.weights.row(expert, output), index));
     const std::int64_t row = std::int64_t{expert} * matrices.outputs + output;
     MOEGRAPH_UNROLL
-    for (int at = 0; at < kPerWord<F>; ++at) {
-      out.set_real(row, index * kPerWord<F> + at, codes[at] * scale);
+    for (int at = 0; at < per_word(F); ++at) {
+      out.set_real(row, index * per_word(F) + at, codes[at] * scale);
     }
   }
 };

@@ -32,7 +32,7 @@ struct Tile {
 
 template <Format X>
 MOEGRAPH_DEVICE const char* row_of_x(const ProductParams& p, int row) {
-  return p.x.layout.data + row * p.x.layout.row_stride * (4 / kPerWord<X>);
+  return p.x.layout.data + row * p.x.layout.row_stride * (4 / per_word(X));
 }
 
 // Adds up the sums of lanes that differ in the bits from `First` to below `End`.
@@ -50,7 +50,7 @@ struct RowReader {
   static constexpr int kColumns = 8;
   static constexpr int kLanesPerRow = kPartialSums / 4;
   static constexpr int kRowsPerLane = 2;
-  static constexpr int kWordsPerPacketOfX = 4 * kPerWord<X> / kPerWord<W>;
+  static constexpr int kWordsPerPacketOfX = 4 * per_word(X) / per_word(W);
 
   template <int N>
   using Sums = std::array<std::array<std::array<float, 4>, kRowsPerLane>, N>;
@@ -82,11 +82,11 @@ struct RowReader {
       const int output = tile.output(column(row));
       weights[row] = reinterpret_cast<const Packet<4>*>(matrices.weights.row(expert, output));
       scales[row] = &matrices.scales;
-      if constexpr (kIsQuantized<W>) scale_rows[row] = matrices.scales.row(expert, output);
+      if constexpr (is_quantized(W)) scale_rows[row] = matrices.scales.row(expert, output);
     }
 
     // As many as the registers hold beside the sums.
-    constexpr int kStepsInFlight = (kIsQuantized<W> ? 2 : 4) / (N > 1 ? 2 : 1);
+    constexpr int kStepsInFlight = (is_quantized(W) ? 2 : 4) / (N > 1 ? 2 : 1);
     const int packets = tile.p.first().row_bytes / 16;
     Sums<N> sums{};
     MOEGRAPH_NO_UNROLL
@@ -102,7 +102,7 @@ struct RowReader {
         for (int row = 0; row < kRowsPerLane; ++row) {
           if (packet >= packets) continue;
           steps[step].weights[row] = read_input(weights[row] + packet);
-          if constexpr (kIsQuantized<W>) {
+          if constexpr (is_quantized(W)) {
             const int block = scales[row]->by_words.divide(4 * packet);
             steps[step].scale_bits[row] = scales[row]->bits(scale_rows[row], block);
           }
@@ -147,9 +147,9 @@ struct RowReader {
         }
         WordValues<W> inputs;
         MOEGRAPH_UNROLL
-        for (int at = 0; at < kPerWord<W>; ++at) {
-          const int place = word % kWordsPerPacketOfX * kPerWord<W> + at;
-          inputs[at] = decode<X>(loaded[n].words[place / kPerWord<X>], place % kPerWord<X>);
+        for (int at = 0; at < per_word(W); ++at) {
+          const int place = word % kWordsPerPacketOfX * per_word(W) + at;
+          inputs[at] = decode<X>(loaded[n].words[place / per_word(X)], place % per_word(X));
         }
         MOEGRAPH_UNROLL
         for (int row = 0; row < kRowsPerLane; ++row) {
@@ -166,11 +166,11 @@ struct RowReader {
 template <Format W>
 struct ColumnReader {
   static constexpr int kColumns = 16;
-  static constexpr int kOwnColumns = 4 * kPerWord<W>;
+  static constexpr int kOwnColumns = 4 * per_word(W);
   static constexpr int kLanesPerInput = kColumns / kOwnColumns;
   static constexpr int kOwnInputs = 4;
-  static constexpr int kOwnWords = kOwnInputs / kPerWord<W>;
-  static constexpr int kInputsPerStep = kPartialSums * kPerWord<W>;
+  static constexpr int kOwnWords = kOwnInputs / per_word(W);
+  static constexpr int kInputsPerStep = kPartialSums * per_word(W);
 
   template <int N, class Store>
   MOEGRAPH_DEVICE static void multiply(const Tile<kColumns>& tile, int expert,
@@ -184,7 +184,7 @@ struct ColumnReader {
     const Cube& cube = tile.matrices(column_at(first_place)).weights;
     const char* const weights = cube.row(expert, tile.output(column_at(first_place)));
 
-    constexpr int kStepsInFlight = N > 1 ? 1 : 2 * kPerWord<W>;
+    constexpr int kStepsInFlight = N > 1 ? 1 : 2 * per_word(W);
     const int size = tile.p.first().inputs;
     std::array<std::array<std::array<float, kOwnWords>, kOwnColumns>, N> sums{};
     MOEGRAPH_NO_UNROLL
@@ -213,9 +213,9 @@ struct ColumnReader {
         const int word = at / kOwnColumns;  // of all steps
         WordValues<W> values;
         MOEGRAPH_UNROLL
-        for (int i = 0; i < kPerWord<W>; ++i) {
-          const Packet<4>& packet = loaded[word * kPerWord<W> + i];
-          values[i] = decode<W>(packet.words[place / kPerWord<W>], place % kPerWord<W>);
+        for (int i = 0; i < per_word(W); ++i) {
+          const Packet<4>& packet = loaded[word * per_word(W) + i];
+          values[i] = decode<W>(packet.words[place / per_word(W)], place % per_word(W));
         }
         MOEGRAPH_UNROLL
         for (int n = 0; n < N; ++n) {
@@ -259,15 +259,15 @@ struct WordReader {
       for (int word = lane_id(); 4 * word < matrices.row_bytes; word += kWarpSize) {
         const WordValues<W> values = decode<W>(matrices.template word<W>(row, word));
         float scale = 1;
-        if constexpr (kIsQuantized<W>) {
+        if constexpr (is_quantized(W)) {
           scale = matrices.scales.of_word(matrices.scales.row(expert, tile.output(column)), word);
         }
         MOEGRAPH_UNROLL
         for (int n = 0; n < N; ++n) {
           WordValues<W> x;
           MOEGRAPH_UNROLL
-          for (int at = 0; at < kPerWord<W>; ++at) {
-            const int input = word * kPerWord<W> + at;
+          for (int at = 0; at < per_word(W); ++at) {
+            const int input = word * per_word(W) + at;
             x[at] = input < matrices.inputs ? tile.p.x.real(inputs[n], input) : 0.0F;
           }
           sums[n] = add_word<W>(sums[n], values, x, scale);

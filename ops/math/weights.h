@@ -26,17 +26,16 @@ inline constexpr int kSumLevels = 5;
 // A block of weights is a multiple of this wide, so no 16 bytes have two scales.
 inline constexpr int kScaleWidth = 32;
 
-template <Format F>
-inline constexpr bool kIsQuantized = F >= Format::kFp8;
+MOEGRAPH_HD constexpr bool is_quantized(Format format) { return format >= Format::kFp8; }
+
+// How many weights a word holds.
+MOEGRAPH_HD constexpr int per_word(Format format) {
+  if (is_quantized(format)) return format == Format::kFp8 ? 4 : 8;
+  return format == Format::kFloat32 ? 1 : 2;
+}
 
 template <Format F>
-inline constexpr int kPerWord = F == Format::kFloat32 ? 1
-                                : F < Format::kFp8    ? 2
-                                : F == Format::kFp8   ? 4
-                                                      : 8;
-
-template <Format F>
-using WordValues = std::array<float, kPerWord<F>>;
+using WordValues = std::array<float, per_word(F)>;
 
 // Calls `visit.template operator()<format>()`.
 template <class Visit>
@@ -95,7 +94,7 @@ template <Format F>
 MOEGRAPH_HD WordValues<F> decode(std::uint32_t word) {
   WordValues<F> values;
   MOEGRAPH_UNROLL
-  for (int at = 0; at < kPerWord<F>; ++at) values[at] = decode<F>(word, at);
+  for (int at = 0; at < per_word(F); ++at) values[at] = decode<F>(word, at);
   return values;
 }
 
@@ -111,10 +110,10 @@ MOEGRAPH_HD float scale_of(std::uint32_t bits, DType dtype) {
 template <Format F>
 MOEGRAPH_HD float add_word(float sum, const WordValues<F>& weights, const WordValues<F>& x,
                            float scale) {
-  float part = kIsQuantized<F> ? weights[0] * x[0] : fmaf(weights[0], x[0], sum);
+  float part = is_quantized(F) ? weights[0] * x[0] : fmaf(weights[0], x[0], sum);
   MOEGRAPH_UNROLL
-  for (int at = 1; at < kPerWord<F>; ++at) part = fmaf(weights[at], x[at], part);
-  return kIsQuantized<F> ? fmaf(part, scale, sum) : part;
+  for (int at = 1; at < per_word(F); ++at) part = fmaf(weights[at], x[at], part);
+  return is_quantized(F) ? fmaf(part, scale, sum) : part;
 }
 
 // Adds neighbours, level by level.

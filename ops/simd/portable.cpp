@@ -64,11 +64,11 @@ float dot(const RowProduct& job, int output, const float* input) {
       std::uint32_t bits = 0;
       std::memcpy(&bits, row + std::int64_t{4} * word, std::min(4, job.row_bytes - 4 * word));
       WordValues<F> x;
-      for (int at = 0; at < kPerWord<F>; ++at) {
-        x[at] = input[(word - part) * kPerWord<F> + at * kPartialSums + part];
+      for (int at = 0; at < per_word(F); ++at) {
+        x[at] = input[(word - part) * per_word(F) + at * kPartialSums + part];
       }
       const float scale =
-          kIsQuantized<F> ? job.scales[output * job.blocks + job.block_of_word[word]] : 1;
+          is_quantized(F) ? job.scales[output * job.blocks + job.block_of_word[word]] : 1;
       sums[part] = add_word<F>(sums[part], decode<F>(bits), x, scale);
     }
   }

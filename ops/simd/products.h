@@ -18,8 +18,9 @@ inline constexpr int kSumsPerTile =
     (HWY_TARGET == HWY_AVX2 && kLanes == 8 ? 8 : 16) / kVectorsPerSum;
 // Rows count for more than inputs, since the processor fetches each row as a stream of its own. An
 // input that has to wait for another pass finds the weights in the cache.
-template <Format F>
-inline constexpr int kMostInputs = kIsQuantized<F> || kSumsPerTile > 2 ? 2 : 1;
+constexpr int most_inputs(Format format) {
+  return is_quantized(format) || kSumsPerTile > 2 ? 2 : 1;
+}
 
 // Calls `body.template operator()<i>()` for each i below kCount.
 template <int kCount, class Body>
@@ -131,12 +132,12 @@ class Tile {
   template <bool kIsTail, int kPart>
   HWY_INLINE void add(const Outputs& outputs, int step_word, Sums& sums) const {
     const int word = step_word + kPart * kLanes;
-    const std::int64_t offset = std::int64_t{step_word} * kPerWord<F> + kPart * kLanes;
+    const std::int64_t offset = std::int64_t{step_word} * per_word(F) + kPart * kLanes;
     Floats* const own = sums + kPart;
     Array<Words, kRows> words;
     for (int row = 0; row < kRows; ++row) words[row] = load_words<kIsTail>(outputs[row], word);
     Array<Floats, kRows * kInputs> parts;
-    unrolled<kPerWord<F>>([&]<int kAt> __attribute__((always_inline)) {
+    unrolled<per_word(F)>([&]<int kAt> __attribute__((always_inline)) {
       for (int n = 0; n < kInputs; ++n) {
         const Floats x = in_a_register(load(inputs_[n] + offset + kAt * kPartialSums));
         for (int row = 0, at = n; row < kRows; ++row, at += kInputs) {
@@ -145,13 +146,13 @@ class Tile {
             parts[at] = hn::MulAdd(weights, x, parts[at]);
           } else {
             parts[at] =
-                kIsQuantized<F> ? weights * x : hn::MulAdd(weights, x, own[at * kVectorsPerSum]);
+                is_quantized(F) ? weights * x : hn::MulAdd(weights, x, own[at * kVectorsPerSum]);
           }
         }
       }
     });
     for (int at = 0; at < kRows * kInputs; ++at) {
-      if constexpr (kIsQuantized<F>) {
+      if constexpr (is_quantized(F)) {
         Floats scales = load_scales<kIsTail>(outputs[at / kInputs], word);
         if constexpr (F == Format::kFp8) {
           scales = hn::IfThenElse(has_fp8_nan(words[at / kInputs]), splat(kNan), scales);
@@ -194,7 +195,7 @@ class Tile {
 // A tile's rows come from equal parts of the weights, so that each part is read from front to
 // back. Neighbouring rows would defeat the processor's prefetcher, and take twice as long.
 // Prefetching by hand only slows it down.
-template <Format F, int kInputs = kMostInputs<F>>
+template <Format F, int kInputs>
 HWY_NOINLINE void multiply_as(const RowProduct job, int first = 0) {
   constexpr int kRows = Tile<F, kInputs>::kRows;
   const int tiles = (job.outputs + kRows - 1) / kRows;
@@ -213,7 +214,7 @@ HWY_NOINLINE void multiply_as(const RowProduct job, int first = 0) {
 }
 
 inline void multiply(const RowProduct& job) {
-  with_format(job.format, [&]<Format F> { multiply_as<F>(job); });
+  with_format(job.format, [&]<Format F> { multiply_as<F, most_inputs(F)>(job); });
 }
 
 }  // namespace

@@ -79,6 +79,7 @@ std::vector<TensorView> stage_plain(Rig& rig, const ExpertsProblem& problem,
   const Tensor& all =
       memory.emplace_back(rig.upload_floats(values, {std::ssize(values)}, problem.dtype));
   std::vector<TensorView> views;
+  views.reserve(parts.size());
   for (std::int64_t part = 0; part < count; ++part) {
     views.push_back(restrided(all, shape, strides, start + part * apart));
   }
@@ -104,8 +105,8 @@ Projection stage_quantized(Rig& rig, const ExpertsProblem& problem, const Projec
                        data.scales_shape)
           : rig.upload_floats(data.scales, data.scales_shape, problem.dtype);
   memory.insert(memory.end(), {weight, scales});
-  return {.weight = weight,
-          .scales = scales};  // NOLINT(cppcoreguidelines-slicing): `memory` owns them
+  return {.weight = static_cast<const TensorView&>(weight),
+          .scales = static_cast<const TensorView&>(scales)};
 }
 
 }  // namespace

@@ -137,7 +137,8 @@ TEST_P(Experts, ANanRowGivesNanAndHarmsNoOther) {
 
 // Each row of weights holds one code at one place. A row of ones then reads it back.
 TEST_P(Experts, EveryCodeAndScaleIsDecodedExactly) {
-  const auto expect_values = [&](const Tensor& weight, const Tensor& scales, const auto& value_of) {
+  const auto expect_values = [&](const TensorView& weight, const TensorView& scales,
+                                 const auto& value_of) {
     const std::int64_t count = weight.shape[1];
     const Tensor products = poisoned(DType::kBFloat16, {1, count});
     const Tensor plain = poisoned(DType::kFloat32, {count, 32});

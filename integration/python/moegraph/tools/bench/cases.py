@@ -90,6 +90,8 @@ class Trial:
     """Runs before each call. It is also timed alone, and that time is taken off every side's."""
     steps: Steps | None = None
     """Such a trial reports the time of one step."""
+    workspace_limit: int | None = None
+    """In bytes, for a kernel whose workspace follows from its job and not from its input."""
 
     @property
     def is_kernel(self) -> bool:

@@ -25,7 +25,8 @@ from moegraph.tools.bench.cases import (
 GROUPED = "PyTorch grouped_mm"
 EXPERTS, HIDDEN, INTERMEDIATE, PICKS = 128, 2048, 768, 8
 ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
-_DECODING_ROWS = 8
+# Up to so many, `enable` takes `moegraph.experts` for this shape.
+_DECODING_ROWS, _CPU_ROWS = 8, 128
 
 
 class Layer(NamedTuple):
@@ -91,11 +92,16 @@ def trial(setup: Setup, rows: int) -> Trial:
     copies = _matrices(setup, 2 * INTERMEDIATE, HIDDEN), _matrices(setup, HIDDEN, INTERMEDIATE)
     layer, twin = (Layer(x, weights, *matrices) for matrices in zip(*copies, strict=True))
     read = len(torch.unique(inputs[0])) * (layer.gate_up.nbytes + layer.down.nbytes) // EXPERTS
+    past_the_change_over = rows > (_DECODING_ROWS if setup.on_gpu else _CPU_ROWS)
     return Trial(
-        [Side(OURS, partial(_ours, layer)), Side(GROUPED, partial(_grouped, twin))],
+        [
+            Side(OURS, partial(_ours, layer)),
+            Side(GROUPED, partial(_grouped, twin), aside=past_the_change_over),
+        ],
         [ids.to(setup.device) for ids in inputs],
         partial(check, layer),
         bytes_moved=read + 2 * layer.x.nbytes,
+        workspace_limit=rows * PICKS * INTERMEDIATE * x.element_size() + (1 << 20),
     )
 
 

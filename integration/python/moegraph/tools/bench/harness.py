@@ -41,7 +41,8 @@ def _run(trial: Trial, sides: list[Side], stopwatch: Stopwatch, outcome: Outcome
             run, work, measurement.ready = _qualify(side, trial, stopwatch)
             if side.name == OURS and trial.is_kernel:
                 outcome.workspace_bytes = workspace_bytes(run, trial.inputs[0])
-                outcome.workspace_limit = max(1 << 20, trial.inputs[0].nbytes // 10)
+                usual_limit = max(1 << 20, trial.inputs[0].nbytes // 10)
+                outcome.workspace_limit = trial.workspace_limit or usual_limit
             entrants.append((side, measurement, run, work))
         except Exception as error:
             _disqualify(measurement, error)

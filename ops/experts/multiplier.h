@@ -1,0 +1,60 @@
+#pragma once
+
+// The CPU's product of a few inputs with one expert's matrix, in any format and with any strides.
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "experts/matrices.h"
+
+namespace moegraph::detail {
+
+// Uninitialised floats that start on a cache line.
+class Scratch {
+ public:
+  Scratch() = default;
+  explicit Scratch(std::int64_t size)
+      : lines_(std::make_unique_for_overwrite<Line[]>(ceil_div<std::int64_t>(size, 16))) {}
+
+  float* at(std::int64_t index) const { return reinterpret_cast<float*>(lines_.get()) + index; }
+
+ private:
+  struct alignas(64) Line {
+    std::array<float, 16> floats;
+  };
+  std::unique_ptr<Line[]> lines_;  // NOLINT(*-avoid-c-arrays)
+};
+
+// For one projection, on one thread.
+class Multiplier {
+ public:
+  static constexpr int kMostOutputs = 1024;  // that a job should have, to bound the scratch memory
+
+  // The pairs of one expert, and a run of its outputs.
+  struct Job {
+    int expert;
+    int first_output;
+    int outputs;
+    std::span<const float* const> inputs;  // as RowProduct wants them
+    std::span<float*> sums;                // for each input, `outputs` of them
+  };
+
+  explicit Multiplier(const Matrices& matrices);
+
+  void run(const Job& job);
+
+ private:
+  void by_rows(const Job& job);
+  void by_columns(const Job& job);
+
+  const Matrices& m_;
+  int outputs_per_call_;
+  Scratch scales_;
+  std::vector<int> block_of_word_;
+  std::vector<float> partial_sums_;
+};
+
+}  // namespace moegraph::detail
