@@ -80,12 +80,13 @@ class Visible:
 
 
 def may_flash(device: torch.device, slots: int) -> bool:
-    return device.type == "cuda" and slots >= LEAST_FLASH_SLOTS and cuda.flash_sdp_enabled()
+    is_on: bool = cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
+    return is_on and device.type == "cuda" and slots >= LEAST_FLASH_SLOTS
 
 
 @cache
 def flash_agrees(device: torch.device, dtype: torch.dtype, size: int) -> bool:
-    """Tries the kernel against the mask, since its interface is private. It waits for the device."""
+    """Tries the kernel against the mask, as its interface is private. Waits for the device."""
     generator = torch.Generator().manual_seed(0)
     query, keys, values = (
         torch.randn(*shape, size, generator=generator, device="cpu").to(device, dtype)

@@ -74,7 +74,7 @@ class PackedExperts(nn.Module):
                     f"moegraph: {prefix}{name} is {given.dtype}, and these experts are packed as "
                     f"{own.dtype}; call model.dequantize() before loading plain weights"
                 )
-        super()._load_from_state_dict(state, prefix, *others)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state, prefix, *others)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return _new, (self.plain_class,), vars(self)  # pickle cannot find the class by its name.
