@@ -23,13 +23,14 @@ trap 'rm -rf "$site"' EXIT
 python -m pip install --quiet --no-index --no-deps --target "$site" "$bundle"/*.whl
 
 strip -o "$bundle/moegraph_tests" "$build/tests/moegraph_tests"
+xz -9 --threads=1 "$bundle/moegraph_tests"  # Five architectures with their lines take 60 MiB.
 python tests/gpu/pack_peers.py "$build/peers" "$bundle/peers.tar.xz"
-# The GPU machine cannot reach a model, so 64 rows of its logits travel.
+# The GPU machine cannot reach a model, so 32 rows of its logits travel.
 PYTHONPATH=$site python - "$bundle/logits.pt" <<'PYTHON' || echo "The bundle has no real logits." >&2
 import sys, torch
 from moegraph.tools.bench import cases, logits
 
-torch.save(logits.model_logits(cases.Setup.model)[3::4].bfloat16(), sys.argv[1])
+torch.save(logits.model_logits(cases.Setup.model)[7::8].bfloat16(), sys.argv[1])
 PYTHON
 cp tests/gpu/run.sh tests/gpu/rehearse.py pyproject.toml "$bundle"
 tar --create --exclude=__pycache__ tests/integration tests/cases.json integration/examples \

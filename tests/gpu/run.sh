@@ -42,14 +42,14 @@ if $rehearsal; then
   patience=4
   # The test program and the wheel's module link CUDA's static runtime, which no preload replaces.
   on_cpu=(env -u LD_PRELOAD PYTHONPATH="$site" MOEGRAPH_REQUIRE_GPU=0 CUDA_VISIBLE_DEVICES=)
-  gtest=("${on_cpu[@]}" ./moegraph_tests --gtest_filter='*/cpu*')
+  gtest=("${on_cpu[@]}" "$scratch/moegraph_tests" --gtest_filter='*/cpu*')
   moegraph=(python3 rehearse.py)
   # The others bring kernels of their own, which the stand-in cannot run.
   peers=(--peers PyTorch transformers breakable 'flag off' 'no graph' moegraph)
 else
   export PYTHONPATH=$site
   patience=1
-  gtest=(./moegraph_tests --gtest_filter='*/cuda*')
+  gtest=("$scratch/moegraph_tests" --gtest_filter='*/cuda*')
   moegraph=("$site/bin/moegraph")
   peers=()
 fi
@@ -104,6 +104,8 @@ bench=("${moegraph[@]}" bench "${peers[@]}" --out "$logs")
 # The benchmark runs alone, and all the rest beside the Python tests. With `install`, the limits
 # add up to 540 s, or 552 s if each ends in a kill.
 run_tests() {
+  xz --decompress --stdout moegraph_tests.xz >"$scratch/moegraph_tests"
+  chmod +x "$scratch/moegraph_tests"
   run_stage bench 60 "${bench[@]}" --quick --out "$scratch/bench"
 
   local pytest=(python3 -m pytest -q -p no:cacheprovider --tb=short)
