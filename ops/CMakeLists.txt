@@ -29,10 +29,11 @@ moegraph_add_layer(ops
     dispatch/dispatch.cpp dispatch/cpu.cpp
     experts/experts.cpp experts/cpu.cpp experts/multiplier.cpp
     sample/sample.cpp sample/cpu/sample.cpp sample/cpu/mass.cpp sample/cpu/select.cpp
+    verify/verify.cpp
     history/history.cpp
     tally/tally.cpp
   CUDA_SOURCES
     gate/cuda.cu align/cuda.cu route/cuda.cu dispatch/cuda.cu experts/cuda.cu
-    sample/cuda/sample.cu history/cuda.cu tally/cuda.cu
+    sample/cuda/sample.cu verify/cuda.cu history/cuda.cu tally/cuda.cu
   DEPENDS runtime)
 target_include_directories(moegraph_ops_host SYSTEM PRIVATE ${MOEGRAPH_HIGHWAY_INCLUDE_DIR})

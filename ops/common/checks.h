@@ -15,6 +15,7 @@ inline constexpr std::array kActivationTypes{DType::kFloat32, DType::kFloat16, D
 inline constexpr std::array kRealTypes{DType::kFloat32, DType::kFloat16, DType::kBFloat16,
                                        DType::kFloat64};
 inline constexpr std::array kIdTypes{DType::kInt32, DType::kUInt32, DType::kInt64};
+inline constexpr std::array kSignedIdTypes{DType::kInt32, DType::kInt64};
 inline constexpr std::array kInt32Type{DType::kInt32};
 inline constexpr std::array kFloat32Type{DType::kFloat32};
 inline constexpr std::array kStatusType{DType::kUInt8};

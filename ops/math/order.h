@@ -58,6 +58,9 @@ MOEGRAPH_HD int index_in(Rank rank) { return kLastIndex - static_cast<int>(rank 
 // The worst rank that a finite value can have: the key is that of -kLargest.
 inline constexpr Rank kLastFinite = rank_of(0x00800000U, kLastIndex);
 
+// Better than any value's rank. As a Prefix, it is empty.
+inline constexpr Rank kBeforeAll = rank_of(~Key{0}, 0);
+
 // Tests `rank_of(key_of(value), index) >= last` without forming the key.
 struct Prefix {
   float last_value;

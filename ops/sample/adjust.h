@@ -10,6 +10,8 @@
 
 namespace moegraph::detail {
 
+MOEGRAPH_HD float saturated(float value) { return fmaxf(fminf(value, kLargest), -kLargest); }
+
 // A logit as filter_logits stores it: a penalty may have taken it past what 16 bits can hold.
 template <class T>
 MOEGRAPH_HD T stored_logit(float logit) {
@@ -73,15 +75,23 @@ class Adjuster {
   MOEGRAPH_HD Changes changes_from(int token) const { return words_at(token).from(token); }
 
   // In vLLM's order. A finite logit stays so, so no penalty bans a token or changes a status.
-  MOEGRAPH_HD float penalized(float logit, int token) const {
+  MOEGRAPH_HD float penalized(float logit, int token, int drafted = 0) const {
     if (!is_finite(logit)) return logit;
-    const auto count = static_cast<std::int32_t>(counts_[token]);
+    const auto count = static_cast<std::int32_t>(counts_[token] + drafted);
     if (repetition_ > 0.0F && is_finite(repetition_)) {
       logit = saturated(logit > 0.0F ? logit / repetition_ : logit * repetition_);
     }
     if (count <= 0) return logit;
     logit -= finite_or_zero(frequency_) * static_cast<float>(count);
     return saturated(logit - finite_or_zero(presence_));
+  }
+
+  // Of one token, which `drafted` drafts have added to the output.
+  MOEGRAPH_HD float adjusted(float logit, int token, int drafted) const {
+    const Changes changes = changes_from(token);
+    if (changes.banned % 2 != 0) return -kInfinity;
+    const bool is_seen = changes.seen % 2 != 0 || (drafted > 0 && seen_.data != nullptr);
+    return is_seen ? penalized(logit, token, drafted) : logit;
   }
 
  private:
@@ -93,9 +103,6 @@ class Adjuster {
   };
 
   MOEGRAPH_HD static float finite_or_zero(float value) { return is_finite(value) ? value : 0.0F; }
-  MOEGRAPH_HD static float saturated(float value) {
-    return fmaxf(fminf(value, kLargest), -kLargest);
-  }
 
   Row allowed_, seen_, counts_;
   float repetition_ = 1.0F;

@@ -1,6 +1,6 @@
 #pragma once
 
-// A checked call of sample or filter_logits.
+// A checked call of sample or filter_logits, or the draw of verify.
 
 #include <cstdint>
 #include <type_traits>
@@ -27,6 +27,21 @@ struct PerRow {
   }
 };
 
+struct BiasView {
+  AnyStrided ids, values;
+  int width = 0;
+};
+
+struct DraftTree {
+  AnyStrided tokens, parents;
+
+  // -1 unless it is an earlier row. No parent becomes an index without passing here.
+  MOEGRAPH_HD int parent_of(std::int64_t row) const {
+    const std::int64_t parent = parents.integer(row);
+    return parent >= 0 && parent < row ? static_cast<int>(parent) : -1;
+  }
+};
+
 struct SampleParams {
   AnyStrided logits;
   int vocabulary;
@@ -34,8 +49,10 @@ struct SampleParams {
   bool filters_only;  // this is filter_logits
   bool is_scored;     // with logprobs
   bool needs_last;    // of the ranks that the filters keep
+  bool has_edits;     // see edits.h
+  bool writes_kept;
+  int top_count;
   std::int64_t rows;
-  std::int64_t columns;
   PerRow<float> temperature, top_p, min_p;
   PerRow<std::int64_t> top_k;
   Strided<const std::uint32_t> allowed;
@@ -51,9 +68,20 @@ struct SampleParams {
   Strided<float> logprobs;
   LogprobsOf logprobs_of;
 
+  // What few calls have.
+  BiasView bias;
+  DraftTree drafts;  // only if a penalty can count them
+  Strided<std::int64_t> top_ids;
+  Strided<float> top_logprobs;
+  Strided<std::uint32_t> kept;
+
   // For filter_logits.
   AnyStrided filtered;
+  std::int64_t columns;
 };
+
+SampleParams check_sample(const Checker& check, const TensorView& logits,
+                          const SampleOptions& options, const Samples& out);
 
 void run_on_cpu(const SampleParams& params, const Threads& threads);
 void run_on_gpu(const SampleParams& params, Stream stream);

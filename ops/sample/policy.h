@@ -5,7 +5,7 @@
 //
 // Every filter keeps a prefix of the ranks, so a kept set is named by its last rank. A Row has:
 //   Summary summarize()                    comes first; empty for a padded row
-//   Summary summarize_raw()                the same without the mask and penalties, which stay off
+//   Summary summarize_raw()                the same of the logits as given, which they then stay
 //   Rank best()
 //   Mass mass(last)
 //   Rank last_by_count(k)                  the k-th finite rank, or kLastFinite if there is none
@@ -16,9 +16,11 @@
 //   Rank first_within(candidates, races, needed)   the first with less than that ahead of it, or 0
 //   bool tries_one_first()                 whether to try one candidate before it draws them all
 //   Shortlist shortlist(k)                 the k best, for k <= kMaxShortlist
-// and logit(token), set_softmax(), write_filtered(last) and is_writer(), which is true for one of
-// the threads that run this. A Shortlist has mass(last), keep(needed, last), last() and
-// race(noise).
+//   for_each_best(n, visit)                visit(place, rank) for the n best, with 0 if none is
+//   left
+// and logit(token), set_softmax(), write_filtered(last), write_kept(last) and
+// is_writer(), which is true for one of the threads that run this. A Shortlist has mass(last),
+// keep(needed, last), last() and race(noise).
 //
 // A GPU inlines the passes, so each is called from as few places as can be.
 
@@ -105,17 +107,35 @@ MOEGRAPH_DEVICE Decided decide(Row& row, const RowSettings& settings, float peak
              : decide_in_row(row, settings, min_p_last, wanted);
 }
 
-// The log-probability of a drawn token. `softmax` is that of the distribution drawn from.
+MOEGRAPH_HD void write_top(const SampleParams& p, std::int64_t index, int place, int token,
+                           float logprob) {
+  p.top_ids(index, place) = token;
+  p.top_logprobs(index, place) = logprob;
+}
+
+// Returns the log-probability of the drawn token, and writes those of the best ones. `softmax` is
+// that of the distribution drawn from.
 template <class Row>
-MOEGRAPH_DEVICE float log_probability(Row& row, const SampleParams& p, const RowSettings& settings,
-                                      Decided drawn, Softmax softmax) {
+MOEGRAPH_DEVICE float score(Row& row, const SampleParams& p, std::int64_t index,
+                            const RowSettings& settings, Decided drawn, Softmax softmax) {
   if (p.logprobs_of == LogprobsOf::kRaw) {
-    softmax = {settings.adjuster.changes_any() ? row.summarize_raw().peak() : softmax.peak};
+    const bool is_adjusted = p.has_edits || settings.adjuster.changes_any();
+    softmax = {is_adjusted ? row.summarize_raw().peak() : softmax.peak};
     row.set_softmax(softmax);
     drawn.last = kLastFinite;
   }
-  const float total = static_cast<float>(row.mass(drawn.last)) / kPeakMass;
-  return fmaxf(softmax.exponent(row.logit(drawn.token)) - log_positive(total), -kLargest) + 0.0F;
+  const float log_total = log_positive(static_cast<float>(row.mass(drawn.last)) / kPeakMass);
+  const auto logprob_of = [&](float logit) {
+    return fmaxf(softmax.exponent(logit) - log_total, -kLargest) + 0.0F;
+  };
+  if (p.top_count > 0) {
+    row.for_each_best(p.top_count, [&](int place, Rank rank) {
+      const bool is_filled = rank >= drawn.last;
+      write_top(p, index, place, is_filled ? index_in(rank) : 0,
+                is_filled ? logprob_of(value_of(key_in(rank))) : -kInfinity);
+    });
+  }
+  return logprob_of(row.logit(drawn.token));
 }
 
 template <class Row>
@@ -126,6 +146,17 @@ MOEGRAPH_DEVICE void write_token(const Row& row, const SampleParams& p, std::int
   if (p.is_scored) p.logprobs(index) = logprob;
 }
 
+// For a row that is padded or empty.
+template <class Row>
+MOEGRAPH_DEVICE void write_nothing(Row& row, const SampleParams& p, std::int64_t index) {
+  if (p.filters_only) return row.write_filtered(kBeforeAll);
+  if (p.writes_kept) row.write_kept(kBeforeAll);
+  MOEGRAPH_NO_UNROLL
+  for (int place = 0; place < p.top_count && row.is_writer(); ++place)
+    write_top(p, index, place, 0, -kInfinity);
+  write_token(row, p, index, 0, 0.0F);
+}
+
 // Does one row of either operation. `settings` are read only after the row is summarised.
 template <class Row>
 MOEGRAPH_DEVICE void sample_row(Row& row, const SampleParams& p, std::int64_t index,
@@ -134,15 +165,13 @@ MOEGRAPH_DEVICE void sample_row(Row& row, const SampleParams& p, std::int64_t in
   if (!p.filters_only && row.is_writer()) {
     p.status(index) = settings.route == RowSettings::kPadded ? Status::kPadded : summary.status();
   }
-  if (summary.status() == Status::kEmpty) {
-    if (p.filters_only) return row.write_filtered(rank_of(kNanKey, 0));  // as a Prefix, it is empty
-    return write_token(row, p, index, 0, 0.0F);
-  }
+  if (summary.status() == Status::kEmpty) return write_nothing(row, p, index);
   const Softmax softmax{summary.peak(), settings.inverse_temperature};
   row.set_softmax(softmax);
   const Decided decided = decide(row, settings, softmax.peak, {!p.filters_only, p.needs_last});
   if (p.filters_only) return row.write_filtered(decided.last);
-  const float logprob = p.is_scored ? log_probability(row, p, settings, decided, softmax) : 0.0F;
+  if (p.writes_kept) row.write_kept(decided.last);
+  const float logprob = p.is_scored ? score(row, p, index, settings, decided, softmax) : 0.0F;
   write_token(row, p, index, decided.token, logprob);
 }
 

@@ -12,6 +12,7 @@ namespace detail {
 namespace {
 
 constexpr std::array kIntegerTypes{DType::kInt32, DType::kUInt32, DType::kInt64, DType::kUInt64};
+constexpr std::array kTokenType{DType::kInt64};
 
 template <class T>
 PerRow<T> check_per_row(const Checker& check, std::string_view name, const ScalarOrTensor<T>& value,
@@ -45,7 +46,17 @@ PerRow<float> check_penalty(const Checker& check, std::string_view name,
   return checked;
 }
 
+BiasView check_bias(const Checker& check, const LogitBias& bias, std::int64_t rows) {
+  check.input("logit_bias.ids", bias.ids, kSignedIdTypes, {{"T", rows}, {"m"}});
+  const std::int64_t width = bias.ids.shape[1];
+  check.in_range("m, the width of logit_bias,", width, 0, kMaxBiases);
+  check.input("logit_bias.values", bias.values, kRealTypes, {{"T", rows}, {"m", width}});
+  return {AnyStrided(bias.ids), AnyStrided(bias.values), static_cast<int>(width)};
+}
+
 void check_adjustments(const Checker& check, const Filters& filters, SampleParams& p) {
+  if (filters.logit_bias) p.bias = check_bias(check, *filters.logit_bias, p.rows);
+  p.has_edits = p.bias.width > 0;
   if (filters.allowed) {
     check.input("allowed", *filters.allowed, kInt32Type,
                 {{"T", p.rows}, {"ceil(V/32)", ceil_div(p.vocabulary, kTokensPerWord), true}});
@@ -79,40 +90,65 @@ SampleParams check_filters(const Checker& check, const TensorView& logits, const
       .vocabulary = static_cast<int>(filters.vocab_size.value_or(columns)),
       .top_p_over = filters.top_p_over,
       .rows = rows,
-      .columns = columns,
       .temperature = check_up_to(check, "temperature", filters.temperature, kInfinity, rows),
       .top_p = check_up_to(check, "top_p", filters.top_p, 1.0F, rows),
       .min_p = check_up_to(check, "min_p", filters.min_p, 1.0F, rows),
       .top_k = check_per_row(check, "top_k", filters.top_k, kIntegerTypes, rows),
+      .columns = columns,
   };
   check_adjustments(check, filters, params);
   return params;
 }
 
+void check_top(const Checker& check, const TopLogprobs& top, SampleParams& p) {
+  if (!p.is_scored) {
+    check.fail("top_logprobs is set, but logprobs is not; expected 'raw' or 'processed' there");
+  }
+  check.output("top_ids", top.ids, kTokenType, {{"T", p.rows}, {"n"}});
+  const std::int64_t count = top.ids.shape[1];
+  check.in_range("n, the width of top_ids,", count, 0, kMaxTopLogprobs);
+  check.output("top_logprobs", top.logprobs, kFloat32Type, {{"T", p.rows}, {"n", count}});
+  p.top_count = static_cast<int>(count);
+  p.top_ids = Strided<std::int64_t>(top.ids);
+  p.top_logprobs = Strided<float>(top.logprobs);
+}
+
 }  // namespace
+
+SampleParams check_sample(const Checker& check, const TensorView& logits,
+                          const SampleOptions& options, const Samples& out) {
+  SampleParams p = check_filters(check, logits, options.filters);
+  p.seeds = check_per_row(check, "seeds", options.seeds, kIntegerTypes, p.rows);
+  p.positions = check_per_row(check, "positions", options.positions, kIntegerTypes, p.rows);
+  p.mask = check_padding(check, options.padding, p.rows);
+  check.output("tokens", out.tokens, kTokenType, {{"T", p.rows}});
+  check.output("status", out.status, kStatusType, {{"T", p.rows}});
+  p.tokens = Strided<std::int64_t>(out.tokens);
+  p.status = Strided<Status>(out.status);
+  if (out.logprobs) {
+    check.output("logprobs", *out.logprobs, kFloat32Type, {{"T", p.rows}});
+    p.logprobs = Strided<float>(*out.logprobs);
+    p.logprobs_of = options.logprobs_of;
+    p.is_scored = true;
+    p.needs_last = options.logprobs_of == LogprobsOf::kProcessed;
+  }
+  if (out.top) check_top(check, *out.top, p);
+  if (out.kept) {
+    check.output("kept", *out.kept, kInt32Type,
+                 {{"T", p.rows}, {"ceil(V/32)", ceil_div(p.vocabulary, kTokensPerWord)}});
+    p.kept = Strided<std::uint32_t>(*out.kept);
+    p.writes_kept = p.needs_last = true;
+  }
+  return p;
+}
+
 }  // namespace detail
 
 void sample(const TensorView& logits, const SampleOptions& options, const Samples& out,
             Stream stream) {
   const detail::Checker check("sample", stream.device());
-  detail::SampleParams params = detail::check_filters(check, logits, options.filters);
-  const std::int64_t rows = params.rows;
-  params.seeds = detail::check_per_row(check, "seeds", options.seeds, detail::kIntegerTypes, rows);
-  params.positions =
-      detail::check_per_row(check, "positions", options.positions, detail::kIntegerTypes, rows);
-  params.mask = detail::check_padding(check, options.padding, rows);
-  check.output("tokens", out.tokens, std::array{DType::kInt64}, {{"T", rows}});
-  check.output("status", out.status, detail::kStatusType, {{"T", rows}});
-  params.tokens = detail::Strided<std::int64_t>(out.tokens);
-  params.status = detail::Strided<Status>(out.status);
-  if (out.logprobs) {
-    check.output("logprobs", *out.logprobs, detail::kFloat32Type, {{"T", rows}});
-    params.logprobs = detail::Strided<float>(*out.logprobs);
-    params.logprobs_of = options.logprobs_of;
-    params.is_scored = true;
-    params.needs_last = options.logprobs_of == LogprobsOf::kProcessed;
-  }
-  if (rows > 0) detail::submit(params, stream);
+  const detail::SampleParams params = detail::check_sample(check, logits, options, out);
+  if (params.rows > 0) detail::submit(params, stream);
 }
 
 void filter_logits(const TensorView& logits, const Filters& filters, const TensorView& out,

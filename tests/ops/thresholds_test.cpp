@@ -89,7 +89,9 @@ TEST_P(Thresholds, RowsThatShareAWarpGateLikeOneAlone) {
 TEST(SamplePlan, GivesEachBlockOfEveryClusterAMultiprocessorAtOnce) {
   for (const auto& [rows, blocks] :
        {std::pair{1, 8}, {8, 8}, {9, 4}, {16, 4}, {30, 4}, {32, 2}, {66, 2}, {67, 1}}) {
-    EXPECT_EQ(plan_sample(rows, 151936, detail::kH100, {}).cluster_size, blocks) << rows << " rows";
+    EXPECT_EQ(plan_sample({.vocabulary = 151936, .rows = rows}, detail::kH100, {}).cluster_size,
+              blocks)
+        << rows << " rows";
   }
 }
 

@@ -16,9 +16,12 @@ from moegraph.ops import (
     route,
     sample,
     tally,
+    verify,
 )
 from moegraph.results import (
     Alignment,
+    DetailedSamples,
+    DetailedVerified,
     Gating,
     History,
     Mixture,
@@ -28,11 +31,14 @@ from moegraph.results import (
     ScoredSamples,
     Status,
     Tally,
+    Verified,
 )
 
 __all__ = [
     "Alignment",
     "CaptureError",
+    "DetailedSamples",
+    "DetailedVerified",
     "Finding",
     "Gating",
     "History",
@@ -46,6 +52,7 @@ __all__ = [
     "Status",
     "Step",
     "Tally",
+    "Verified",
     "align",
     "check",
     "combine",
@@ -64,5 +71,6 @@ __all__ = [
     "route",
     "sample",
     "tally",
+    "verify",
     "whole",
 ]

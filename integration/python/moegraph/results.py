@@ -91,6 +91,41 @@ class ScoredSamples(NamedTuple):
     """float32 [T]: finite, and 0 for PADDED and EMPTY rows."""
 
 
+class DetailedSamples(NamedTuple):
+    """`Samples`, with all that can be asked of a draw. What was not is None."""
+
+    tokens: Tensor
+    status: Tensor
+    logprobs: Tensor | None
+    top_ids: Tensor | None
+    """int64 [T, n]: the best tokens, best first, and 0 where none is left."""
+    top_logprobs: Tensor | None
+    """float32 [T, n]: their log-probabilities, and -Inf where none is left."""
+    kept: Tensor | None
+    """int32 [T, ceil(V / 32)]: a bit for each token that was drawn from, as in `allowed`."""
+
+
+class Verified(NamedTuple):
+    """`Samples` of rows that follow drafts."""
+
+    tokens: Tensor
+    status: Tensor
+    accepted: Tensor
+    """bool [T]: a request's new tokens are those of its accepted rows, in order."""
+
+
+class DetailedVerified(NamedTuple):
+    """`Verified`, with the further fields of `DetailedSamples`."""
+
+    tokens: Tensor
+    status: Tensor
+    accepted: Tensor
+    logprobs: Tensor | None
+    top_ids: Tensor | None
+    top_logprobs: Tensor | None
+    kept: Tensor | None
+
+
 class History(NamedTuple):
     """The tokens that each of S requests has seen, for the penalties. Zeros are an empty one."""
 

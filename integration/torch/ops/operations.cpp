@@ -11,6 +11,7 @@
 #include "moegraph/route.h"
 #include "moegraph/sample.h"
 #include "moegraph/tally.h"
+#include "moegraph/verify.h"
 #include "ops/arguments.h"
 #include "tensors.h"
 
@@ -25,7 +26,8 @@ struct Kind {
   Py_ssize_t fields;
 };
 struct Kinds {
-  Kind gating, alignment, samples, scored_samples, history, tally, projection, mixture;
+  Kind gating, alignment, history, tally, projection, mixture;
+  Kind samples, scored_samples, detailed_samples, verified, detailed_verified;
 } kinds;
 
 // A result tuple, filled field by field from `out=` or with new tensors.
@@ -45,6 +47,14 @@ class Result {
     auto [tensor, view] = args_.output(name, given(), dtype, shape);
     PyTuple_SET_ITEM(fields_.ptr(), filled_++, tensor.release().ptr());
     return view;
+  }
+
+  // As `next` for a field that was asked for. Any other is None.
+  std::optional<TensorView> next_if(bool asked, const char* name, DType dtype, const Dims& shape) {
+    if (asked) return next(name, dtype, shape);
+    if (!given().is_none()) args_.refuse(name, "is given, but not asked for; expected None");
+    PyTuple_SET_ITEM(fields_.ptr(), filled_++, nb::none().release().ptr());
+    return std::nullopt;
   }
 
   // Once every field is filled.
@@ -69,6 +79,8 @@ std::int64_t with_shared(std::int64_t count, const GateOptions& options, std::in
   return within(within(count, most) + std::clamp<std::int64_t>(options.shared_experts, 0, most),
                 most);
 }
+
+bool is_pair(nb::handle value) { return nb::isinstance<nb::tuple>(value) && nb::len(value) == 2; }
 
 Padding read_padding(Arguments& args) {
   Padding padding{.is_padding = args.optional_input("is_padding")};
@@ -107,6 +119,13 @@ History read_history(Arguments& args, Use use) {
           args.tensor("history.counts", history[1], use)};
 }
 
+LogitBias read_bias(Arguments& args) {
+  const nb::handle bias = args["logit_bias"];
+  if (!is_pair(bias)) args.refuse_type("logit_bias", bias, "a pair (ids, values) or None");
+  return {args.tensor("logit_bias.ids", PyTuple_GET_ITEM(bias.ptr(), 0), Use::kRead),
+          args.tensor("logit_bias.values", PyTuple_GET_ITEM(bias.ptr(), 1), Use::kRead)};
+}
+
 Filters read_filters(Arguments& args) {
   Filters filters{
       .temperature = args.real_or_tensor("temperature"),
@@ -121,6 +140,7 @@ Filters read_filters(Arguments& args) {
                     .frequency = args.real_or_tensor("frequency_penalty"),
                     .presence = args.real_or_tensor("presence_penalty")}};
   if (!args["history"].is_none()) filters.penalties.history = read_history(args, Use::kRead);
+  if (!args["logit_bias"].is_none()) filters.logit_bias = read_bias(args);
   return filters;
 }
 
@@ -225,7 +245,7 @@ nb::object call_route(Arguments& args) {
   const RouteOptions options{read_gate_options(args), args.optional_input("expert_map"),
                              args.flag("keep_dropped"), args.flag("dropped_first")};
   const nb::handle out = args["out"];
-  if (!out.is_none() && !(nb::isinstance<nb::tuple>(out) && nb::len(out) == 2)) {
+  if (!out.is_none() && !is_pair(out)) {
     args.refuse_type("out", out, "a pair (Gating, Alignment) or None");
   }
   Result first(args, kinds.gating, out.is_none() ? out : PyTuple_GET_ITEM(out.ptr(), 0));
@@ -309,8 +329,24 @@ nb::object call_dequantize_into(Arguments& args) {
   return nb::none();
 }
 
-nb::object call_sample(Arguments& args) {
-  const TensorView logits = args.input("logits");
+// What a draw is asked for besides its tokens.
+struct Details {
+  bool logprobs;
+  std::int64_t top;
+  bool kept;
+};
+
+Details read_details(Arguments& args) {
+  const Details details{!args["logprobs"].is_none(), args.integer("top_logprobs"),
+                        args.flag("kept")};
+  if (details.top < 0 || details.top > kMaxTopLogprobs) {
+    args.refuse("top_logprobs",
+                detail::formatted("is {}; expected 0 to {}", details.top, kMaxTopLogprobs));
+  }
+  return details;
+}
+
+SampleOptions read_sample_options(Arguments& args) {
   if (args["positions"].is_none()) {
     args.refuse("positions",
                 "is None; with seeds, expected the step's number as an int or a tensor, or every "
@@ -318,14 +354,62 @@ nb::object call_sample(Arguments& args) {
   }
   SampleOptions options{args.integer_or_tensor("seeds"), args.integer_or_tensor("positions"),
                         read_filters(args), read_padding(args)};
-  const bool scored = !args["logprobs"].is_none();
-  if (scored) options.logprobs_of = args.choice<LogprobsOf>("logprobs", {"raw", "processed"});
-  Result result(args, scored ? kinds.scored_samples : kinds.samples, args["out"]);
-  const Dims rows{size(logits, 0)};
-  Samples out{result.next("out.tokens", DType::kInt64, rows),
-              result.next("out.status", DType::kUInt8, rows)};
-  if (scored) out.logprobs = result.next("out.logprobs", DType::kFloat32, rows);
+  if (!args["logprobs"].is_none())
+    options.logprobs_of = args.choice<LogprobsOf>("logprobs", {"raw", "processed"});
+  return options;
+}
+
+Samples make_samples(Result& out, std::int64_t rows) {
+  return {out.next("out.tokens", DType::kInt64, {rows}),
+          out.next("out.status", DType::kUInt8, {rows})};
+}
+
+// The last four fields of a detailed result.
+void make_details(Arguments& args, Result& out, const Details& asked, const TensorView& logits,
+                  const Filters& filters, Samples& samples) {
+  const std::int64_t rows = size(logits, 0);
+  samples.logprobs = out.next_if(asked.logprobs, "out.logprobs", DType::kFloat32, {rows});
+  const Dims places{rows, asked.top};
+  const auto ids = out.next_if(asked.top > 0, "out.top_ids", DType::kInt64, places);
+  const auto logprobs = out.next_if(asked.top > 0, "out.top_logprobs", DType::kFloat32, places);
+  if (ids && logprobs) samples.top = {*ids, *logprobs};
+  if (ids && ids->rank() == 2 && ids->shape[1] != asked.top) {
+    args.refuse("out.top_ids", detail::formatted("has {} columns; expected top_logprobs={}",
+                                                 ids->shape[1], asked.top));
+  }
+  const std::int64_t tokens = within(filters.vocab_size.value_or(size(logits, 1)), kMaxVocabulary);
+  samples.kept = out.next_if(asked.kept, "out.kept", DType::kInt32,
+                             {rows, detail::ceil_div<std::int64_t>(tokens, 32)});
+}
+
+nb::object call_sample(Arguments& args) {
+  const TensorView logits = args.input("logits");
+  const SampleOptions options = read_sample_options(args);
+  const Details asked = read_details(args);
+  const bool is_detailed = asked.top > 0 || asked.kept;
+  const Kind& plain = asked.logprobs ? kinds.scored_samples : kinds.samples;
+  Result result(args, is_detailed ? kinds.detailed_samples : plain, args["out"]);
+  Samples out = make_samples(result, size(logits, 0));
+  if (is_detailed) {
+    make_details(args, result, asked, logits, options.filters, out);
+  } else if (asked.logprobs) {
+    out.logprobs = result.next("out.logprobs", DType::kFloat32, {size(logits, 0)});
+  }
   args.run([&](Stream stream) { sample(logits, options, out, stream); });
+  return result.finish();
+}
+
+nb::object call_verify(Arguments& args) {
+  const TensorView logits = args.input("logits");
+  const Drafts drafts{args.input("drafts"), args.input("parents")};
+  const SampleOptions options = read_sample_options(args);
+  const Details asked = read_details(args);
+  const bool is_detailed = asked.logprobs || asked.top > 0 || asked.kept;
+  Result result(args, is_detailed ? kinds.detailed_verified : kinds.verified, args["out"]);
+  Samples out = make_samples(result, size(logits, 0));
+  const TensorView accepted = result.next("out.accepted", DType::kBool, {size(logits, 0)});
+  if (is_detailed) make_details(args, result, asked, logits, options.filters, out);
+  args.run([&](Stream stream) { verify(logits, drafts, options, out, accepted, stream); });
   return result.finish();
 }
 
@@ -382,8 +466,10 @@ void bind_operations(nb::module_& module) {
     const nb::handle type = nb::object(results.attr(name)).release();
     return Kind{type, static_cast<Py_ssize_t>(nb::len(nb::getattr(type, "_fields")))};
   };
-  kinds = {kind("Gating"),  kind("Alignment"), kind("Samples"),    kind("ScoredSamples"),
-           kind("History"), kind("Tally"),     kind("Projection"), kind("Mixture")};
+  kinds = {kind("Gating"),   kind("Alignment"),       kind("History"),
+           kind("Tally"),    kind("Projection"),      kind("Mixture"),
+           kind("Samples"),  kind("ScoredSamples"),   kind("DetailedSamples"),
+           kind("Verified"), kind("DetailedVerified")};
 
   module.attr("MAX_EXPERTS") = kMaxExperts;
   module.attr("MAX_PICKS") = kMaxPicks;
@@ -391,6 +477,8 @@ void bind_operations(nb::module_& module) {
   module.attr("MAX_FEATURES") = kMaxFeatures;
   module.attr("MAX_BLOCK_SIZE") = kMaxBlockSize;
   module.attr("MAX_VOCABULARY") = kMaxVocabulary;
+  module.attr("MAX_BIASES") = kMaxBiases;
+  module.attr("MAX_TOP_LOGPROBS") = kMaxTopLogprobs;
   nb::enum_<Mode>(module, "Mode")
       .value("EAGER", Mode::kEager)
       .value("CHECK", Mode::kCheck)
@@ -415,6 +503,7 @@ void bind_operations(nb::module_& module) {
   bind("linear", call_linear);
   bind("dequantize_into", call_dequantize_into);
   bind("sample", call_sample);
+  bind("verify", call_verify);
   bind("filter_logits", call_filter_logits);
   bind("remember", call_remember);
   bind("tally", call_tally);

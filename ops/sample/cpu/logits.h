@@ -6,6 +6,7 @@
 #include <span>
 
 #include "sample/adjust.h"
+#include "sample/cpu/edits.h"
 #include "sample/race.h"
 #include "simd/row_kernels.h"
 
@@ -20,11 +21,21 @@ class HostLogits {
  public:
   explicit HostLogits(const SampleParams& params) : p_(params) {}
 
-  void open(std::int64_t row, const Adjuster& adjuster) {
-    row_ = row;
+  // Returns false if the row's path of drafts is too long.
+  bool open(std::int64_t row, const Adjuster& adjuster) {
+    open_raw(row);
     adjuster_ = adjuster;
+    const bool fits = !p_.has_edits || edits_.list(p_, row, adjuster);
+    if (adjuster.changes_any() || !edits_.empty()) in_place_ = nullptr;
+    return fits;
+  }
+
+  void open_raw(std::int64_t row) {
+    row_ = row;
+    adjuster_ = {};
+    edits_.clear();
     const bool plain = p_.logits.dtype == DType::kFloat32 && p_.logits.layout.column_stride == 1;
-    in_place_ = plain && !adjuster.changes_any() ? p_.logits.address<float>(row) : nullptr;
+    in_place_ = plain ? p_.logits.address<float>(row) : nullptr;
   }
 
   // In place if the tile is plain float32 already, else in `buffer`.
@@ -56,6 +67,7 @@ class HostLogits {
     for (int at = 0; adjuster_.changes_any() && at < size; at += kTokensPerWord) {
       adjust_word(adjuster_, first + at, std::min(kTokensPerWord, size - at), &buffer[at]);
     }
+    edits_.apply(first, std::span(buffer).first(size));
     return buffer.data();
   }
 
@@ -74,6 +86,7 @@ class HostLogits {
   std::int64_t row_ = 0;
   const float* in_place_ = nullptr;
   Adjuster adjuster_;
+  HostEdits edits_;
 };
 
 }  // namespace moegraph::detail

@@ -25,10 +25,11 @@ class HostRow {
         tiles_(tiles_of(params.vocabulary)),
         peaks_(tiles_) {}
 
-  void move_to(std::int64_t row, const RowSettings& settings) {
+  // A row whose path of drafts is too long becomes a padded one.
+  void move_to(std::int64_t row, RowSettings& settings) {
     row_ = row;
-    padded_ = settings.route == RowSettings::kPadded;
-    logits_.open(row, settings.adjuster);
+    padded_ = settings.route == RowSettings::kPadded || !logits_.open(row, settings.adjuster);
+    if (padded_) settings.route = RowSettings::kPadded;
   }
   static bool tries_one_first() { return false; }
   static bool is_writer() { return true; }
@@ -40,10 +41,11 @@ class HostRow {
 
   Summary summarize();
   Summary summarize_raw() {
-    logits_.open(row_, {});
+    logits_.open_raw(row_);
     return summarize();
   }
   void write_filtered(Rank last) const;
+  void write_kept(Rank last) const;
 
   Mass mass(Rank last);
   Mass needed(const RowSettings& settings, Rank base) { return settings.needed(mass(base)); }
@@ -55,6 +57,13 @@ class HostRow {
   Rank last_by_count(int k);
   Rank last_by_mass(Mass needed, Rank last);
   HostShortlist shortlist(int k);
+
+  template <class Visit>
+  void for_each_best(int n, const Visit& visit) {
+    const std::span<const Rank> best = shortlist(n).ranks();
+    for (int place = 0; place < n; ++place)
+      visit(place, place < std::ssize(best) ? best[place] : 0);
+  }
 
  private:
   static constexpr Rank kUnweighed = ~Rank{0};

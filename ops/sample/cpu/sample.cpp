@@ -37,6 +37,7 @@ void HostRow::cut_off(std::span<const float> logits, int first, const Prefix& pr
 void HostRow::write_filtered(Rank last) const {
   const Prefix prefix(last);
   const std::int64_t step = p_.filtered.layout.column_stride;
+  const bool stays_in_range = p_.history.size == 0 && !p_.has_edits;  // of the dtype
   with_float_type(p_.filtered.dtype, [&]<class T>(T) {
     T* const out = p_.filtered.address<T>(row_);
     const auto ban = [=, banned = stored_logit<T>(-kInfinity)](std::int64_t from, std::int64_t to) {
@@ -52,7 +53,7 @@ void HostRow::write_filtered(Rank last) const {
           continue;
         }
         cut_off(logits_.tile(tile, buffer), first, prefix, buffer.data());
-        if (step == 1 && p_.history.size == 0) {  // only a penalty can leave the dtype's range
+        if (step == 1 && stays_in_range) {
           simd_.narrow(buffer.data(), size, p_.filtered.dtype, out + first);
         } else {
           for (int i = 0; i < size; ++i) out[(first + i) * step] = stored_logit<T>(buffer[i]);
@@ -60,6 +61,30 @@ void HostRow::write_filtered(Rank last) const {
       }
     });
     ban(p_.vocabulary, p_.columns);
+  });
+}
+
+void HostRow::write_kept(Rank last) const {
+  constexpr int kWordsOfATile = kTileSize / kTokensPerWord;
+  const Prefix prefix(last);
+  const int words = ceil_div(p_.vocabulary, kTokensPerWord);
+  share_tiles(64, [&](int begin, int end) {
+    TileBuffer buffer;
+    std::array<int, kTileSize> found;
+    for (int tile = begin; tile < end; ++tile) {
+      std::array<std::uint32_t, kWordsOfATile> bits{};
+      if (peaks_[tile] >= prefix.last_value) {
+        const std::span<const float> logits = logits_.tile(tile, buffer);
+        cut_off(logits, tile * kTileSize, prefix, buffer.data());
+        const int hits =
+            simd_.find(buffer.data(), static_cast<int>(logits.size()), -kLargest, found.data());
+        for (const unsigned at : std::span(found).first(hits))
+          bits[at / kTokensPerWord] |= 1U << at % kTokensPerWord;
+      }
+      const int first = tile * kWordsOfATile;
+      for (int i = 0; i < std::min(kWordsOfATile, words - first); ++i)
+        p_.kept(row_, first + i) = bits[i];
+    }
   });
 }
 

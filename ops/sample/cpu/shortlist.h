@@ -35,6 +35,7 @@ class HostShortlist {
     ranks_ = ranks_.first(kept);
   }
 
+  std::span<const Rank> ranks() const { return ranks_; }
   Rank last() const { return ranks_.back(); }
 
   int race(const Noise& noise) const {

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "sample/cuda/histogram.cuh"
+#include "sample/cuda/select.cuh"
 #include "sample/cuda/tiles.cuh"
 
 namespace moegraph::detail {
@@ -58,6 +59,37 @@ MOEGRAPH_DEVICE int gather_best(const Logits& logits, float bound) {
   }
   __syncthreads();
   return static_cast<int>(shared().counters.best_size);
+}
+
+// The k-th finite rank. `top` is that of the best tile.
+MOEGRAPH_DEVICE Rank cut_by_count(const Logits& logits, Cluster cluster, Rank top, int k,
+                                  TileBound guess) {
+  return select_rank<false>(logits, cluster, {}, {kLastFinite, top},
+                            rank_of(key_of_finite(guess.value), kLastIndex), k);
+}
+
+// Puts the k best ranks in shared().sorted, and returns how many there are. Ties can put more
+// above the bound than there are threads; then the exact cut is found first.
+MOEGRAPH_DEVICE int sort_best(const Logits& logits, Cluster cluster, int tiles, Rank top, int k) {
+  const TileBound bound = bound_by_tiles(tiles, value_of(key_in(top)), std::min(k, tiles));
+  int size = block_size() + 1;
+  if (k <= tiles && bound.tiles <= 2 * k + kWarpSize) size = gather_best(logits, bound.value);
+  if (size > block_size()) {
+    const Rank last = cut_by_count(logits, cluster, top, k, bound);
+    cluster.sync();
+    size = gather_window(logits, cluster, {last, top});
+  }
+  sort_gathered(size);
+  return std::min(size, k);
+}
+
+// The same after the draw, which may have used the histogram and the lists.
+MOEGRAPH_OUT_OF_LINE static int sort_best_again(Logits logits, Cluster cluster, Rank top, int k) {
+  __syncthreads();
+  clear_histogram<false>();
+  if (thread_id() == 0) shared().counters.noted_size = shared().counters.best_size = 0;
+  __syncthreads();
+  return sort_best(logits, cluster, logits.tiles(), top, k);
 }
 
 }  // namespace moegraph::detail

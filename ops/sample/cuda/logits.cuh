@@ -12,6 +12,7 @@
 
 #include "common/packed.cuh"
 #include "sample/adjust.h"
+#include "sample/cuda/edits.cuh"
 #include "sample/cuda/shared.cuh"
 #include "sample/race.h"
 
@@ -68,7 +69,7 @@ MOEGRAPH_OUT_OF_LINE static float call_penalized(float logit, int token) {
   return shared().settings.adjuster.penalized(logit, token);
 }
 
-MOEGRAPH_DEVICE void adjust(Run& run, int token, Adjuster::Changes changes) {
+MOEGRAPH_DEVICE void adjust(Run& run, int token, Adjuster::Changes changes, bool has_edits) {
   MOEGRAPH_UNROLL
   for (int i = 0; i < kRunSize; ++i) run[i] = (changes.banned >> i & 1U) != 0 ? -kInfinity : run[i];
   MOEGRAPH_NO_UNROLL
@@ -78,9 +79,10 @@ MOEGRAPH_DEVICE void adjust(Run& run, int token, Adjuster::Changes changes) {
     MOEGRAPH_UNROLL
     for (int i = 0; i < kRunSize; ++i) run[i] = i == bit ? logit : run[i];
   }
+  if (has_edits && first_edit_near(token) != Edit::kEnd) run = with_edits(run, token);
 }
 
-// The same with a contiguous mask or history, of which a run has one byte.
+// The same with edits, or a contiguous mask or history, of which a run has one byte.
 template <DType Type>
 struct AdjustingReader {
   struct Fetched {
@@ -91,6 +93,7 @@ struct AdjustingReader {
   PlainReader<Type> plain;
   const std::uint8_t* allowed;  // either may be null
   const std::uint8_t* seen;
+  bool has_edits;
 
   MOEGRAPH_DEVICE int size() const { return plain.size(); }
   MOEGRAPH_DEVICE Fetched fetch(int token, bool wanted) const {
@@ -99,13 +102,13 @@ struct AdjustingReader {
   }
   MOEGRAPH_DEVICE OpenRun open(const Fetched& fetched, int token) const {
     Run run = fetched.logits.unpack(Type);
-    adjust(run, token, {~fetched.allowed, fetched.seen});
+    adjust(run, token, {~fetched.allowed, fetched.seen}, has_edits);
     return {run};
   }
 };
 
-// A row of any dtype and stride as the passes see it: after its mask and penalties, and -Inf past
-// the vocabulary. It is the reader for all rows that are not plain.
+// A row of any dtype and stride as the passes see it: after its mask, bias and penalties, and -Inf
+// past the vocabulary. It is the reader for all rows that are not plain.
 class Logits {
  public:
   struct Fetched {
@@ -129,7 +132,7 @@ class Logits {
   MOEGRAPH_DEVICE int tiles() const { return tiles_of(size_); }
 
   MOEGRAPH_DEVICE void set_adjusted(bool adjusted) {
-    care_ = adjusted && adjuster().changes_any() ? kAdjusts : 0;
+    care_ = adjusted && (p_->has_edits || adjuster().changes_any()) ? kAdjusts : 0;
   }
 
   // If so, NaN reads as -Inf and +Inf is capped, so that no pass has to test for them.
@@ -151,7 +154,8 @@ class Logits {
     if (dense_ != size_ || (adjusts() && !adjuster().is_contiguous())) return visit(*this);
     with_plain_reader([&]<DType Type>(PlainReader<Type> plain) {
       if (!adjusts()) return visit(plain);
-      visit(AdjustingReader<Type>{plain, adjuster().allowed_bytes(), adjuster().seen_bytes()});
+      visit(AdjustingReader<Type>{plain, adjuster().allowed_bytes(), adjuster().seen_bytes(),
+                                  p_->has_edits});
     });
   }
 
@@ -169,7 +173,7 @@ class Logits {
 
   MOEGRAPH_DEVICE OpenRun open(const Fetched& fetched, int token) const {
     Run run = fetched.logits.unpack(dtype());
-    if (adjusts()) adjust(run, token, fetched.words.from(token));
+    if (adjusts()) adjust(run, token, fetched.words.from(token), p_->has_edits);
     if (cleans()) {
       MOEGRAPH_UNROLL
       for (int i = 0; i < kRunSize; ++i) run[i] = cleaned(run[i]);
@@ -186,6 +190,7 @@ class Logits {
       const Adjuster::Changes changes = adjuster().changes_from(token);
       if (changes.banned % 2 != 0) return -kInfinity;
       if (changes.seen % 2 != 0) logit = call_penalized(logit, token);
+      if (p_->has_edits) logit = with_edits(std::array{logit}, token)[0];
     }
     return cleaned(logit);
   }

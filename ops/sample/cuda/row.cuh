@@ -8,6 +8,7 @@
 #include "sample/cuda/best_tokens.cuh"
 #include "sample/cuda/filtered.cuh"
 #include "sample/cuda/first_pass.cuh"
+#include "sample/cuda/kept.cuh"
 #include "sample/cuda/races.cuh"
 #include "sample/cuda/select.cuh"
 #include "sample/cuda/shortlist.cuh"
@@ -47,6 +48,10 @@ class DeviceRow {
     if (waits) {
       await_settings();
       if (uniform<unsigned>(settings().route) == RowSettings::kPadded) return {};
+      if (call_.params.has_edits && !list_edits(call_.params, logits_.row())) {
+        if (thread_id() == 0) shared().settings.route = RowSettings::kPadded;  // for the writer
+        return {};
+      }
       logits_.set_adjusted(true);
     }
     const auto get_ready = [&] {
@@ -100,27 +105,25 @@ class DeviceRow {
 
   MOEGRAPH_DEVICE Rank last_by_count(int k) const {
     // Seldom do more than four tokens a tile lie above the lowest of the tiles' peaks.
-    return cut_by_count(k, k > 4 * tiles()
-                               ? TileBound{-kLargest, 0}
-                               : bound_by_tiles(tiles(), softmax_.peak, std::min(k, tiles())));
+    return cut_by_count(logits_, cluster(), best_tile_, k,
+                        k > 4 * tiles()
+                            ? TileBound{-kLargest, 0}
+                            : bound_by_tiles(tiles(), softmax_.peak, std::min(k, tiles())));
   }
 
   MOEGRAPH_DEVICE Rank last_by_mass(Mass needed, Rank last) const {
     return select_rank<true>(logits_, cluster(), softmax_, {last, best_tile_}, last, needed);
   }
 
-  // Ties can put more above the bound than there are threads; then the exact cut is found first.
   MOEGRAPH_DEVICE DeviceShortlist<DeviceRow> shortlist(int k) {
-    const TileBound bound = bound_by_tiles(tiles(), softmax_.peak, std::min(k, tiles()));
-    int size = block_size() + 1;
-    if (k <= tiles() && bound.tiles <= 2 * k + kWarpSize) size = gather_best(logits_, bound.value);
-    if (size > block_size()) {
-      const Rank last = cut_by_count(k, bound);
-      cluster().sync();
-      size = gather_window(logits_, cluster(), {last, best_tile_});
-    }
-    sort_gathered(size);
-    return {*this, softmax_, std::min(size, k)};
+    return {*this, softmax_, sort_best(logits_, cluster(), tiles(), best_tile_, k)};
+  }
+
+  template <class Visit>
+  MOEGRAPH_DEVICE void for_each_best(int n, const Visit& visit) const {
+    const int size = sort_best_again(logits_, cluster(), best_tile_, n);
+    const int place = thread_id();
+    if (cluster().rank() == 0 && place < n) visit(place, place < size ? shared().sorted[place] : 0);
   }
 
   MOEGRAPH_DEVICE Candidates race(Rank last, int races, const Noise& noise) {
@@ -152,6 +155,7 @@ class DeviceRow {
   MOEGRAPH_DEVICE void write_filtered(Rank last) const {
     write_filtered_runs(logits_, cluster(), last);
   }
+  MOEGRAPH_DEVICE void write_kept(Rank last) const { write_kept_words(logits_, cluster(), last); }
 
  private:
   MOEGRAPH_DEVICE static const RowSettings& settings() { return shared().settings; }
@@ -188,11 +192,6 @@ class DeviceRow {
       find_peak();
     }
     return {value_of(key_in(best_tile_)), logits_.cleans()};
-  }
-
-  MOEGRAPH_DEVICE Rank cut_by_count(int k, TileBound guess) const {
-    return select_rank<false>(logits_, cluster(), softmax_, {kLastFinite, best_tile_},
-                              rank_of(key_of_finite(guess.value), kLastIndex), k);
   }
 
   MOEGRAPH_DEVICE void weigh(Rank last) {

@@ -33,6 +33,8 @@ struct alignas(16) Counters {
   unsigned listed_size, noted_size, best_size, gathered_size;
 };
 
+inline constexpr int kEditBuckets = 1024;
+
 struct SampleShared {
   RowSettings settings;
   Counters counters;
@@ -52,11 +54,15 @@ struct SampleShared {
   std::array<int, kSampleMaxThreads> noted_runs;
   std::array<Rank, kSampleMaxThreads> gathered, sorted;
   std::array<Mass, kMaxShortlist> masses_through;
+
+  // See edits.cuh.
+  alignas(16) std::array<unsigned, kEditBuckets> edit_buckets;
+  int edits_offset, edit_count;
 };
 
 MOEGRAPH_DEVICE SampleShared& shared() { return *reinterpret_cast<SampleShared*>(shared_memory()); }
 
-// The table of tiles follows, and then a list of those that a pass is to read.
+// The table of tiles follows, then a list of those that a pass is to read, then the edits.
 MOEGRAPH_DEVICE TileEntry* tile_table() {
   return reinterpret_cast<TileEntry*>(shared_memory() + kSampleSharedBytes);
 }

@@ -3,7 +3,7 @@
 from moegraph.ops.counting import tally
 from moegraph.ops.products import dequantize, experts, linear
 from moegraph.ops.routing import align, combine, dispatch, gate, route
-from moegraph.ops.sampling import filter_logits, remember, sample
+from moegraph.ops.sampling import filter_logits, remember, sample, verify
 
 __all__ = [
     "align",
@@ -18,4 +18,5 @@ __all__ = [
     "route",
     "sample",
     "tally",
+    "verify",
 ]

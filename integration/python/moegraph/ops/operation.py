@@ -48,6 +48,9 @@ _IN_SCHEMA: dict[object, str] = {
     "totals": "Tensor(k!)? totals_rows=None, Tensor(l!)? totals_picks=None, "
     "Tensor(m!)? totals_invalid=None",
     "logprobs": "str logprobs_of='raw'",
+    "logit_bias": "Tensor? bias_ids=None, Tensor? bias_values=None",
+    "top_logprobs": "int top_count=0, Tensor(k!)? top_ids=None, Tensor(l!)? top_logprobs=None",
+    "kept": "Tensor(m!)? kept=None",
     **dict.fromkeys(("seeds", "positions"), "SymInt {name}, Tensor? {name}_tensor"),
 }
 OPERATIONS: dict[str, "Operation"] = {}

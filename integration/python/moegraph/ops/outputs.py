@@ -9,10 +9,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from moegraph._native import MAX_BLOCK_SIZE, MAX_EXPERTS, MAX_PICKS
+from moegraph._native import (
+    MAX_BLOCK_SIZE,
+    MAX_EXPERTS,
+    MAX_PICKS,
+    MAX_TOP_LOGPROBS,
+    MAX_VOCABULARY,
+)
 from moegraph.results import Alignment, Gating
 
-R = TypeVar("R", bound=tuple[Tensor, ...])
+R = TypeVar("R", bound=tuple[Tensor | None, ...])
+Field = tuple[Any, torch.dtype] | None
 
 
 def size(tensor: Tensor, axis: int, rank: int = 2) -> int:
@@ -20,11 +27,25 @@ def size(tensor: Tensor, axis: int, rank: int = 2) -> int:
     return tensor.shape[axis] if tensor.dim() == rank else 0
 
 
-def completed(kind: type[R], out: Any, like: Tensor, *fields: tuple[Any, torch.dtype]) -> R:
-    """`out`, with a new tensor of the field's shape and dtype for each None."""
+def completed(kind: type[R], out: Any, like: Tensor, *fields: Field) -> R:
+    """`out`, with a new tensor of the field's shape and dtype for each None that has a field."""
     pairs = zip(out or [None] * len(fields), fields, strict=True)
     return kind(
-        *[like.new_empty(s, dtype=d) if given is None else given for given, (s, d) in pairs]
+        *[like.new_empty(f[0], dtype=f[1]) if f and given is None else given for given, f in pairs]
+    )
+
+
+def details(
+    logits: Tensor, vocab_size: int | None, logprobs: str | None, top_logprobs: int, kept: bool
+) -> tuple[Field, ...]:
+    """The last four fields of a detailed draw."""
+    rows, places = size(logits, 0), _within(top_logprobs, MAX_TOP_LOGPROBS)
+    tokens = size(logits, 1) if vocab_size is None else _within(vocab_size, MAX_VOCABULARY)
+    return (
+        ((rows,), torch.float32) if logprobs else None,
+        ((rows, places), torch.int64) if top_logprobs else None,
+        ((rows, places), torch.float32) if top_logprobs else None,
+        ((rows, (tokens + 31) // 32), torch.int32) if kept else None,
     )
 
 

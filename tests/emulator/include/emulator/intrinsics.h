@@ -176,6 +176,18 @@ inline unsigned atomicInc(unsigned* address, unsigned limit) {
   return atomicAdd(address, 1U);
 }
 
+inline unsigned atomicExch(unsigned* address, unsigned value) {
+  return std::atomic_ref(*address).exchange(value, std::memory_order_relaxed);
+}
+
+inline unsigned atomicMin(unsigned* address, unsigned value) {
+  return atomicExch(address, std::min(atomicAdd(address, 0U), value));
+}
+
+inline unsigned atomicMax(unsigned* address, unsigned value) {
+  return atomicExch(address, std::max(atomicAdd(address, 0U), value));
+}
+
 inline unsigned atomicOr(unsigned* address, unsigned value) {
   return std::atomic_ref(*address).fetch_or(value, std::memory_order_relaxed);
 }

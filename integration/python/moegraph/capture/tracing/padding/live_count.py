@@ -11,7 +11,7 @@ from moegraph.capture.tracing.padding.narrowing import Launch
 aten = torch.ops.aten
 
 ROW_OUTPUTS = {"ids", "weights", "status", "slots", "tokens", "logprobs", "out"}
-ROW_OUTPUTS |= {"output", "invalid_ids"}
+ROW_OUTPUTS |= {"output", "invalid_ids", "accepted", "top_ids", "top_logprobs", "kept"}
 # Without a count, these would let padded rows into totals or a history.
 COUNTING = {"align", "route", "remember", "tally"}
 _NO_LIMIT = 2**63 - 1
