@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 from unittest.mock import patch
@@ -42,6 +43,13 @@ def start(checkpoint, monkeypatch):
         yield start
         for engine in engines:
             engine.llm_engine.engine_core.shutdown()
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    """A filter, since vLLM resets its loggers' handlers when an engine starts."""
+    monkeypatch.setattr(logging.getLogger("vllm.moegraph"), "filters", [caplog.handler.handle])
+    return caplog
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,8 @@
 """Whole engines, on the worker of interpreted_worker.py."""
 
+import asyncio
 import json
-import logging
+import math
 import os
 import sys
 from dataclasses import replace
@@ -14,26 +15,20 @@ from vllm.config import CUDAGraphMode
 from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.worker_base import WorkerBase
 
 import interpreted_worker
 import moegraph_plugins.vllm
+from generation import MASKS, ON, generate, worker_of
+from launches import launches
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.vllm.gate import Gate, gate_for
 from moegraph.tools import cli
 
-ON = {"additional_config": {"moegraph": True}}
 SPAWNED = {"distributed_executor_backend": "mp"}
 PROMPTS = ["one two one two one", "a"]
 GREEDY = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=1)
-
-
-def generate(engine, prompts, parameters):
-    return [result.outputs[0] for result in engine.generate(prompts, parameters, use_tqdm=False)]
-
-
-def worker_of(engine):
-    return engine.collective_rpc(lambda worker: worker)[0]
 
 
 @pytest.fixture(scope="module")
@@ -43,13 +38,6 @@ def greedy_tokens(checkpoint):
     tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
     prompts = [torch.tensor([tokenizer.encode(prompt)]) for prompt in PROMPTS]
     return [model.generate(ids, max_new_tokens=4)[0, -4:].tolist() for ids in prompts]
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    """A filter, since vLLM resets its loggers' handlers when an engine starts."""
-    monkeypatch.setattr(logging.getLogger("vllm.moegraph"), "filters", [caplog.handler.handle])
-    return caplog
 
 
 def test_spawned_workers_generate_the_same_with_the_flag_off_and_on(start, greedy_tokens, capfd):
@@ -67,7 +55,7 @@ def test_spawned_workers_generate_the_same_with_the_flag_off_and_on(start, greed
     assert output.count("moegraph in vLLM") == 1
     assert "gate       active    2 of 2 layers (padded rows follow row 0)" in output
     assert "alignment  active" in output
-    assert "sampler    active" in output
+    assert "sampler    active" in output and "  drafts  " not in output
     assert "graphs     inactive  vLLM captures no CUDA graphs" in output
 
     actual = generate(engine, PROMPTS, GREEDY)
@@ -79,13 +67,15 @@ def test_spawned_workers_generate_the_same_with_the_flag_off_and_on(start, greed
 
 def test_without_the_flag_no_hook_is_replaced(start):
     align = _custom_ops.moe_align_block_size
-    engine = start(additional_config={"moegraph": False})
-    settings = [{"top_p": 0.9}, {"top_k": 50, "top_p": 0.9, "seed": 1}]
+    engine = start(additional_config={"moegraph": False}, **MASKS)
+    settings = [{"top_k": 256, "top_p": 0.9}, {"top_k": 50, "top_p": 0.9, "seed": 1}]
     generate(engine, ["a", "a"], [SamplingParams(max_tokens=1, **each) for each in settings])
     worker = worker_of(engine)
     router = worker.get_model().model.layers[0].mlp.experts.router
     assert _custom_ops.moe_align_block_size is align
-    for owner, hook in ((router, "_compute_routing"), (worker.model_runner.sampler, "sample")):
+    assert type(worker.model_runner.sampler) is Sampler
+    processor = engine.llm_engine.input_processor
+    for owner, hook in ((router, "_compute_routing"), (processor, "process_inputs")):
         assert getattr(owner, hook).__func__ is getattr(type(owner), hook)
 
     construct = WorkerBase.__init__
@@ -110,6 +100,32 @@ def test_a_mixed_batch_keeps_seeds_grammars_and_the_other_requests(start, greedy
     assert mixed[3].token_ids == alone.token_ids != greedy_tokens[1]
 
 
+def test_sampling_masks_need_no_top_k(start):
+    engine = start(**ON, **MASKS)
+    nucleus = SamplingParams(top_p=0.3, seed=1, max_tokens=3, ignore_eos=True, logprobs=20)
+    [output] = generate(engine, ["a"], nucleus)
+    assert nucleus.top_k == 0 and len(output.sampling_mask.token_ids) == 3
+    for kept, logprobs in zip(output.sampling_mask.token_ids, output.logprobs, strict=True):
+        masses = {token: math.exp(entry.logprob) for token, entry in logprobs.items()}
+        assert kept == sorted(token for token, mass in masses.items() if mass > 1e-9)
+        assert sum(masses.values()) == pytest.approx(1)
+
+    # As the server admits it.
+    admitted = engine.llm_engine.input_processor.process_inputs_async(
+        "0", {"type": "token", "prompt_token_ids": [1]}, nucleus, ("generate",)
+    )
+    assert asyncio.run(admitted).params.top_p == 0.3
+    for refused in ({}, {"temperature": 0, "top_k": 5}):
+        with pytest.raises(ValueError, match="sampling distribution replay requires"):
+            generate(engine, ["a"], SamplingParams(**refused))
+
+
+def test_no_request_waits_for_one_of_the_adapters_kernels_to_compile(start):
+    with launches() as launched:
+        start(**ON)
+    assert {"_gather", "_list_biases", "_lay_out"} <= set(launched)
+
+
 def test_the_log_has_the_load_without_the_warm_up(start, log, monkeypatch):
     monkeypatch.setattr(Monitor, "seconds_between_lines", 0)
     engine = start(**ON)
@@ -117,7 +133,7 @@ def test_the_log_has_the_load_without_the_warm_up(start, log, monkeypatch):
     generate(engine, PROMPTS[:1], GREEDY)
     tokens = len(engine.get_tokenizer().encode(PROMPTS[0])) + GREEDY.max_tokens - 1
     assert f"moegraph: {tokens} tokens so far, padding waste 0.0%; busiest is expert" in log.text
-    load = worker_of(engine).model_runner.sampler.sample.monitor.read()["tokens_per_expert"]
+    load = worker_of(engine).model_runner.sampler.monitor.read()["tokens_per_expert"]
     k = engine.model_config.hf_config.num_experts_per_tok
     assert [sum(layer) for layer in load] == [k * tokens] * 2
 
@@ -128,7 +144,7 @@ def test_speculative_decoding_gives_the_same_tokens(start, greedy_tokens, log, c
     assert [x.token_ids for x in generate(engine, PROMPTS, GREEDY)] == greedy_tokens
     metrics = {metric.name: metric for metric in engine.get_metrics()}
     assert metrics["vllm:spec_decode_num_accepted_tokens"].value > 0
-    assert "steps with draft tokens use vLLM's rejection sampler" in log.text
+    assert "drafts     active    accepted where they equal the sampler's own draw\n" in log.text
 
 
 def test_the_table_follows_the_routers_padding_and_the_graphs(start, log, monkeypatch):

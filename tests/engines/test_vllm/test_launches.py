@@ -1,6 +1,7 @@
-"""With the flag, a layer's gate and alignment take no more launches than vLLM's own.
+"""With the flag, a layer's gate and alignment, and a draw, take no more launches than vLLM's own.
 
-vLLM's own cannot run here. Their numbers are read from its source, for an H100 by default.
+vLLM's gate and alignment cannot run here. Their numbers are read from its source, for an H100 by
+default.
 """
 
 import functools
@@ -11,6 +12,7 @@ import torch
 from vllm.model_executor.layers.fused_moe.fused_moe import _prepare_expert_assignment
 from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
 
+from batches import FIRST, Batch
 from launches import launches
 from moe_layers import DEEPSEEK_V4, SHAPES, Shape
 from moegraph.engines.monitor import Monitor
@@ -66,3 +68,31 @@ def test_a_scatter_index_stays_in_vllms_one_call(aligner, monkeypatch):
     with launches() as launched:
         *_, scatter = moe_align_block_size(ids, 16, 384, return_scatter_idx=True)
     assert not launched and len(calls) == 1 and calls[0][-1] is scatter
+
+
+@pytest.mark.parametrize("drafts", [None, [[1, 2], [3]]], ids=["plain", "with drafts"])
+@pytest.mark.parametrize(
+    ("settings", "flag_on"),
+    [
+        ([{"temperature": 0}] * 2, 5),
+        ([{"temperature": 0}, {}], 5),
+        ([{"temperature": 0.7}, {"min_p": 0.1}], 5),
+        ([{"logit_bias": {3: 1.0}}, {}], 6),
+        ([{"logprobs": 0}, {}], 6),
+        ([{"logprobs": 5}, {}], 6),
+        ([{"presence_penalty": 1.0}, {}], 7),
+    ],
+    ids=str,
+)
+def test_a_step_costs_no_launch(config, settings, flag_on, drafts, monkeypatch):
+    """Top-k and top-p are left out: they add none of ours, and vLLM's run here in torch."""
+    monkeypatch.setattr(Monitor, "poll", lambda monitor: None)  # It only reads, on the host.
+    counts = []
+    for flag in (False, True):
+        batch = Batch(config, settings, 100, flag)
+        batch.sampler.monitor = Monitor(0, "cpu", logging.getLogger("engine"))
+        step, logits = batch.step(drafts, FIRST + 1), torch.randn(5 if drafts else 2, 100)
+        with launches() as launched:
+            (batch.verifier if drafts else batch.sampler)(logits, step)
+        counts.append(len(launched) + launched.count("verify"))  # which may take two
+    assert counts[1] == flag_on + (2 if drafts else 0) <= counts[0]

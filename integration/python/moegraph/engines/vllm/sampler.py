@@ -1,109 +1,87 @@
-"""`moegraph.sample` in the place of the temperature, filters and draw of vLLM's sampler."""
+"""Stands in for vLLM's sampler, in steps without drafts."""
 
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from vllm.config.model import PROCESSED_LOGPROBS_MODES
+from vllm import SamplingParams
+from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers, get_num_sampled_and_rejected
+from vllm.v1.worker.gpu.metrics.logits import get_num_nans
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext
-from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.worker.gpu.sample.output import SamplerOutput
+from vllm.v1.worker.gpu.sample.sampler import Sampler as VllmSampler
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler import gather_draft_sampled
 
-from moegraph import ops
 from moegraph.engines.monitor import Monitor
+from moegraph.engines.vllm.draw import Draw, Drawn
+from moegraph.engines.vllm.masks import Masks
 
 
-class Draw:
-    """Stands in for `sampler.sample`. What the sampler does before and after it stays vLLM's.
+class Sampler(VllmSampler):  # type: ignore[misc]
+    """Takes over the state of vLLM's, whose methods go on admitting requests to it.
 
     Raises ValueError, with the reason, for a sampler that draws in a way of its own.
     """
 
-    def __init__(self, sampler: Sampler) -> None:
-        for method in ("sample", "apply_sampling_params", "_sample_random"):
-            if getattr(type(sampler), method, None) is not getattr(Sampler, method):
-                raise ValueError(f"{type(sampler).__qualname__} draws in a way of its own")
+    def __init__(self, original: VllmSampler) -> None:
+        if type(original) is not VllmSampler:
+            raise ValueError(f"{type(original).__qualname__} draws in a way of its own")
+        self.__dict__.update(vars(original))
+        self.draw = Draw(self)
         self.monitor: Monitor | None = None
-        self._sampler = sampler
-        # vLLM only records that a request needs a processor or a filter. The filters are ours,
-        # and alone they must not cost a copy of the logits.
-        stages = *sampler.logits_processors, sampler.thinking_budget_state
-        self._edits = np.zeros((len(stages), sampler.sampling_states.max_num_reqs), dtype=bool)
-        for stage, edits in zip(stages, self._edits, strict=True):
-            stage.add_request = _recording(stage.add_request, edits)
 
-    def __call__(
+    def __call__(self, logits: Tensor, input_batch: InputBatch) -> SamplerOutput:
+        wanted = self.get_logprobs_dims(input_batch.idx_mapping_np)
+        drawn = self.draw(logits, self.rows_of(input_batch), wanted, verifies=False)
+        return self.output(logits, input_batch, drawn, drawn.tokens[:, None])
+
+    def warm_up(self, buffers: InputBuffers, dtype: torch.dtype) -> None:
+        """Compiles the kernels that vLLM's warm-up misses, because its requests have penalties."""
+        batch = InputBatch.make_dummy(1, 1, buffers)
+        logits = batch.positions.new_zeros(1, self.sampling_states.vocab_size, dtype=dtype)
+        for request in SamplingParams(logit_bias={0: 1.0}), SamplingParams(logprobs=1):
+            self.add_request(0, request)
+            self.apply_staged_writes()
+            self(logits, batch)
+
+    def rows_of(self, batch: InputBatch) -> LogitsContext:
+        slots, depths = batch.expanded_idx_mapping, batch.expanded_local_pos
+        input_ids, positions = gather_draft_sampled(
+            *(batch.input_ids, batch.positions, batch.logits_indices),
+            *(slots, depths, self.req_states.prefill_len.gpu),
+        )
+        return LogitsContext(
+            expanded_idx_mapping=slots,
+            idx_mapping=batch.idx_mapping,
+            idx_mapping_np=batch.idx_mapping_np,
+            expanded_local_pos=depths,
+            input_ids=input_ids,
+            pos=positions,
+            seq_lens_upper_bound_np=batch.seq_lens_cpu_upper_bound.numpy(),
+        )
+
+    def output(
         self,
         logits: Tensor,
-        expanded_idx_mapping: Tensor,
-        idx_mapping: Tensor,
-        idx_mapping_np: NDArray[np.integer],
-        pos: Tensor,
-        input_ids: Tensor,
-        expanded_local_pos: Tensor,
-        seq_lens_upper_bound_np: NDArray[np.integer],
-        return_logprobs: bool = False,
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the tokens and, where vLLM goes on to read them, the logits drawn from."""
-        sampler, states = self._sampler, self._sampler.sampling_states
-        if self._edits[:, idx_mapping_np].any():
-            context = LogitsContext(
-                expanded_idx_mapping=expanded_idx_mapping,
-                idx_mapping=idx_mapping,
-                idx_mapping_np=idx_mapping_np,
-                expanded_local_pos=expanded_local_pos,
-                input_ids=input_ids,
-                pos=pos,
-                seq_lens_upper_bound_np=seq_lens_upper_bound_np,
-            )
-            logits = self._edited(logits, context)
-
-        def per_row(setting: Any) -> Any:
-            """A value that all requests share saves the launch of a gather."""
-            values = setting.np[idx_mapping_np]
-            shared = values.size > 0 and (values == values[0]).all()
-            return values[0].item() if shared else setting.gpu[expanded_idx_mapping]
-
-        temperature = per_row(states.temperature)
-        filters = {name: per_row(getattr(states, name)) for name in ("top_k", "top_p", "min_p")}
-        filters["top_p_over"] = "top_k_min_p"
-        draws = states.temperature.np[idx_mapping_np].any()
-        seeds = per_row(states.seeds) if draws else 0
-        tokens, status = ops.sample(
-            logits, seeds=seeds, positions=pos, temperature=temperature, **filters
-        )
+        batch: InputBatch,
+        drawn: Drawn,
+        tokens: Tensor,
+        counts: Tensor | None = None,
+    ) -> SamplerOutput:
+        """`tokens` has a row for each request, of which `counts` are new: by default one."""
         if self.monitor is not None:
-            self.monitor.count_samples(status)
+            self.monitor.count_samples(drawn.status)
             self.monitor.poll()
-
-        reports_them = return_logprobs and sampler.logprobs_mode in PROCESSED_LOGPROBS_MODES
-        if reports_them or sampler.return_sampling_mask:
-            logits = _filtered_and_scaled(logits, temperature, filters)
-        return tokens, logits
-
-    def _edited(self, logits: Tensor, context: LogitsContext) -> Tensor:
-        """A copy, since raw logprobs are taken from the logits afterwards."""
-        logits = logits.to(torch.float32, copy=True)
-        for processor in self._sampler.logits_processors:
-            logits = processor.apply(logits, context)
-        self._sampler.thinking_budget_state.apply(logits, context)
-        return logits
-
-
-def _recording(add_request: Callable[[int, Any], bool], edits: NDArray[np.bool_]) -> Any:
-    def add_and_record(req_idx: int, sampling_params: Any) -> bool:
-        edits[req_idx] = needed = add_request(req_idx, sampling_params)
-        return needed
-
-    return add_and_record
-
-
-def _filtered_and_scaled(
-    logits: Tensor, temperature: float | Tensor, filters: dict[str, Any]
-) -> Tensor:
-    # vLLM reports a greedy request's logits whole, as at a temperature of 1.
-    temperature = temperature + (temperature == 0)
-    kept = ops.filter_logits(logits, temperature=temperature, **filters).float()
-    return kept.div_(temperature[:, None] if isinstance(temperature, Tensor) else temperature)
+        num_sampled, num_rejected = get_num_sampled_and_rejected(
+            batch.seq_lens.new_empty(batch.num_reqs) if counts is None else counts,
+            *(batch.seq_lens, batch.cu_num_logits, batch.idx_mapping),
+            self.req_states.prefill_len.gpu,
+            single_token=counts is None,
+        )
+        masks = None if drawn.kept is None else Masks(drawn.kept, batch.cu_num_logits_np[:-1])
+        return SamplerOutput(
+            sampled_token_ids=tokens,
+            logprobs_tensors=drawn.logprobs,
+            num_nans=get_num_nans(logits) if self.compute_nans else None,
+            num_sampled=num_sampled,
+            num_rejected=num_rejected,
+            sampling_mask_tensors=masks,
+        )

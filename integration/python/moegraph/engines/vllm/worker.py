@@ -13,8 +13,10 @@ from moegraph.engines.monitor import Monitor
 from moegraph.engines.status import ALIGNS, Part, by_layers, graphs_part, table, verify_device
 from moegraph.engines.vllm import ENGINE
 from moegraph.engines.vllm.alignment import Aligner
+from moegraph.engines.vllm.drafter import DraftDraw
 from moegraph.engines.vllm.gate import Gate, gate_for
-from moegraph.engines.vllm.sampler import Draw
+from moegraph.engines.vllm.sampler import Sampler
+from moegraph.engines.vllm.verifier import Verifier
 
 # vLLM shows only what is logged under its own name.
 _logger = init_logger("vllm.moegraph")
@@ -47,15 +49,19 @@ class _Adapter:
         self._aligner = Aligner(_custom_ops.moe_align_block_size)
         # Each is what was installed, or else the reason why not.
         self._gates: list[Gate | str] = []
-        self._draw: Draw | str = "the model has not been loaded"
+        self._sampler: Sampler | str = "the model has not been loaded"
+        self._drafts: Part | None = None  # if there are any
 
     def install(self) -> None:
         """Runs when the backends have been chosen, and nothing is compiled or captured yet."""
         _custom_ops.moe_align_block_size = self._aligner
         layers = self._worker.compilation_config.static_forward_context.values()
         self._gates = [_install_gate(layer) for layer in layers if isinstance(layer, MoERunner)]
-        self._draw = _install_draw(self._worker.model_runner.sampler)
-        self._monitor = Monitor(len(self._gates), self._worker.model_runner.device, _logger)
+        runner = self._worker.model_runner
+        self._sampler = _install_sampler(runner)
+        if self._worker.speculative_config is not None and runner.sampler is not None:
+            self._drafts = _install_verifier(runner)
+        self._monitor = Monitor(len(self._gates), runner.device, _logger)
         for layer, gate in enumerate(self._gates):
             if isinstance(gate, Gate):
                 gate.totals_for = functools.partial(self._monitor.totals_in_engine, layer)
@@ -64,16 +70,15 @@ class _Adapter:
         # The warm-up has routed tokens, and sampled from logits, that mean nothing.
         self._monitor.reset()
         worker = self._worker
-        if isinstance(self._draw, Draw):
-            self._draw.monitor = self._monitor
-        if isinstance(self._draw, str) or worker.speculative_config is not None:
+        if isinstance(self._sampler, Sampler):
+            self._sampler.monitor = self._monitor
+        # The sampler polls, unless vLLM draws in some steps.
+        if isinstance(self._sampler, str) or (self._drafts and not self._drafts.active):
             worker.execute_model = _followed_by(worker.execute_model, self._monitor.poll)
         gate, alignment = self._gate_part(), self._alignment_part()
         graphs = self._graphs_part(gate.active or alignment.active)
-        sampler = self._sampler_part()
-        _logger.info(
-            "%s", table(ENGINE, gate=gate, alignment=alignment, sampler=sampler, graphs=graphs)
-        )
+        parts = {"gate": gate, "alignment": alignment, "sampler": self._sampler_part()}
+        _logger.info("%s", table(ENGINE, **parts, graphs=graphs, drafts=self._drafts))
 
     def _is_used(self, hook: Gate | Aligner) -> bool:
         """A model or backend can go round a hook. Only vLLM's CPU worker may skip the warm-up."""
@@ -102,12 +107,9 @@ class _Adapter:
         return Part(False, f"no expert backend called for a plain one during the warm-up; {kept}")
 
     def _sampler_part(self) -> Part:
-        if isinstance(self._draw, str):
-            return Part(False, self._draw)
-        detail = "launched directly, since the logits have no fixed address"
-        if self._worker.speculative_config is not None:
-            detail += "; steps with draft tokens use vLLM's rejection sampler"
-        return Part(True, detail)
+        if isinstance(self._sampler, str):
+            return Part(False, self._sampler)
+        return Part(True, "launched directly, since the logits have no fixed address")
 
     def _graphs_part(self, holds_moegraph: bool) -> Part:
         mode = self._worker.compilation_config.cudagraph_mode
@@ -124,12 +126,30 @@ def _install_gate(layer: MoERunner) -> Gate | str:
     return gate
 
 
-def _install_draw(sampler: Any) -> Draw | str:
-    if sampler is None:
+def _install_sampler(runner: Any) -> Sampler | str:
+    if runner.sampler is None:
         return "this worker samples no tokens"
     try:
-        draw = Draw(sampler)
+        runner.sampler = sampler = Sampler(runner.sampler)
     except ValueError as reason:
         return str(reason)
-    sampler.sample = draw
-    return draw
+    sampler.warm_up(runner.input_buffers, runner.model_config.head_dtype)
+    return sampler
+
+
+def _install_verifier(runner: Any) -> Part:
+    if not isinstance(runner.sampler, Sampler):
+        return Part(False, "vLLM verifies them, since it also samples")
+    speculator, method = runner.speculator, runner.speculative_config.rejection_sample_method
+    try:
+        verifier = Verifier(runner.rejection_sampler, runner.sampler, method)
+        # vLLM keeps the logits of just those drafters that sample.
+        draw = None if speculator.draft_logits is None else DraftDraw(speculator)
+    except ValueError as reason:
+        return Part(False, f"vLLM verifies them: {reason}")
+    runner.rejection_sampler = verifier
+    verified = "accepted where they equal the sampler's own draw"
+    if draw is None:
+        return Part(True, verified)
+    speculator.sample_draft = draw
+    return Part(True, f"{verified}; the drafter shares its seeds")
