@@ -27,6 +27,7 @@ set(test_sources
   ops/sample_distribution_test.cpp
   ops/sample_test.cpp
   ops/sampling_refusals_test.cpp
+  ops/speculation_test.cpp
   ops/tally_test.cpp
   ops/thresholds_test.cpp
   ops/wide_offsets_test.cpp
@@ -118,11 +119,11 @@ if(MOEGRAPH_CUDA)
   moegraph_add_test_program(moegraph_tests_asan
     LINK moegraph_asan_kernels ${host_objects}
     FILTER EmulatorDeathTest.* Plans.* RandomCases.* Dispatch.* Experts.* Staging.*
-      Tallies.*)
+      Speculation.Wild* Tallies.*)
   moegraph_add_test_program(moegraph_tests_tsan
     LINK moegraph_tsan_kernels ${host_objects}
     FILTER EmulatorDeathTest.* Plans.* Dispatch.GathersElements* Dispatch.Wild* Staging.*_sm90
-      Experts.Wild*_sm90 Experts.ARow*_sm90 Tallies.*_sm90)
+      Experts.Wild*_sm90 Experts.ARow*_sm90 Speculation.Wild*_sm90 Tallies.*_sm90)
   # Each takes another schedule. ThreadSanitizer cannot see the barriers of OpenMP.
   set_tests_properties(moegraph_tests_asan PROPERTIES ENVIRONMENT MOEGRAPH_EMULATOR_SEED=1)
   set_tests_properties(moegraph_tests_tsan PROPERTIES

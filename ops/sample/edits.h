@@ -31,12 +31,11 @@ MOEGRAPH_HD float biased(float logit, float bias) {
 // Calls `visit(token)` for the drafts that lead to the row and are in the vocabulary. A padded row
 // ends the path. Returns false if it is too long.
 template <class Visit>
-MOEGRAPH_HD bool for_each_draft_on_path(const SampleParams& p, std::int64_t row,
-                                        const Visit& visit) {
+MOEGRAPH_HD bool for_each_draft_on_path(const SampleParams& p, unsigned row, const Visit& visit) {
   if (!p.drafts.parents) return true;
   MOEGRAPH_NO_UNROLL
   for (int depth = 0;; ++depth) {
-    const std::int64_t draft = p.drafts.tokens.integer(row);
+    const std::int64_t draft = p.drafts.tokens(row);
     const int parent = p.drafts.parent_of(row);
     if (parent < 0 || p.mask.padded(row)) return true;
     if (depth == kMaxDraftDepth) return false;

@@ -32,13 +32,38 @@ struct BiasView {
   int width = 0;
 };
 
-struct DraftTree {
-  AnyStrided tokens, parents;
+// int32 or int64 [T]. AnyStrided would take twice the instructions.
+class SignedColumn {
+ public:
+  SignedColumn() = default;
+  explicit SignedColumn(const TensorView& view)
+      : data_(static_cast<const char*>(view.data)),
+        step_(view.strides[0] * size_of(view.dtype)),
+        is_wide_(view.dtype == DType::kInt64) {}
 
-  // -1 unless it is an earlier row. No parent becomes an index without passing here.
-  MOEGRAPH_HD int parent_of(std::int64_t row) const {
-    const std::int64_t parent = parents.integer(row);
-    return parent >= 0 && parent < row ? static_cast<int>(parent) : -1;
+  MOEGRAPH_HD explicit operator bool() const { return data_ != nullptr; }
+  MOEGRAPH_HD std::int64_t operator()(unsigned row) const {
+    const char* at = data_ + row * step_;
+    return is_wide_ ? *reinterpret_cast<const std::int64_t*>(at)
+                    : *reinterpret_cast<const std::int32_t*>(at);
+  }
+
+ private:
+  const char* data_ = nullptr;
+  std::int64_t step_ = 0;
+  bool is_wide_ = false;
+};
+
+struct DraftTree {
+  static constexpr int kFirst = -1;  // the row opens a request
+  static constexpr int kNone = -2;
+
+  SignedColumn tokens, parents;
+
+  // An earlier row, kFirst or kNone. No parent becomes an index without passing here.
+  MOEGRAPH_HD int parent_of(unsigned row) const {
+    const std::int64_t parent = parents(row);
+    return static_cast<std::uint64_t>(parent) + 1 <= row ? static_cast<int>(parent) : kNone;
   }
 };
 

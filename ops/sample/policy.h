@@ -113,11 +113,10 @@ MOEGRAPH_HD void write_top(const SampleParams& p, std::int64_t index, int place,
   p.top_logprobs(index, place) = logprob;
 }
 
-// Returns the log-probability of the drawn token, and writes those of the best ones. `softmax` is
-// that of the distribution drawn from.
+// Of the drawn token, and of the best ones. `softmax` is that of the distribution drawn from.
 template <class Row>
-MOEGRAPH_DEVICE float score(Row& row, const SampleParams& p, std::int64_t index,
-                            const RowSettings& settings, Decided drawn, Softmax softmax) {
+MOEGRAPH_DEVICE void write_logprobs(Row& row, const SampleParams& p, std::int64_t index,
+                                    const RowSettings& settings, Decided drawn, Softmax softmax) {
   if (p.logprobs_of == LogprobsOf::kRaw) {
     const bool is_adjusted = p.has_edits || settings.adjuster.changes_any();
     softmax = {is_adjusted ? row.summarize_raw().peak() : softmax.peak};
@@ -135,15 +134,7 @@ MOEGRAPH_DEVICE float score(Row& row, const SampleParams& p, std::int64_t index,
                 is_filled ? logprob_of(value_of(key_in(rank))) : -kInfinity);
     });
   }
-  return logprob_of(row.logit(drawn.token));
-}
-
-template <class Row>
-MOEGRAPH_DEVICE void write_token(const Row& row, const SampleParams& p, std::int64_t index,
-                                 int token, float logprob) {
-  if (!row.is_writer()) return;
-  p.tokens(index) = token;
-  if (p.is_scored) p.logprobs(index) = logprob;
+  if (row.is_writer()) p.logprobs(index) = logprob_of(row.logit(drawn.token));
 }
 
 // For a row that is padded or empty.
@@ -151,10 +142,11 @@ template <class Row>
 MOEGRAPH_DEVICE void write_nothing(Row& row, const SampleParams& p, std::int64_t index) {
   if (p.filters_only) return row.write_filtered(kBeforeAll);
   if (p.writes_kept) row.write_kept(kBeforeAll);
+  if (!row.is_writer()) return;
+  if (p.is_scored) p.logprobs(index) = 0.0F;
   MOEGRAPH_NO_UNROLL
-  for (int place = 0; place < p.top_count && row.is_writer(); ++place)
-    write_top(p, index, place, 0, -kInfinity);
-  write_token(row, p, index, 0, 0.0F);
+  for (int place = 0; place < p.top_count; ++place) write_top(p, index, place, 0, -kInfinity);
+  p.tokens(index) = 0;
 }
 
 // Does one row of either operation. `settings` are read only after the row is summarised.
@@ -170,9 +162,9 @@ MOEGRAPH_DEVICE void sample_row(Row& row, const SampleParams& p, std::int64_t in
   row.set_softmax(softmax);
   const Decided decided = decide(row, settings, softmax.peak, {!p.filters_only, p.needs_last});
   if (p.filters_only) return row.write_filtered(decided.last);
+  if (row.is_writer()) p.tokens(index) = decided.token;
   if (p.writes_kept) row.write_kept(decided.last);
-  const float logprob = p.is_scored ? score(row, p, index, settings, decided, softmax) : 0.0F;
-  write_token(row, p, index, decided.token, logprob);
+  if (p.is_scored) write_logprobs(row, p, index, settings, decided, softmax);
 }
 
 }  // namespace moegraph::detail

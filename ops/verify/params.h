@@ -13,20 +13,17 @@ struct AcceptParams {
   Strided<std::int64_t> tokens;
   Strided<Status> status;
   Strided<std::uint8_t> accepted;
-  std::int64_t rows;
+  unsigned rows;
 
-  MOEGRAPH_HD bool is_live_first(std::int64_t row) const {
-    const bool is_live = status(row) != Status::kPadded;
-    return drafts.parents.integer(row) == -1 && is_live;
-  }
-
-  // The parent, if the row is live and its draft is what was drawn there. Else -1.
-  MOEGRAPH_HD int matching_parent(std::int64_t row) const {
-    const std::int64_t draft = drafts.tokens.integer(row);
+  // For a live row, DraftTree::kFirst, or its parent if its draft was drawn there. Else kNone.
+  MOEGRAPH_HD int matching_parent(unsigned row) const {
+    const std::int64_t draft = drafts.tokens(row);
     const int parent = drafts.parent_of(row);
-    if (parent < 0 || status(row) == Status::kPadded) return -1;
-    const bool matches = draft == tokens(parent);
-    return status(parent) != Status::kEmpty && matches ? parent : -1;
+    const bool is_live = status(row) != Status::kPadded;
+    if (parent < 0) return is_live ? parent : DraftTree::kNone;
+    const bool matches = draft == tokens(static_cast<unsigned>(parent));
+    const bool has_token = status(static_cast<unsigned>(parent)) != Status::kEmpty;
+    return is_live && matches && has_token ? parent : DraftTree::kNone;
   }
 };
 

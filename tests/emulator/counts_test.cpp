@@ -6,6 +6,7 @@
 
 #include "emulator/launch.h"
 #include "moegraph/detail/format.h"
+#include "moegraph/verify.h"
 #include "ops/verify.h"
 #include "support/backend_test.h"
 
@@ -99,6 +100,19 @@ TEST_F(Counts, OfTopKWithTopP) {
 TEST_F(Counts, OfTopPAlone) {
   expect_sampling("top-p 0.9", {.top_p = 0.9F}, 1, {1, 3, 14, 1.02});
   expect_sampling("top-p 0.9", {.top_p = 0.9F}, 128, {1, 0, 16, 1.91});
+}
+
+TEST_F(Counts, OfVerify) {
+  Stage stage(rig, Layout::kContiguous);
+  const TensorView logits =
+      stage.floats(random.normals(4 * kVocabulary, 3), {4, kVocabulary}, DType::kBFloat16);
+  const Drafts drafts{stage.ints({0, 1, 2, 3}, {4}), stage.ints({-1, 0, 1, 2}, {4})};
+  const Samples out{stage.output(DType::kInt64, {4}), stage.output(DType::kUInt8, {4})};
+  const TensorView accepted = stage.output(DType::kBool, {4});
+  const SampleOptions options{.filters = {.top_k = std::int64_t{50}, .top_p = 0.9F}};
+  expect_cost("verify, top-k 50 + top-p 0.9, 4 rows", logits,
+              [&] { verify(logits, drafts, options, out, accepted, rig.stream()); },
+              {2, 2, 19, 1.74});
 }
 
 TEST_F(Counts, OfRoute) {

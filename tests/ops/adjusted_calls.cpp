@@ -1,5 +1,7 @@
 #include "ops/adjusted_calls.h"
 
+#include <gtest/gtest.h>
+
 #include <set>
 
 namespace moegraph::test {
@@ -36,6 +38,16 @@ AdjustedProblem AdjustedProblem::random(Random& random, std::int64_t rows, std::
       problem.allowed.push_back(static_cast<std::int32_t>(bits));
     }
   }
+  const std::int64_t width = pick(random, Ints{0, 0, 1, 9, 70});
+  for (std::int64_t i = 0; i < rows * width; ++i) {
+    const std::int64_t any = random.integer(0, last);
+    problem.bias_ids.push_back(pick(
+        random, Ints{any, any, any, any % 6, last, columns, -1, any + (1LL << 32), INT64_MIN}));
+    const float usual = static_cast<float>(random.integer(-64, 64)) / 8;
+    problem.bias_values.push_back(
+        random.chance(0.95) ? usual : pick(random, Floats{-kInf, -kInf, kInf, kNaN, -3e38F}));
+  }
+  problem.top_count = pick(random, Ints{0, 1, 5, 20, kMaxTopLogprobs});
   return problem;
 }
 
@@ -48,7 +60,11 @@ std::vector<double> AdjustedProblem::adjusted_row(std::int64_t row) const {
     if (token.in_prompt) prompt.insert(token.id);
     if (!token.in_prompt && token.id >= 0 && token.id < base.columns) ++times[token.id];
   }
-  const Floats logits = rounded_to(base.dtype, row_of(base.logits, row, base.columns));
+  Floats logits = rounded_to(base.dtype, row_of(base.logits, row, base.columns));
+  for (std::int64_t i = row * bias_width(); i < (row + 1) * bias_width(); ++i) {
+    if (bias_ids[i] < 0 || bias_ids[i] >= base.columns) continue;
+    logits[bias_ids[i]] = reference::biased(logits[bias_ids[i]], bias_values[i]);
+  }
   std::vector<double> adjusted;
   for (std::int64_t id = 0; id < base.columns; ++id) {
     const bool banned =
@@ -92,12 +108,41 @@ void AdjustedProblem::add_to(Filters& filters, Stage& stage) const {
                        setting(&reference::Penalty::presence)};
   if (!allowed.empty())
     filters.allowed = stage.ints(allowed, {base.rows(), words_for(base.columns)});
+  if (!bias_ids.empty()) {
+    const Dims shape{base.rows(), bias_width()};
+    filters.logit_bias = {stage.ints(bias_ids, shape, DType::kInt64),
+                          stage.floats(bias_values, shape)};
+  }
 }
 
 ScoredCall::ScoredCall(Rig& rig, const AdjustedProblem& problem) : SampleCall(rig, problem.base) {
   problem.add_to(options.filters, stage);
   options.logprobs_of = problem.logprobs_of;
   out.logprobs = stage.output(DType::kFloat32, {problem.base.rows()});
+  const Dims places{problem.base.rows(), problem.top_count};
+  out.top = {stage.output(DType::kInt64, places), stage.output(DType::kFloat32, places)};
+  out.kept = stage.output(DType::kInt32, {problem.base.rows(), words_for(problem.base.columns)});
+}
+
+Details ScoredCall::details() const {
+  const Sampled sampled = read();
+  return {sampled.tokens,
+          sampled.status,
+          stage.read_ints(top().ids),
+          stage.read_ints(out.kept.value_or(TensorView{})),
+          bits_of(logprobs()),
+          bits_of(stage.read_floats(top().logprobs))};
+}
+
+Details details_of(Rig& rig, const AdjustedProblem& problem) {
+  const ScoredCall call(rig, problem);
+  call.launch();
+  return call.details();
+}
+
+std::ostream& operator<<(std::ostream& out, const Details& d) {
+  return out << testing::PrintToString(
+             std::tie(d.tokens, d.status, d.logprobs, d.top_ids, d.top_logprobs, d.kept));
 }
 
 }  // namespace moegraph::test

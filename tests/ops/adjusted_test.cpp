@@ -1,6 +1,7 @@
-// Masks, penalties, their history and log-probabilities.
+// Masks, biases, penalties and their history; log-probabilities and the kept set.
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "ops/adjusted_calls.h"
@@ -111,17 +112,85 @@ TEST_P(Adjusted, LogProbabilityIsThatOfTheNamedDistribution) {
   });
 }
 
+// Those that can be drawn, best first.
+Ints ranked_tokens(Floats logits) {
+  Ints tokens;
+  for (std::int64_t id = 0; id < std::ssize(logits); ++id) {
+    if (logits[id] > -kInf) tokens.push_back(id);
+    logits[id] = std::min(logits[id], std::numeric_limits<float>::max());
+  }
+  std::ranges::stable_sort(tokens, std::greater(), [&](std::int64_t id) { return logits[id]; });
+  return tokens;
+}
+
+TEST_P(Adjusted, TopLogprobsAreTheBestOfTheNamedDistribution) {
+  for_each_problem(6, [&](AdjustedProblem problem) {
+    const std::int64_t n = problem.top_count = std::max<std::int64_t>(problem.top_count, 2);
+    const bool is_raw = problem.logprobs_of == LogprobsOf::kRaw;
+    const Floats scores = is_raw ? in_float32(problem).base.logits : filtered(in_float32(problem));
+    problem.base.padding.num_valid = problem.base.rows() - 1;
+    const Details drawn = details_of(*this, problem);
+    for (std::int64_t row = 0; row < problem.base.rows(); ++row) {
+      const Floats logits = row_of(scores, row, problem.base.columns);
+      const auto status = static_cast<Status>(drawn.status[row]);
+      Ints best =
+          status == Status::kEmpty || status == Status::kPadded ? Ints{} : ranked_tokens(logits);
+      const std::int64_t filled = std::min(n, std::ssize(best));
+      best.resize(n);
+      ASSERT_EQ(row_of(drawn.top_ids, row, n), best) << row;
+      const double temperature = is_raw ? 1 : std::max(problem.base.filter(row).temperature, 1e-5F);
+      for (std::int64_t place = 0; place < n; ++place) {
+        const auto logprob = std::bit_cast<float>(drawn.top_logprobs[row * n + place]);
+        if (place >= filled) {
+          EXPECT_EQ(logprob, -kInf);
+          continue;
+        }
+        const double expected = log_softmax(logits, best[place], temperature);
+        EXPECT_NEAR(logprob, expected, 2e-6 + 1e-6 * std::abs(expected)) << row << ", " << place;
+        if (best[place] != drawn.tokens[row]) continue;
+        EXPECT_EQ(drawn.top_logprobs[row * n + place], drawn.logprobs[row]);
+      }
+    }
+  });
+}
+
+TEST_P(Adjusted, KeptIsWhatTheFiltersLeave) {
+  for_each_problem(7, [&](AdjustedProblem problem) {
+    const std::int64_t columns = problem.base.columns;
+    const std::int64_t words = (columns + 31) / 32;
+    const std::int64_t live = problem.base.rows() - 1;
+    const Floats left = filtered(in_float32(problem));
+    Ints expected(problem.base.rows() * words);
+    for (std::int64_t i = 0; i < live * columns; ++i) {
+      const auto bit = static_cast<std::int32_t>(1U << i % columns % 32);
+      if (left[i] != -kInf) expected[i / columns * words + i % columns / 32] |= bit;
+    }
+    problem.base.padding.num_valid = live;
+    EXPECT_EQ(details_of(*this, problem).kept, expected);
+  });
+}
+
+// The widest bias, over more tiles than a GPU has buckets for them.
+TEST_P(Adjusted, RepeatedIdsAreAddedInTheOrderOfTheirColumns) {
+  constexpr std::int64_t kColumns = (1 << 18) + 300;
+  Random random(8);
+  AdjustedProblem problem{.base = {.columns = kColumns, .logits = Floats(kColumns, 1)},
+                          .requests = {0},
+                          .penalties = {{}},
+                          .bias_values = random.normals(kMaxBiases, 100)};
+  for (int i = 0; i < kMaxBiases; ++i)
+    problem.bias_ids.push_back(random.integer(0, 299) + (random.chance(0.5) ? 1 << 18 : 0));
+  const std::vector<double> expected = problem.adjusted_row(0);
+  EXPECT_EQ(filtered(problem), Floats(expected.begin(), expected.end()));
+}
+
 TEST_P(Adjusted, ReplayGivesTheBitsOfTheCpu) {
   Rig cpu;
   for_each_problem(4, [&](AdjustedProblem problem) {
     problem.base.padding.num_valid = problem.base.rows() - 1;
-    const ScoredCall expected(cpu, problem);
-    expected.launch();
     const ScoredCall call(*this, problem);
     record([&] { call.launch(); })();
-    EXPECT_EQ(call.read().tokens, expected.read().tokens);
-    EXPECT_EQ(call.read().status, expected.read().status);
-    EXPECT_EQ(bits_of(call.logprobs()), bits_of(expected.logprobs()));
+    EXPECT_EQ(call.details(), details_of(cpu, problem));
     EXPECT_EQ(call.logprobs().back(), 0);
   });
 }
@@ -144,6 +213,14 @@ TEST_P(Adjusted, BadArgumentsAreRefused) {
   const auto penalties = [](ScoredCall& call) -> Penalties& {
     return call.options.filters.penalties;
   };
+  const auto set_bias = [](ScoredCall& call, std::int64_t ids, std::int64_t values) {
+    call.options.filters.logit_bias = {call.stage.ints(Ints(4 * ids), {4, ids}),
+                                       call.stage.floats(Floats(4 * values), {4, values})};
+  };
+  const auto set_top = [](ScoredCall& call, std::int64_t ids, std::int64_t logprobs) {
+    call.out.top = {call.stage.output(DType::kInt64, {4, ids}),
+                    call.stage.output(DType::kFloat32, {4, logprobs})};
+  };
   expect_refusals<ScoredCall>(
       *this, "sample", AdjustedProblem::random(random, 4, 40),
       {{[&](ScoredCall& c) { penalties(c).repetition = 0.0F; },
@@ -156,6 +233,13 @@ TEST_P(Adjusted, BadArgumentsAreRefused) {
        {[&](ScoredCall& c) { penalties(c).history = empty_history(c.stage, 3, 39); }, {"V>=40"}},
        {[](ScoredCall& c) { c.options.filters.allowed = c.stage.ints(Ints(4), {4, 1}); },
         {"allowed", "ceil(V/32)>=2"}},
+       {[&](ScoredCall& c) { set_bias(c, 2049, 2049); }, {"logit_bias", "2049", "2048"}},
+       {[&](ScoredCall& c) { set_bias(c, 3, 2); }, {"logit_bias.values", "m=3"}},
+       {[&](ScoredCall& c) { set_top(c, 33, 33); }, {"top_ids", "33", "32"}},
+       {[&](ScoredCall& c) { set_top(c, 3, 2); }, {"top_logprobs", "n=3"}},
+       {[](ScoredCall& c) { c.out.logprobs.reset(); }, {"top_logprobs is set, but logprobs"}},
+       {[](ScoredCall& c) { c.out.kept = c.stage.output(DType::kInt32, {4, 1}); },
+        {"kept", "ceil(V/32)=2"}},
        {[](ScoredCall& c) { c.out.logprobs = c.out.tokens; }, {"logprobs", "int64", "float32"}}});
 }
 

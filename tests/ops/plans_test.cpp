@@ -34,6 +34,7 @@ class Plans : public BackendTest {
         {1, 0, 1e-3F},      {.top_k = 50}};
     problem.base.logits = random.normals(6 * columns, 0.5F);
     problem.base.logits.resize(7 * columns, 1);
+    problem.top_count = 5;
     return problem;
   }
 
@@ -97,13 +98,8 @@ TEST_P(Plans, OfSample) {
     verify(*this, problem.base);
     for (const LogprobsOf of : {LogprobsOf::kRaw, LogprobsOf::kProcessed}) {
       problem.logprobs_of = of;
-      const auto logprobs = [&](Rig& rig) {
-        const ScoredCall call(rig, problem);
-        call.launch();
-        return bits_of(call.logprobs());
-      };
       Rig cpu;
-      EXPECT_EQ(logprobs(*this), logprobs(cpu));
+      EXPECT_EQ(details_of(*this, problem), details_of(cpu, problem));
     }
   }
 }

@@ -241,13 +241,8 @@ void check_adjusted(Rig& rig, std::uint64_t seed, int scale) {
   const std::int64_t rows = random_size(random, scale * kMostElements / 2 / (columns + 4096));
   const AdjustedProblem problem = AdjustedProblem::random(random, rows, columns);
   SCOPED_TRACE(problem.base);
-  const auto run = [&](Rig& on) {
-    const ScoredCall call(on, problem);
-    call.launch();
-    return std::pair(call.read().tokens, bits_of(call.logprobs()));
-  };
-  const auto actual = run(rig);
-  on_every_cpu_target(random, [&](Rig& cpu) { EXPECT_EQ(run(cpu), actual); });
+  const Details actual = details_of(rig, problem);
+  on_every_cpu_target(random, [&](Rig& cpu) { EXPECT_EQ(details_of(cpu, problem), actual); });
 
   SampleProblem beforehand = problem.base;
   beforehand.logits =
@@ -258,7 +253,7 @@ void check_adjusted(Rig& rig, std::uint64_t seed, int scale) {
   adjusting.launch();
   beforehand.logits = adjusting.read();
   Rig cpu;
-  EXPECT_EQ(actual.first, verify(cpu, beforehand).tokens);
+  EXPECT_EQ(actual.tokens, verify(cpu, beforehand).tokens);
 }
 
 }  // namespace

@@ -128,7 +128,7 @@ void Stage::expect_outputs_untouched() const {
 }
 
 Ints read_ints(Rig& rig, const TensorView& view) {
-  if (view.dtype == DType::kUInt8) return widened(rig.download<std::uint8_t>(view));
+  if (size_of(view.dtype) == 1) return widened(rig.download<std::uint8_t>(view));
   if (view.dtype == DType::kInt32) return widened(rig.download<std::int32_t>(view));
   if (view.dtype == DType::kUInt32) return widened(rig.download<std::uint32_t>(view));
   return rig.download<std::int64_t>(view);

@@ -6,6 +6,14 @@
 
 namespace moegraph::reference {
 
+float biased(float logit, float bias) {
+  constexpr float kBan = -std::numeric_limits<float>::infinity();
+  constexpr float kLargest = std::numeric_limits<float>::max();
+  if (logit == kBan || bias == kBan) return kBan;
+  const bool is_finite = std::isfinite(logit) && std::isfinite(bias);
+  return is_finite ? std::clamp(logit + bias, -kLargest, kLargest) : logit + bias;
+}
+
 double penalized(float logit, const Penalty& penalty, bool in_prompt, std::int64_t times_output) {
   if (!std::isfinite(logit)) return logit;
   constexpr double kLargest = std::numeric_limits<float>::max();

@@ -10,6 +10,7 @@ struct Penalty {
   float presence = 0.0F;
 };
 
+float biased(float logit, float bias);
 double penalized(float logit, const Penalty& penalty, bool in_prompt, std::int64_t times_output);
 
 }  // namespace moegraph::reference

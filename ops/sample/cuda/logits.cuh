@@ -72,6 +72,8 @@ MOEGRAPH_OUT_OF_LINE static float call_penalized(float logit, int token) {
 MOEGRAPH_DEVICE void adjust(Run& run, int token, Adjuster::Changes changes, bool has_edits) {
   MOEGRAPH_UNROLL
   for (int i = 0; i < kRunSize; ++i) run[i] = (changes.banned >> i & 1U) != 0 ? -kInfinity : run[i];
+  // One branch passes over both.
+  if ((changes.seen % (1U << kRunSize) | (has_edits ? 1U : 0U)) == 0) return;
   MOEGRAPH_NO_UNROLL
   for (unsigned seen = changes.seen % (1U << kRunSize); seen != 0; seen &= seen - 1) {
     const int bit = lowest_bit(seen);

@@ -112,7 +112,10 @@ class DeviceRow {
   }
 
   MOEGRAPH_DEVICE Rank last_by_mass(Mass needed, Rank last) const {
-    return select_rank<true>(logits_, cluster(), softmax_, {last, best_tile_}, last, needed);
+    // A peaked row's cut seldom lies among tokens with less than e^-8 of the best one's mass.
+    const float guess = softmax_.peak - 8.0F * approximate_reciprocal(softmax_.inverse_temperature);
+    return select_rank<true>(logits_, cluster(), softmax_, {last, best_tile_},
+                             std::max(last, rank_of(key_of_finite(guess), kLastIndex)), needed);
   }
 
   MOEGRAPH_DEVICE DeviceShortlist<DeviceRow> shortlist(int k) {

@@ -31,11 +31,17 @@ def every_operation(logits, x, live, top_p):
     packed = moegraph.Projection(codes, None, x.new_full((8, 1, 1), 0.01))
     plain = moegraph.Projection(moegraph.ops.dequantize(codes, packed.scales, x.dtype))
     limits = {"alpha": 2.0, "gate_limit": 0.5, "up_limit": 0.25, "up_offset": 1.0}
+    bias, parents = (ids, logits[:, :3]), torch.arange(x.shape[0], device=x.device) - 1
+    details = {"logit_bias": bias, "logprobs": "processed", "top_logprobs": 4, "kept": True}
+    details |= {"seeds": 5, "positions": 6, "top_p": top_p}
     return (
         moegraph.experts(x, *gating[:2], packed, packed, plain, num_valid=live, **limits),
         moegraph.ops.linear(x, moegraph.Projection(plain.weight[:1]), num_valid=live),
         moegraph.gate(logits, 2, shared_weight=0.5, **extras),
         moegraph.route(logits, 2, 4, keep_dropped=True, dropped_first=True, **extras),
+        moegraph.sample(mixed, **details),
+        moegraph.verify(mixed, ids[:, 0], parents, seeds=3, positions=parents, num_valid=live),
+        moegraph.verify(mixed, ids[:, 0], parents, history=history, **details),
         totals,
         history,
         moegraph.sample(
@@ -45,7 +51,7 @@ def every_operation(logits, x, live, top_p):
         alignment,
         moegraph.align(ids, logits.shape[1], 8, pad="skip", keep_dropped=True, num_valid=2),
         moegraph.sample(mixed, seeds=2**64 - 1, positions=x.shape[0], top_p=top_p),
-        moegraph.filter_logits(mixed, top_k=5),
+        moegraph.filter_logits(mixed, top_k=5, logit_bias=bias),
     )
 
 
@@ -285,7 +291,7 @@ def test_every_operator_passes_opcheck(device):
 
     with Record():
         every_operation(*inputs(5, device))
-    assert len(dict(calls)) == 12
+    assert len(dict(calls)) == 13
     for operator, args in calls:
         torch.library.opcheck(operator, args)
 

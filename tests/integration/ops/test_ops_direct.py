@@ -46,6 +46,8 @@ def every_keyword(logits, history):
     filters |= {"top_p_over": "all", "history": history, "requests": requests}
     filters |= {"repetition_penalty": 1.5, "frequency_penalty": -0.7, "presence_penalty": -0.1}
     filters |= {"allowed": torch.full((6, 1), ~0x1111, dtype=torch.int32, device=device)}
+    filters |= {"logit_bias": (requests[:, None] + 5, logits[:, :1] * 9)}
+    draw = {"seeds": -3, "positions": 8, "logprobs": "processed", **filters, **rows}
     gating = moegraph.gate(logits, 3, pad="mirror", **gate, **rows)
     for prompt in (False, False, True):
         moegraph.remember(history, gating.ids[:, +prompt], requests=requests, prompt=prompt, **rows)
@@ -57,7 +59,9 @@ def every_keyword(logits, history):
         moegraph.route(logits, 3, 4, **gate, **align, **rows),
         moegraph.route(logits, 3, 4, dropped_first=True, **gate, **align, **rows),
         gate["totals"],
-        moegraph.sample(logits, seeds=-3, positions=8, logprobs="processed", **filters, **rows),
+        moegraph.sample(logits, **draw),
+        moegraph.sample(logits, top_logprobs=7, kept=True, **draw),
+        moegraph.verify(logits, requests + 5, requests - 1, top_logprobs=7, kept=True, **draw),
         moegraph.filter_logits(logits, **filters),
         history,
     )

@@ -1,4 +1,4 @@
-"""What a serving step needs around the draw: penalties, a token mask and log-probabilities."""
+"""What a serving step needs around the draw: penalties, biases, masks and log-probabilities."""
 
 import pytest
 import torch
@@ -63,6 +63,49 @@ def test_logprobs(logits, past, kind):
     torch.testing.assert_close(logprobs, scores.log_softmax(-1).gather(1, tokens[:, None])[:, 0])
 
 
+@pytest.mark.parametrize("kind", ["raw", "processed"])
+def test_top_logprobs(logits, kind):
+    scores = logits if kind == "raw" else moegraph.filter_logits(logits, top_k=3) / 0.5
+    logprobs, ids = scores.log_softmax(-1).topk(5)
+    drawn = moegraph.sample(logits, temperature=0.5, top_k=3, logprobs=kind, top_logprobs=5)
+    torch.testing.assert_close(drawn.top_logprobs, logprobs)
+    assert drawn.top_ids.equal(ids * logprobs.isfinite())
+    assert drawn.kept is None
+
+
+def test_a_bias_comes_before_the_penalties(logits, past):
+    ids = torch.tensor([[7, -1, 7, VOCABULARY, 9]], device=logits.device).expand(ROWS, -1)
+    values = torch.tensor([[2, 5, -30, 5, -torch.inf]], device=logits.device).expand(ROWS, -1)
+    penalty = {"history": remembered(ids, past[1]), "repetition_penalty": 2.0}
+    biased = logits.clone()
+    biased[:, 7] = biased[:, 7] + 2 - 30
+    biased[:, 9] = -torch.inf
+    ours = moegraph.filter_logits(logits, logit_bias=(ids, values), **penalty)
+    assert ours.equal(moegraph.filter_logits(biased, **penalty))
+
+
+def test_kept_serves_as_a_mask_that_gives_the_same_distribution(logits):
+    filters = {"top_p": 0.9, "min_p": 0.01, "vocab_size": 90}
+    drawn = moegraph.sample(logits, logprobs="processed", kept=True, **filters)
+    masked = moegraph.filter_logits(logits, allowed=drawn.kept, vocab_size=90)
+    assert masked.equal(moegraph.filter_logits(logits, **filters))
+    trained_on = masked.log_softmax(-1).gather(1, drawn.tokens[:, None])[:, 0]
+    torch.testing.assert_close(drawn.logprobs, trained_on)
+
+
+@pytest.mark.parametrize("observed", [False, True])
+def test_out_must_fit_what_is_asked(logits, observed, monkeypatch):
+    monkeypatch.setattr(moegraph.ops.operation, "is_observed", lambda: observed)
+    first = moegraph.sample(logits, logprobs="raw", top_logprobs=3, kept=True)
+    again = moegraph.sample(-logits, logprobs="raw", top_logprobs=3, kept=True, out=first)
+    assert all(a is b for a, b in zip(first, again, strict=True))
+    assert first.top_ids[:, 0].equal(logits.argmin(1))
+    with pytest.raises(ValueError, match="top_ids has 3 columns; expected top_logprobs=2"):
+        moegraph.sample(logits, logprobs="raw", top_logprobs=2, kept=True, out=first)
+    with pytest.raises(ValueError, match="kept is given, but not asked for"):
+        moegraph.sample(logits, logprobs="raw", top_logprobs=3, out=first)
+
+
 def test_a_replayed_step_keeps_its_history_and_padding_adds_nothing(device):
     history = moegraph.History.zeros(ROWS, VOCABULARY, device)
 
@@ -94,6 +137,12 @@ def test_a_replayed_step_keeps_its_history_and_padding_adds_nothing(device):
         ),
         ({"history": (1, 2)}, TypeError, "history is .* expected a moegraph.History"),
         ({"logprobs": "all"}, ValueError, "logprobs is 'all'"),
+        ({"top_logprobs": 3}, ValueError, "top_logprobs is set, but logprobs is not"),
+        ({"top_logprobs": 33, "logprobs": "raw"}, ValueError, "is 33; expected 0 to 32"),
+        ({"top_logprobs": -1, "logprobs": "raw"}, ValueError, "is -1; expected 0 to 32"),
+        ({"kept": 1}, TypeError, "kept is 1 .* expected True or False"),
+        ({"logit_bias": {5: 1.0}}, TypeError, "logit_bias is .* expected a pair"),
+        ({"logit_bias": ([5], [1.0])}, TypeError, "logit_bias.ids is .* expected a tensor"),
         ({"logprobs": True}, TypeError, "logprobs is True"),
     ],
 )
