@@ -5,6 +5,16 @@ from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.sampling import sampling_batch_info
 from sglang.srt.sampling.sampling_params import SamplingParams
 
+GREEDY = [{"temperature": 0}] * 3
+MIXED = [
+    {"temperature": 0},
+    {"temperature": 0.7, "top_k": 50, "top_p": 0.9},
+    {"temperature": 1.3, "top_k": 5, "top_p": 0.5},
+    {"temperature": 0.6, "top_p": 0.4},
+    {"min_p": 0.1},
+    {"temperature": 1.5, "top_k": 20, "top_p": 0.8, "min_p": 0.2},
+]
+
 
 def batch_for(requests, seeds=None, masks=None, **fields):
     """Each request is the keywords of `SamplingParams`. `masks` are the rows that ask for one."""

@@ -5,6 +5,8 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 import pytest
 import torch
 
+import servers
+import tiny_checkpoint
 import workers
 
 
@@ -23,3 +25,14 @@ def _uncompiled():
     """SGLang compiles its torch routers, which would take minutes."""
     with torch.compiler.set_stance("force_eager"), torch.no_grad():
         yield
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """Also sets the environment that a server needs here."""
+    folder = tmp_path_factory.mktemp("checkpoint")
+    tiny_checkpoint.save(folder, heads=2)
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in servers.ENVIRONMENT.items():
+            patch.setenv(name, value, prepend=":" if name == "PYTHONPATH" else None)
+        yield str(folder)

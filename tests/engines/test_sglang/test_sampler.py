@@ -4,26 +4,18 @@ import logging
 import math
 from dataclasses import replace
 
+import msgspec
 import pytest
 import torch
 from sglang.srt.layers import sampler as sglang_sampler
-from sglang.srt.layers.logits_processor import SamplingMaskStatus
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput, SamplingMaskStatus
 from sglang.srt.runtime_context import get_exec
 
 import moegraph
-from batches import batch_for, run
+from batches import GREEDY, MIXED, batch_for, run
+from launches import launches
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.sglang import sampler as adapter
-
-GREEDY = [{"temperature": 0}] * 3
-MIXED = [
-    {"temperature": 0},
-    {"temperature": 0.7, "top_k": 50, "top_p": 0.9},
-    {"temperature": 1.3, "top_k": 5, "top_p": 0.5},
-    {"temperature": 0.6, "top_p": 0.4},
-    {"min_p": 0.1},
-    {"temperature": 1.5, "top_k": 20, "top_p": 0.8, "min_p": 0.2},
-]
 
 
 @pytest.fixture
@@ -106,6 +98,55 @@ def test_logprobs_equal_sglangs(ours, theirs, monkeypatch, requests, original, w
     for field in ("logprobs", "top_logprobs_val", "top_logprobs_idx", "token_ids_logprobs_val"):
         name = f"next_token_{field}"
         torch.testing.assert_close(getattr(actual, name), getattr(expected, name))
+
+
+UNFILTERED = [{"temperature": 0.02}, {}, {"temperature": 2}]
+
+
+@pytest.mark.parametrize(
+    ("requests", "original", "top", "facts", "fused"),
+    [
+        (GREEDY, False, [3, 0, 32], {}, True),
+        (UNFILTERED, False, [3, 0, 32], {}, True),
+        (UNFILTERED, False, [0, 0, 0], {"grammar": True}, True),
+        (MIXED[1:4], True, [3, 0, 32], {}, True),
+        (MIXED[1:4], False, [3, 0, 32], {}, False),
+        (UNFILTERED, False, [3, 0, 33], {}, False),
+        (UNFILTERED, False, [3, 0, 32], {"grammar": True}, False),
+    ],
+)
+def test_logprobs_come_from_the_draw_where_they_can(
+    ours, monkeypatch, requests, original, top, facts, fused
+):
+    monkeypatch.setattr(sglang_sampler, "SGLANG_RETURN_ORIGINAL_LOGPROB", original)
+    logits, batch = 2 * torch.randn(3, 500), batch_for(requests, torch.arange(3))
+    batch.facts = msgspec.structs.replace(batch.facts, **facts)
+    output, positions = LogitsProcessorOutput(next_token_logits=logits), torch.arange(3)
+    with launches() as launched:
+        tokens = ours(output, batch, True, top, [None] * 3, positions)
+    assert (launched == ["sample", "clamp_"][: 1 + any(top)]) == fused
+    assert torch.equal(tokens, run(ours, logits, batch, positions)[0])
+    logprobs = (logits if original else logits / batch.temperatures).log_softmax(-1)
+    expected = ours.output_logprob_processor.compute_logprobs(logprobs, top, [None] * 3, tokens)
+    torch.testing.assert_close(
+        (
+            output.next_token_logprobs,
+            output.next_token_top_logprobs_val,
+            output.next_token_top_logprobs_idx,
+        ),
+        (expected.token_logprobs, expected.top_logprobs_val, expected.top_logprobs_idx),
+        atol=1e-4,
+        rtol=1e-5,
+    )
+
+
+def test_a_mask_that_does_not_fit_overflows(ours):
+    limit = ours.sampling_mask_max_tokens
+    requests = [{"top_k": limit}, {"top_k": limit + 1}, *[{}] * 6]
+    batch = batch_for(requests, masks=list(range(8)))
+    masks = run(ours, torch.randn(8, 20 * limit), batch)[1].sampling_mask_output
+    assert masks.statuses.tolist() == [SamplingMaskStatus.OK] + [SamplingMaskStatus.OVERFLOW] * 7
+    assert len(set(masks.token_ids[0].tolist())) == masks.lengths[0] == limit
 
 
 def test_a_row_with_nothing_to_choose_is_logged_and_harms_no_other(ours, caplog):

@@ -1,10 +1,7 @@
-"""Whole servers, with SGLang's torch layers on a CPU."""
+"""The flag on a whole server."""
 
-import os
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,36 +9,7 @@ import transformers
 
 import tiny_checkpoint
 from moegraph.tools import cli
-from moegraph.tools.compare.engines import ENGINES
-from moegraph.tools.compare.server import Server
-
-ARGUMENTS = [
-    *("--device", "cpu", "--attention-backend", "torch_native", "--dtype", "float32"),
-    *("--max-total-tokens", "512", "--mem-fraction-static", "0.5", "--skip-server-warmup"),
-    "--disable-custom-all-reduce",
-]
-ENVIRONMENT = {
-    "PYTHONPATH": str(Path(__file__).parent),
-    "SGLANG_EXTERNAL_MODEL_PACKAGE": "native_rope",
-    "SGLANG_CPU_OMP_THREADS_BIND": "0|0",
-    # Without NCCL, the ranks use Gloo.
-    "SGLANG_NCCL_SO_PATH": os.devnull,
-    "GLOO_SOCKET_IFNAME": "lo",
-    "OMP_NUM_THREADS": "1",
-    "TORCHDYNAMO_DISABLE": "1",
-}
-PROMPT = [5, 80, 33, 200, 17]
-SECONDS_TO_START = 1200
-
-
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("checkpoint")
-    tiny_checkpoint.save(folder, heads=2)
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in ENVIRONMENT.items():
-            patch.setenv(name, value, prepend=":" if name == "PYTHONPATH" else None)
-        yield str(folder)
+from servers import ARGUMENTS, PROMPT, serve
 
 
 def test_the_compare_command(checkpoint, capsys):
@@ -60,16 +28,8 @@ def log(tmp_path_factory):
 @pytest.fixture(scope="module")
 def generate(checkpoint, log):
     """Asks a server with the flag and two tensor-parallel ranks."""
-    engine = replace(ENGINES["sglang"], body=lambda body: body, tokens=lambda response: response)
     # With the overlap, SGLang's penalties lag a token behind.
-    arguments = [*ARGUMENTS, "--enable-moegraph", "--tp-size", "2", "--disable-overlap-schedule"]
-    with Server(engine, checkpoint, arguments, log, SECONDS_TO_START) as server:
-
-        def generate(**settings):
-            settings = {"max_new_tokens": 12, "ignore_eos": True} | settings
-            body = {"input_ids": PROMPT, "sampling_params": settings, "return_logprob": True}
-            return server.generate(body)
-
+    with serve(checkpoint, log, "--tp-size", "2", "--disable-overlap-schedule") as generate:
         yield generate
 
 
@@ -125,3 +85,12 @@ def test_a_penalty_and_a_bias_are_applied(generate, logits_before):
 def test_a_grammar_is_obeyed(generate):
     response = generate(temperature=1, regex="[0-9]{40}", max_new_tokens=8, ignore_eos=False)
     assert re.fullmatch("[0-9]{8}", response["text"])
+
+
+def test_a_sampling_mask_needs_no_top_k(generate, logits_before):
+    response = generate({"return_sampling_mask": True}, temperature=1.5, top_p=0.8)
+    probs, ids = (logits_before(response["output_ids"]) / 1.5).softmax(-1).sort(descending=True)
+    expected = [
+        row[kept].tolist() for row, kept in zip(ids, probs.cumsum(-1) - probs < 0.8, strict=True)
+    ]
+    assert response["meta_info"]["output_token_sampling_mask"] == expected

@@ -16,9 +16,19 @@ class Part(NamedTuple):
     detail: str
 
 
-def table(engine: str, *, gate: Part, alignment: Part, sampler: Part, graphs: Part) -> str:
-    """The table that each worker logs once."""
+def table(
+    engine: str,
+    *,
+    gate: Part,
+    alignment: Part,
+    sampler: Part,
+    graphs: Part,
+    drafts: Part | None = None,
+) -> str:
+    """The table that each worker logs once. `drafts` is for a server that speculates."""
     parts = {"gate": gate, "alignment": alignment, "sampler": sampler, "graphs": graphs}
+    if drafts is not None:
+        parts["drafts"] = drafts
     rows = [
         f"  {name:<10} {'active' if part.active else 'inactive':<9} {part.detail}".rstrip()
         for name, part in parts.items()

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from moegraph import ops
 from moegraph.engines.monitor import Monitor
-from moegraph.results import Samples
+from moegraph.engines.sglang import logprobs, masks
+from moegraph.engines.sglang.settings import filters
 
 
 class Sampler(sglang_sampler.Sampler):  # type: ignore[misc]
@@ -29,63 +30,52 @@ class Sampler(sglang_sampler.Sampler):  # type: ignore[misc]
         *,
         logprob_logits: Tensor | None = None,
     ) -> Tensor:
-        logits = logits_output.next_token_logits
-        tokens, status = draw(logits, sampling_info, positions)
-        if self.monitor is not None:
-            self.monitor.count_samples(status)
-            self.monitor.poll()
+        logits, facts = logits_output.next_token_logits, sampling_info.facts
+        scoring = {}
+        if return_logprob and logprob_logits is None:
+            scoring = logprobs.keywords(facts, top_logprobs_nums, token_ids_logprobs)
+        wants_masks = sampling_info.sampling_mask_batch_indices is not None
+        kept = wants_masks and not facts.all_greedy
+        drawn = draw(logits, sampling_info, positions, kept=kept, **scoring)
+        tokens: Tensor = drawn.tokens
+        self.count(drawn.status)
         self._sync_token_ids_across_tp(tokens, sampling_info)
 
-        if return_logprob:
+        if scoring:
+            logprobs.write(logits_output, drawn, top_logprobs_nums)
+        elif return_logprob:
             reported = logits if logprob_logits is None else logprob_logits
-            if not (
-                sampling_info.facts.all_greedy or sglang_sampler.SGLANG_RETURN_ORIGINAL_LOGPROB
-            ):
+            if not logprobs.are_raw(facts):
                 reported = reported / sampling_info.temperatures
             self.output_logprob_processor.compute_logprobs(
                 reported.log_softmax(-1), top_logprobs_nums, token_ids_logprobs, tokens
             ).write_output_to(logits_output)
-        if sampling_info.sampling_mask_batch_indices is not None:
-            logits_output.sampling_mask_output = self._masks(logits, sampling_info, tokens)
+        if wants_masks:
+            logits_output.sampling_mask_output = self._masks(logits, sampling_info, drawn)
         return tokens
 
-    def _masks(self, logits: Tensor, batch: SamplingBatchInfo, tokens: Tensor) -> Any:
+    def count(self, status: Tensor) -> None:
+        if self.monitor is not None:
+            self.monitor.count_samples(status)
+            self.monitor.poll()
+
+    def _masks(self, logits: Tensor, batch: SamplingBatchInfo, drawn: Any) -> Any:
         """What each request that asks for it could have drawn."""
-        rows = batch.sampling_mask_batch_indices
         with_logprobs = batch.sampling_support_logprobs_capture_indices
         if batch.facts.all_greedy:
-            return self._build_greedy_sampling_mask_output(rows, tokens, with_logprobs)
-        kept = ops.filter_logits(logits[rows], **_settings(batch, rows))
-        capture = sglang_sampler._SamplingMaskCapture(
-            weights=(kept / batch.temperatures[rows]).softmax(-1),
-            token_ids=None,
-            selected_weight=None,
-            batch_rows=rows,
-        )
-        return self._build_sampling_mask_output(tokens, capture, with_logprobs)
+            rows = batch.sampling_mask_batch_indices
+            return self._build_greedy_sampling_mask_output(rows, drawn.tokens, with_logprobs)
+        capture = masks.capture(logits, batch, drawn.kept)
+        return self._build_sampling_mask_output(drawn.tokens, capture, with_logprobs)
 
 
-def draw(logits: Tensor, batch: SamplingBatchInfo, positions: Tensor) -> Samples:
+def draw(logits: Tensor, batch: SamplingBatchInfo, positions: Tensor, **asked: Any) -> Any:
     """Samples a `SamplingBatchInfo`.
 
     Without seeds the noise comes from torch's generator, which SGLang seeds alike on all ranks.
     """
     if batch.facts.all_greedy:
-        return ops.sample(logits, seeds=0, positions=0, temperature=0.0)
+        return ops.sample(logits, seeds=0, positions=0, temperature=0.0, **asked)
     seeds = batch.sampling_seeds
-    samples: Samples = ops.sample(
-        logits, seeds=seeds, positions=None if seeds is None else positions, **_settings(batch)
-    )
-    return samples
-
-
-def _settings(batch: SamplingBatchInfo, rows: Tensor | None = None) -> dict[str, Any]:
-    settings = {
-        "temperature": batch.temperatures.view(-1),
-        "top_k": batch.top_ks,
-        "top_p": batch.top_ps,
-        "min_p": batch.min_ps,
-    }
-    if rows is not None:
-        settings = {name: values[rows] for name, values in settings.items()}
-    return settings | {"top_p_over": "all"}
+    noise = {} if seeds is None else {"seeds": seeds, "positions": positions}
+    return ops.sample(logits, **noise, **filters(batch), **asked)

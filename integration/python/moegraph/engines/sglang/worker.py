@@ -3,19 +3,20 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from sglang.srt.layers import sampler as sglang_sampler
 from sglang.srt.layers.moe.topk import TopK, TopKConfig, TopKOutputFormat
 from sglang.srt.layers.moe.utils import is_moe_input_scattered_across_dp_ranks
+from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 
 from moegraph.engines.monitor import Monitor
-from moegraph.engines.sglang import ENGINE
+from moegraph.engines.sglang import ENGINE, SPECULATION_HOOKS, masks, verify_fit
 from moegraph.engines.sglang.alignment import Aligner
 from moegraph.engines.sglang.gate import obstacle_in, select_experts
 from moegraph.engines.sglang.padding import LiveRows
@@ -27,28 +28,51 @@ _logger = logging.getLogger("sglang.moegraph")
 _MOE = "sglang.srt.layers.moe"
 _BATCH = "sglang.srt.model_executor.forward_batch_info"
 _RUNNER = "sglang.srt.model_executor.model_runner.ModelRunner"
+_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 
 
 @functools.cache
 def install() -> None:
     """Runs before the process has a configuration, a device or a model."""
     live_rows, aligner = LiveRows(), Aligner()
+    report = _Report(live_rows, aligner)
     hooks: dict[str, Callable[..., Any]] = {
         f"{_MOE}.topk.select_experts": functools.partial(select_experts, live_rows),
         f"{_MOE}.moe_runner.triton_utils.moe_align_block_size.moe_align_block_size": aligner,
         f"{_BATCH}.enable_num_token_non_padded": live_rows.enable,
         f"{_BATCH}.ForwardBatch.moe_num_token_non_padded": live_rows.hide,
         f"{_RUNNER}.initialize": _initialize,
-        f"{_RUNNER}.init_cuda_graphs": _Report(live_rows, aligner),
+        f"{_RUNNER}.init_cuda_graphs": report,
+        f"{_SCHEDULER}.init_all_cuda_graphs": functools.partial(_once_loaded, report),
     }
-    # Not by registering them: the registry only logs a hook that it fails to apply.
-    for target, hook in hooks.items():
-        HookRegistry._apply_target(target, [(HookType.AROUND, hook, HookSource("moegraph", None))])
+    apply(hooks)
 
     # Under SGLang's own names: it refuses any other with a watermark, and overrules it for
     # deterministic inference.
     for backend in ("flashinfer", "pytorch"):
         sglang_sampler.register_sampler_backend(backend, _make_sampler)
+
+
+def apply(hooks: Mapping[str, Callable[..., Any]]) -> None:
+    # Not by registering them: the registry only logs a hook that it fails to apply.
+    for target, hook in hooks.items():
+        HookRegistry._apply_target(target, [(HookType.AROUND, hook, HookSource("moegraph", None))])
+
+
+def _once_loaded(
+    report: "_Report", capture: Callable[[Scheduler], None], scheduler: Scheduler
+) -> None:
+    """Applies the hooks that depend on the sampler and the drafter, ahead of the graphs."""
+    sampler = scheduler.tp_worker.model_runner.sampler
+    if get_spec().speculative_algorithm is not None:
+        verify_fit(SPECULATION_HOOKS)
+        from moegraph.engines.sglang.speculation import plan
+
+        report.drafts, hooks = plan(sampler, scheduler.draft_worker)
+        apply(hooks)
+    elif isinstance(sampler, Sampler):
+        apply({f"{_SCHEDULER}._handle_generate_request": masks.admit})
+    capture(scheduler)
 
 
 def _make_sampler() -> Any:
@@ -85,6 +109,7 @@ class _Report:
     def __init__(self, live_rows: LiveRows, aligner: Aligner) -> None:
         self._live_rows = live_rows
         self._aligner = aligner
+        self.drafts: Part | None = None
 
     def __call__(
         self, capture: Callable[..., Any], runner: ModelRunner, *args: Any, **kwargs: Any
@@ -96,10 +121,8 @@ class _Report:
             phases = _captured_phases(runner)
             gate, alignment = self._gate_part(runner, phases), self._alignment_part(phases)
             graphs = graphs_part("SGLang", " and ".join(phases), gate.active or alignment.active)
-            sampler = _sampler_part(runner)
-            _logger.info(
-                "%s", table(ENGINE, gate=gate, alignment=alignment, sampler=sampler, graphs=graphs)
-            )
+            parts = {"gate": gate, "alignment": alignment, "sampler": _sampler_part(runner)}
+            _logger.info("%s", table(ENGINE, **parts, graphs=graphs, drafts=self.drafts))
         return result
 
     def _gate_part(self, runner: ModelRunner, phases: list[str]) -> Part:
@@ -151,10 +174,7 @@ def _captured_phases(runner: ModelRunner) -> list[str]:
 
 def _sampler_part(runner: ModelRunner) -> Part:
     if isinstance(runner.sampler, Sampler):
-        detail = "launched directly, since its settings have no fixed address"
-        if get_spec().speculative_algorithm is not None:
-            detail += "; SGLang's own kernels verify draft tokens"
-        return Part(True, detail)
+        return Part(True, "launched directly, since its settings have no fixed address")
     if _matches_a_trainer():
         return Part(False, "--rl-on-policy-target needs the trainer's own arithmetic")
     return Part(False, f"the sampling backend is {get_exec().kernel.sampling_backend}")
