@@ -88,7 +88,7 @@ def generate(request, without_drafts, checkpoint, log):
 
 
 def logprobs(response):
-    """Each token's, then those of the best two. A grammar may leave no second."""
+    """Each token's, then those of the best two."""
     info = response["meta_info"]
     rows = zip(info["output_token_logprobs"], info["output_top_logprobs"], strict=True)
     return [entry[0] for drawn, top in rows for entry in (drawn, *top)]
@@ -99,9 +99,10 @@ def assert_same(actual, expected):
     assert logprobs(actual) == pytest.approx(logprobs(expected), abs=1e-3)
 
 
-def accepted_drafts(response):
-    """The first token is the prefill's, and each later step gives one besides its drafts."""
-    return len(response["output_ids"]) - 1 - response["meta_info"]["spec_verify_ct"]
+def accepted_in_a_step(*responses):
+    """The numbers of accepted drafts that occurred."""
+    histograms = [response["meta_info"]["spec_correct_drafts_histogram"] for response in responses]
+    return {count for steps in histograms for count, seen in enumerate(steps) if seen}
 
 
 def test_the_table_has_the_drafts(generate, log):
@@ -113,10 +114,8 @@ def test_a_batch_gets_the_text_that_it_gets_without_drafts(generate, without_dra
         responses = list(clients.map(lambda n: ask(generate, n), range(len(REQUESTS))))
     for actual, expected in zip(responses, without_drafts, strict=True):
         assert_same(actual, expected)
-    for kind in ([1, 2, 3], [4, 5]):  # without penalties, and with
-        accepted = sum(accepted_drafts(responses[number]) for number in kind)
-        steps = sum(responses[number]["meta_info"]["spec_verify_ct"] for number in kind)
-        assert 0 < accepted < 2 * steps
+    assert {0, 1} <= accepted_in_a_step(*responses[1:4])
+    assert {0, 1} <= accepted_in_a_step(*responses[4:6])  # with penalties
 
 
 @pytest.mark.parametrize("number", [1, 4])
@@ -129,5 +128,5 @@ def test_so_does_a_request_on_its_own(generate, without_drafts, number):
 @pytest.mark.parametrize("seed", [None, 3])
 def test_the_drafter_shares_the_noise(generate, seed):
     """At this temperature the noise decides. With its own, a draft would match once in 256."""
-    response = generate(temperature=100, sampling_seed=seed, max_new_tokens=25)
-    assert accepted_drafts(response) >= 8
+    response = generate(temperature=100, sampling_seed=seed, max_new_tokens=45)
+    assert 3 in accepted_in_a_step(response)

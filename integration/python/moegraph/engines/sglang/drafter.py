@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from moegraph import ops
+from moegraph.results import Samples
 
 
 class Drafter:
@@ -16,7 +17,7 @@ class Drafter:
         self._target_ids = worker.hot_token_id if worker.draft_probs_need_vocab_scatter else None
         if self._target_ids is not None:
             ids = self._target_ids
-            self._columns = ids.new_zeros(worker.target_vocab_size, dtype=torch.int64)
+            self._columns: Tensor = ids.new_zeros(worker.target_vocab_size, dtype=torch.int64)
             self._columns[ids] = torch.arange(len(ids), device=ids.device)
 
     def propose(
@@ -46,11 +47,13 @@ class Drafter:
 
     def _draw(self, logits: Tensor, **settings: Any) -> Tensor:
         if self._target_ids is None:
-            return ops.sample(logits, **settings).tokens
+            drawn: Samples = ops.sample(logits, **settings)
+            return drawn.tokens
         # A token's noise goes by its id, so a reduced vocabulary is spread over the target's.
         spread = logits.new_full((len(logits), len(self._columns)), -math.inf)
         spread[:, self._target_ids] = logits
-        return self._columns[ops.sample(spread, **settings).tokens]
+        drawn = ops.sample(spread, **settings)
+        return self._columns[drawn.tokens]
 
     def capture(self, original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
         """Around the capture of a draft graph, which reads seeds if it has a buffer for them."""

@@ -84,7 +84,7 @@ class Verifier:
         settings = filters(arguments["sampling_info"], width)
         kept = ops.filter_logits(arguments["next_token_logits"], **settings)
         probs: Tensor = (kept / settings["temperature"][:, None]).softmax(-1)
-        return probs.unflatten(0, (-1, width))
+        return probs.view(-1, width, probs.shape[1])
 
     def score(self, original: Callable[..., None], accept: Any, batch: Any, output: Any) -> None:
         """Around `VerifyAccept.compute_logprobs`."""
