@@ -40,6 +40,7 @@ def off_and_on(model, run):
         {"no_repeat_ngram_size": 1},
         {"eos_token_id": list(range(40)), "min_new_tokens": 4},
         {"suppress_tokens": list(range(50))},
+        {"sequence_bias": {(7,): 30.0, (7, 8): 90.0}},
         {"prefix_allowed_tokens_fn": lambda row, tokens: [row + 2, len(tokens) + 9]},
         {"guidance_scale": 3.0},
     ],
@@ -49,6 +50,32 @@ def test_logits_processors(model, batch, options):
     expected, actual = off_and_on(model, lambda: greedy(model, batch, **options))
     assert torch.equal(actual, expected)
     assert not torch.equal(actual, greedy(model, batch))
+
+
+def test_processors_that_only_add_a_bias_take_no_break(model, batch):
+    free = greedy(model, batch)[:, 6:]
+    first, second, third = free[:, :3].T.tolist()
+    calls = [
+        {"eos_token_id": second, "min_new_tokens": 3},
+        {"eos_token_id": second, "min_length": 6 + 2},
+        {"begin_suppress_tokens": first, "suppress_tokens": [third[0], third[0]]},
+        {"sequence_bias": {(7,): 3.0, (8,): 9.0, (first[0],): -2.0}, "bad_words_ids": [[8]]},
+    ]
+    expected = [greedy(model, batch, **options) for options in calls]
+    handle = moegraph.enable(model)
+    for options, tokens in zip(calls, expected, strict=True):
+        assert torch.equal(greedy(model, batch, **options), tokens)
+        assert not torch.equal(tokens[:, 6:], free)
+    stats = handle._runner.decode.stats()
+    assert (stats["graphs"], stats["segments"]) == (1, 1)
+
+    def draw(**options):
+        options |= calls[0] | calls[3] | {"do_sample": True, "top_p": 0.9, "seeds": [1, 2, 3]}
+        return model.generate(**batch, max_new_tokens=8, **options)
+
+    assert torch.equal(draw(), draw(logits_processor=[lambda input_ids, logits: logits]))
+    with pytest.raises(ValueError, match="vocabulary size"):
+        greedy(model, batch, sequence_bias={(VOCABULARY,): 1.0})
 
 
 def test_each_request_ends_at_its_own_eos(model, batch):
@@ -236,7 +263,6 @@ class CustomCache(transformers.DynamicCache):
         ("output_hidden_states", lambda model: True),
         ("use_cache", lambda model: False),
         ("prefill_chunk_size", lambda model: 2),
-        ("prompt_lookup_num_tokens", lambda model: 2),
         ("logits_to_keep", lambda model: 2),
         ("past_key_values", lambda model: CustomCache()),
         ("inputs_embeds", lambda model: model.model.embed_tokens.weight[None, 2:8]),

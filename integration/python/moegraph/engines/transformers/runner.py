@@ -13,11 +13,11 @@ from moegraph.engines.transformers.moe.recording import compact
 from moegraph.engines.transformers.moe.routing_hooks import counted
 from moegraph.engines.transformers.network import Network
 from moegraph.engines.transformers.sampling import Sampler
-from moegraph.results import Samples
+from moegraph.results import Samples, Verified
 
 DEFAULT_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)
 GRAPH_COUNTERS = ("captures", "replays", "eager_runs", "padded_rows")
-_MAX_GRAPHS = 256  # of decoding: one for each bucket and span, and for each of three endings
+_MAX_GRAPHS = 1024  # of decoding: one for each bucket, span, number of drafts and way to draw
 
 
 class Runner:
@@ -72,7 +72,9 @@ class Runner:
             hidden = self.network.hidden(tokens, position_ids, kv)
         return hidden, compact(choices) if records else None
 
-    def _run_head(self, hidden: Tensor, processes: bool, **settings: Tensor) -> Samples | Tensor:
+    def _run_head(
+        self, hidden: Tensor, processes: bool, **settings: Tensor
+    ) -> Samples | Verified | Tensor:
         """Without `settings` for the sampler, nothing is drawn, and the result is the logits."""
         logits = self.network.logits(hidden)
         return self.sampler(logits, processes, **settings) if settings else logits
@@ -86,14 +88,19 @@ class Runner:
         records: bool,
         processes: bool,
         **settings: Tensor,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> tuple[Tensor | Verified, Tensor | None]:
         """Gives the tokens or the logits, and the experts."""
         hidden, ids = self._run_body(tokens, position_ids, live, kv, records)
         return self.counted_tokens(self._run_head(hidden, processes, **settings), live), ids
 
-    def counted_tokens(self, result: Samples | Tensor, live: Tensor | None) -> Tensor:
-        """Counts the head's draws and gives their tokens, or else passes its logits on."""
-        if isinstance(result, Tensor):
+    def counted_tokens(
+        self, result: Samples | Verified | Tensor, live: Tensor | None
+    ) -> Tensor | Verified:
+        """Counts the head's draws and gives their tokens.
+
+        Logits pass, and so do the draws after drafts, of which only some will be used.
+        """
+        if not isinstance(result, Samples):
             return result
         self.monitor.count_samples(result.status, live)
         return result.tokens

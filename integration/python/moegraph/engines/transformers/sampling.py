@@ -18,9 +18,10 @@ from transformers import (
 from moegraph import capture, ops
 from moegraph._native import MAX_VOCABULARY
 from moegraph.engines.status import Part
+from moegraph.engines.transformers.biases import bias_settings, with_logit_bias
 from moegraph.engines.transformers.moe.patch import DTYPES
 from moegraph.engines.transformers.provenance import is_unpatched
-from moegraph.results import History, Samples
+from moegraph.results import History, Samples, Verified
 
 # In the order in which the sampler applies them. Each warper names its value as the sampler does.
 _WARPERS = {
@@ -40,10 +41,14 @@ class Sampler:
         self.history: History | None = None  # if penalties are the sampler's business
         self._process_in_break = capture.eager(self._process)
 
-    def __call__(self, logits: Tensor, processes: bool, **settings: Any) -> Samples:
+    def __call__(self, logits: Tensor, processes: bool, **settings: Any) -> Samples | Verified:
+        """With `drafts` and `parents` among the settings, it verifies them."""
         if processes:
             logits = self._process_in_break(logits)
-        history, live = self.history, capture.live_rows()
+        history, live, settings = self.history, capture.live_rows(), with_logit_bias(settings)
+        if "drafts" in settings:
+            verified: Verified = ops.verify(logits, num_valid=live, **settings)
+            return verified
         samples: Samples = ops.sample(logits, history=history, num_valid=live, **settings)
         if history:
             ops.remember(history, samples.tokens, requests=settings["requests"], num_valid=live)
@@ -146,14 +151,31 @@ class Chooser:
     """How one call turns logits into tokens: `processors`, then the sampler with `settings`."""
 
     def __init__(
-        self, processors: LogitsProcessorList, do_sample: bool, seeds: Tensor | None, like: Tensor
+        self,
+        processors: LogitsProcessorList,
+        do_sample: bool,
+        seeds: Tensor | None,
+        input_ids: Tensor,
     ) -> None:
-        """`like` has the call's rows and device."""
-        split = split_processors(processors, do_sample, seeds, len(like), like.device)
+        split = split_processors(processors, do_sample, seeds, len(input_ids), input_ids.device)
         self.processors, self.settings = split
         self._do_sample = do_sample
         self._warpers = LogitsProcessorList(processors[len(self.processors) :])
         self._as_read = [dict(vars(warper)) for warper in self._warpers]
+
+    def take_over_biases(self, input_ids: Tensor, vocabulary: int) -> None:
+        """Spares the processors' break, if all are biases. No code may change them later."""
+        if settings := bias_settings(self.processors, input_ids, vocabulary):
+            self.processors, self.settings = LogitsProcessorList(), self.settings | settings
+
+    def settings_for(self, tokens: Tensor) -> dict[str, Tensor]:
+        """To verify `tokens`, [batch, 1 + drafts]: a row for each, and a chain for each request."""
+        width = tokens.shape[1]
+        settings = {name: each.repeat_interleave(width, 0) for name, each in self.settings.items()}
+        rows = torch.arange(tokens.numel(), device=tokens.device)
+        depths = rows % width
+        settings["positions"] += depths
+        return settings | {"drafts": tokens.flatten(), "parents": (rows - 1).where(depths > 0, -1)}
 
     def is_as_read(self) -> bool:
         """False once the caller's code has changed a warper that the sampler has taken over."""
@@ -163,7 +185,8 @@ class Chooser:
         """Outside any graph, where a processor may do anything and return any dtype."""
         scores = self.processors(input_ids, logits.to(torch.float32, copy=True))
         if scores.dtype in DTYPES and scores.shape[1] <= MAX_VOCABULARY and self.is_as_read():
-            return ops.sample(scores.contiguous(), logprobs=None, **self.settings)
+            samples: Samples = ops.sample(scores.contiguous(), **with_logit_bias(self.settings))
+            return samples
         tokens = self._draw_in_torch(self._warpers(input_ids, scores))
         return Samples(tokens, torch.zeros_like(tokens, dtype=torch.uint8))
 

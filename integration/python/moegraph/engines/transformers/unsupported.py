@@ -16,23 +16,18 @@ from moegraph.engines.transformers.models.parts import ModelParts, towers
 from moegraph.engines.transformers.models.registry import family_of
 from moegraph.engines.transformers.provenance import ModelCode, is_own, is_unpatched
 
-_STOCK_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus")
+_STOCK_ARGUMENTS = ("custom_generate", "synced_gpus")
 _STOCK_SETTINGS = (
     "output_attentions",
     "output_hidden_states",
     "prefill_chunk_size",
     "compile_config",
     "is_assistant",
+    "assistant_ensemble_weight",  # which changes the text
 )
-# The settings by which transformers picks a loop other than greedy search or sampling.
-_MODE_SETTINGS = (
-    "penalty_alpha",
-    "dola_layers",
-    "prompt_lookup_num_tokens",
-    "assistant_early_exit",
-    "constraints",
-    "force_words_ids",
-)
+_SERVED_MODES = ("greedy_search", "sample", "assisted_generation")
+# The settings by which transformers picks another loop.
+_MODE_SETTINGS = ("penalty_alpha", "dola_layers", "constraints", "force_words_ids")
 # What `generate` consumes itself, and the model inputs that the decoding loop passes on.
 _SERVED_ARGUMENTS = {
     "inputs",
@@ -43,6 +38,8 @@ _SERVED_ARGUMENTS = {
     "negative_prompt_ids",
     "negative_prompt_attention_mask",
     "tokenizer",
+    "assistant_model",
+    "assistant_tokenizer",
     "input_ids",
     "attention_mask",
     "position_ids",
@@ -57,6 +54,12 @@ def is_media(name: str) -> bool:
     return _MEDIA.search(name) is not None
 
 
+def holds_media(name: str, value: Any) -> bool:
+    if name == "mm_encoder_outputs":  # Later versions have already turned the pixels into these.
+        return any(each is not None for each in (value or {}).values())
+    return is_media(name) and value is not None
+
+
 def call_obstacles(model: Any, arguments: dict[str, Any]) -> Iterator[str]:
     """The options of a call, or of the model's generation config, that graphs do not serve."""
     yield from (name for name in _STOCK_ARGUMENTS if arguments.get(name) not in (None, False))
@@ -66,11 +69,11 @@ def call_obstacles(model: Any, arguments: dict[str, Any]) -> Iterator[str]:
         arguments.get("generation_config"), **options
     )
     yield from (name for name, value in unknown.items() if value is not None and not is_media(name))
-    yield from (name for name in _STOCK_SETTINGS if getattr(config, name))
+    yield from (name for name in _STOCK_SETTINGS if getattr(config, name, None))
 
     if config.num_beams > 1:
         yield f"num_beams={config.num_beams}"
-    elif (mode := config.get_generation_mode().value) not in ("greedy_search", "sample"):
+    elif (mode := config.get_generation_mode().value) not in _SERVED_MODES:
         causes = [name for name in _MODE_SETTINGS if getattr(config, name, None)]
         yield from causes or [mode]
     if not config.use_cache:

@@ -1,4 +1,4 @@
-"""One token's attention to a static cache, at a cost that follows the tokens that it holds.
+"""The attention of a token and its drafts to a static cache, at the cost of the tokens it holds.
 
 A graph's shapes are fixed, so the plain way is a mask over all slots. That reads the empty ones,
 and on a GPU it rules out flash attention. torch's memory-efficient kernel, which takes masks, gives
@@ -6,7 +6,7 @@ each head of keys one block of threads however long the context is.
 """
 
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -31,35 +31,38 @@ class _Runs(NamedTuple):
 
 
 class Visible:
-    """The slots that a step's token attends to, in all layers of one size."""
+    """The slots that a step's tokens attend to, in all layers of one window."""
 
     def __init__(self, mask: Tensor, length: Tensor, *, in_runs: bool) -> None:
-        """No slot from `length` on is visible. With `in_runs`, a request's lie side by side."""
-        self.mask = mask  # [rows, 1, 1, slots], to be added to the scores
+        """No slot from `length` on is visible.
+
+        With `in_runs`, a request has one token, and its slots lie side by side.
+        """
+        self.mask = mask  # [requests, 1, tokens, slots], to be added to the scores
         self._length = length
         self._in_runs = in_runs
-        self._runs: dict[int, _Runs] = {}
+        # The first layer makes these for all, by its number of heads.
+        self._runs = cache(partial(_find_runs, mask))
+        self._repeated = cache(lambda heads: mask.repeat(1, 1, heads, 1))
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-        """`query` is [rows, heads, size], and the others are [rows, heads of keys, slots, size]."""
+        """`query` and the result are [requests, heads, tokens, size], and the others likewise."""
+        requests, heads, tokens, size = query.shape
         # The heads that share a key pass for its queries, so that no key is repeated.
-        query = torch.unflatten(query, 1, (keys.shape[1], -1))
+        query = query.reshape(requests, keys.shape[1], -1, size)
+        mask = self.mask if tokens == 1 else self._repeated(heads // keys.shape[1])
         if self._in_runs and _suits_flash(query, keys, values):
             output = self._flash(query, keys, values, scale)
         elif query.is_cpu:
-            output = _attend_to_first(query, keys, values, self.mask, self._length, scale)
+            output = _attend_to_first(query, keys, values, mask, self._length, scale)
         else:
-            output = functional.scaled_dot_product_attention(
-                query, keys, values, self.mask, scale=scale
-            )
-        return output.flatten(1, 2)
+            output = functional.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
+        return output.reshape(requests, heads, tokens, -1)
 
     def _flash(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
         """The kernel for ragged batches reads its lengths on the device, so a graph can hold it."""
         _, heads, group, size = query.shape
-        if heads not in self._runs:
-            self._runs[heads] = _find_runs(self.mask, heads)
-        runs = self._runs[heads]
+        runs = self._runs(heads)
         # `varlen_attn` has no `seqused_k` in torch 2.11.
         output: Tensor = torch.ops.aten._flash_attention_forward(
             # It shares a sequence's keys among blocks only if several heads attend to them.
@@ -90,7 +93,7 @@ def flash_agrees(device: torch.device, dtype: torch.dtype, size: int) -> bool:
     generator = torch.Generator().manual_seed(0)
     query, keys, values = (
         torch.randn(*shape, size, generator=generator, device="cpu").to(device, dtype)
-        for shape in ((2, 4), (2, 2, LEAST_FLASH_SLOTS), (2, 2, LEAST_FLASH_SLOTS))
+        for shape in ((2, 4, 1), (2, 2, LEAST_FLASH_SLOTS), (2, 2, LEAST_FLASH_SLOTS))
     )
     mask = keys.new_full((2, 1, 1, LEAST_FLASH_SLOTS), torch.finfo(dtype).min)
     mask[0, ..., :-1] = mask[1, ..., 1 : LEAST_FLASH_SLOTS * 3 // 4] = 0

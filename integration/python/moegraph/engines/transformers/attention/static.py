@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from moegraph.engines.transformers.attention.base import Attend, AttentionLayer, Options
@@ -20,19 +21,25 @@ BYTES_LIMIT = 2 << 30
 
 
 class Slot(NamedTuple):
-    """One layer's cache in a step, and where that step's token goes."""
+    """One layer's cache in a step, and where that step's tokens go."""
 
-    keys: Tensor  # [rows, heads, size, key size]; token i lies at i % size
+    keys: Tensor  # [requests, heads, size, key size]; token i lies at i % size
     values: Tensor
     visible: Visible
-    place: Tensor  # [1]
+    places: Tensor  # [width]
 
 
 class StaticKVCache:
     """All layers' keys and values, for a bucket of requests with up to `span` tokens."""
 
     def __init__(
-        self, span: int, memory: Tensor, shapes: list[tuple[int, ...]], *, in_runs: bool
+        self,
+        span: int,
+        memory: Tensor,
+        shapes: list[tuple[int, ...]],
+        windows: list[int | None],
+        *,
+        in_runs: bool,
     ) -> None:
         """With `in_runs`, it is only for requests whose tokens lie side by side in every layer."""
         self.span = span
@@ -41,38 +48,39 @@ class StaticKVCache:
         parts = torch.split(self._memory, [math.prod(shape) for shape in shapes])
         views = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
         self._layers = list(zip(views[::2], views[1::2], strict=True))
-        self._masks = {size: memory.new_empty(rows, 1, 1, size) for rows, _, size, _ in shapes}
+        self._windows = [window or span for window in windows]
+        self._padding = memory.new_empty(shapes[0][0], span)  # added to each token's scores
         self._length = memory.new_zeros(1, dtype=torch.int64)
+        self._numbers = torch.arange(span, device=memory.device)
 
-    def begin(self, rows: int) -> Attend:
-        """Makes room for one more token in every layer.
+    def make_room(self, rows: int, width: int) -> Attend:
+        """For `width` more tokens of each request, in every layer.
 
         `rows` are the bucket's, or the batch's in a step that runs eagerly and so is not padded.
         """
-        places = {size: self._length % size for size in self._masks}
-        for size, mask in self._masks.items():
-            mask.index_fill_(3, places[size], 0)
-        self._length.add_(1)
-        seen = {
-            size: Visible(mask[:rows], self._length, in_runs=self._in_runs)
-            for size, mask in self._masks.items()
-        }
-        slots = [
-            Slot(k[:rows], v[:rows], seen[k.shape[2]], places[k.shape[2]]) for k, v in self._layers
-        ]
+        requests = min(rows // width, len(self._padding))
+        tokens = self._length + self._numbers[:width]
+        self._length.add_(width)
+        shared: dict[int, tuple[Visible, Tensor]] = {}
+        slots = []
+        for (keys, values), window in zip(self._layers, self._windows, strict=True):
+            if window not in shared:
+                size = keys.shape[2]
+                shared[window] = self._visible(requests, tokens, window, size), tokens % size
+            slots.append(Slot(keys[:requests], values[:requests], *shared[window]))
         return partial(_attend, slots)
+
+    def rewind(self, count: int) -> None:
+        """Forgets the last tokens. The masks follow from the length, so nothing is erased."""
+        self._length.sub_(count)
 
     def load(self, cache: Any, padding: Tensor) -> None:
         """Moves the contents of `cache` here. `padding` is its attention mask."""
         batch, length = padding.shape
         self._memory.zero_()  # A mask does not hide another call's NaN.
         self._length.fill_(length)
-        for size, mask in self._masks.items():
-            places = self._places(length, min(length, size), size)
-            mask.fill_(torch.finfo(mask.dtype).min)
-            seen = mask[:batch, 0, 0]
-            hidden = padding[:, length - len(places) :] == 0
-            seen.index_copy_(1, places, hidden.to(mask.dtype) * torch.finfo(mask.dtype).min)
+        self._padding.zero_()
+        self._padding[:batch, :length].masked_fill_(padding == 0, self._hidden)
         for layer, (keys, values) in zip(cache.layers, self._layers, strict=True):
             places = self._places(length, layer.keys.shape[2], keys.shape[2])
             keys[:batch].index_copy_(2, places, layer.keys)
@@ -91,9 +99,32 @@ class StaticKVCache:
         if self._memory.is_cuda:  # The next call to overwrite it may be on another stream.
             torch.cuda.current_stream(self._memory.device).synchronize()
 
+    @property
+    def _hidden(self) -> float:
+        return torch.finfo(self._memory.dtype).min
+
     def _places(self, length: int, count: int, size: int) -> Tensor:
         """Where the last `count` of `length` tokens lie."""
-        return torch.arange(length - count, length, device=self._memory.device) % size
+        return self._numbers[length - count : length] % size
+
+    def _visible(self, requests: int, tokens: Tensor, window: int, size: int) -> Visible:
+        # A slot with a later token passes for one from before the start, or from before the window.
+        ages = (tokens[:, None] - self._numbers[:size]) % size
+        held = tokens[:, None] - ages
+        mask = self._padding[:requests, held].masked_fill(
+            (held < 0) | (ages >= window), self._hidden
+        )
+        return Visible(mask[:, None], self._length, in_runs=self._in_runs and len(tokens) == 1)
+
+
+class StaticAttention(NamedTuple):
+    """The backend of a step that gives each request of `cache` so many tokens."""
+
+    cache: StaticKVCache
+    width: int
+
+    def begin(self, rows: int) -> Attend:
+        return self.cache.make_room(rows, self.width)
 
 
 def _attend(
@@ -104,16 +135,21 @@ def _attend(
     value: Tensor,
     options: Options,
 ) -> Tensor:
-    """One token of each request."""
-    keys, values, visible, place = slots[layer.index]
-    keys.index_copy_(2, place, key[:, :, None])
-    values.index_copy_(2, place, value[:, :, None])
+    keys, values, visible, places = slots[layer.index]
+    shape, rows = torch.Size([len(keys), len(places)]), len(query)
+    query, key, value = (
+        torch.unflatten(each[: shape.numel()], 0, shape).transpose(1, 2)
+        for each in (query, key, value)
+    )
+    keys.index_copy_(2, places, key)
+    values.index_copy_(2, places, value)
     if layer.is_eager:
-        output, _ = layer.function(
-            layer.module, query[:, :, None], keys, values, visible.mask, **options
-        )
-        return output.squeeze(1)
-    return visible.attend(query, keys, values, options.get("scaling"))
+        output, _ = layer.function(layer.module, query, keys, values, visible.mask, **options)
+    else:
+        output = visible.attend(query, keys, values, options.get("scaling")).transpose(1, 2)
+    output = output.flatten(0, 1)
+    rest = rows - len(output)  # of a bucket that is no multiple of the width
+    return functional.pad(output, (0, 0, 0, 0, 0, rest)) if rest else output
 
 
 class StaticKVCaches:
@@ -122,28 +158,34 @@ class StaticKVCaches:
     def __init__(self, buckets: Sequence[int]) -> None:
         self.lease = threading.Lock()
         self._buckets = buckets
-        self._caches: dict[tuple[int, int, bool], StaticKVCache] = {}
+        self._caches: dict[tuple[int, int, int, bool], StaticKVCache] = {}
         self._memory: Tensor | None = None
 
-    def find(self, cache: Any, windows: list[int | None], padding: Tensor) -> StaticKVCache | None:
-        """One with room for a further token, if `cache` is plain and keeps what the masks show.
+    def find(
+        self, cache: Any, windows: list[int | None], padding: Tensor, width: int = 1, spare: int = 0
+    ) -> StaticKVCache | None:
+        """One with room for `width` more tokens, if `cache` is plain and keeps what the masks show.
 
-        `padding` is the attention mask of `cache`.
+        `padding` is the attention mask of `cache`. A sliding window gets `spare` slots, so that as
+        many drafts overwrite no token that is still needed.
         """
         batch, length = padding.shape
         rows = min((bucket for bucket in self._buckets if bucket >= batch), default=None)
         if rows is None or not _is_plain(cache, windows, length):
             return None
-        span = max(SHORTEST_SPAN, 1 << length.bit_length())
-        in_runs = may_flash(padding.device, span) and _lie_in_runs(padding, windows, span)
+        span = max(SHORTEST_SPAN, 1 << (length + width - 1).bit_length())
+        spare = spare if any(window and window < span for window in windows) else 0
+        # Spare slots would lie between the two ends of a window that wraps around.
+        in_runs = may_flash(padding.device, span) and not spare
+        in_runs = in_runs and _lie_in_runs(padding, windows, span)
         in_runs = in_runs and all(
             flash_agrees(layer.keys.device, layer.keys.dtype, layer.keys.shape[3])
             for layer in cache.layers
         )
-        key = rows, span, in_runs
+        key = rows, span, spare, in_runs
         if key not in self._caches:
             shapes: list[tuple[int, ...]] = [
-                (rows, states.shape[1], min(span, window or span), states.shape[3])
+                (rows, states.shape[1], min(span, (window or span) + spare), states.shape[3])
                 for layer, window in zip(cache.layers, windows, strict=True)
                 for states in (layer.keys, layer.values)
             ]
@@ -153,7 +195,9 @@ class StaticKVCaches:
             try:
                 with torch.inference_mode(False):  # Later calls may be outside it.
                     memory = self._reserve(count, like)
-                    self._caches[key] = StaticKVCache(span, memory, shapes, in_runs=in_runs)
+                    self._caches[key] = StaticKVCache(
+                        span, memory, shapes, windows, in_runs=in_runs
+                    )
             except torch.OutOfMemoryError:  # The tokens so far may well fit where they are.
                 return None
         return self._caches[key]

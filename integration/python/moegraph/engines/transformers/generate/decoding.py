@@ -1,58 +1,25 @@
-"""The decoding loop, and the way into it from transformers' `generate`."""
+"""The decoding loop."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import cache, partial
-from typing import Any, NamedTuple
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import (
-    Cache,
-    GenerationConfig,
-    LogitsProcessorList,
-    StoppingCriteriaList,
-)
+from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from moegraph.engines.transformers.attention.dynamic import CACHE
-from moegraph.engines.transformers.generate.kv_cache import KVCache
-from moegraph.engines.transformers.generate.runner import GenerateRunner
-from moegraph.engines.transformers.moe.recording import Recording
+from moegraph.engines.transformers.generate.call import Call
+from moegraph.engines.transformers.generate.drafts.choice import choose_drafter
+from moegraph.engines.transformers.generate.drafts.drafter import Prompt
+from moegraph.engines.transformers.generate.drafts.speculation import Speculation
+from moegraph.engines.transformers.generate.kv_cache import KVCache, room_in
+from moegraph.engines.transformers.generate.steps import Steps
+from moegraph.engines.transformers.generate.text import Text
+from moegraph.engines.transformers.models.parts import vocabulary_of
 from moegraph.engines.transformers.provenance import is_unpatched
 from moegraph.engines.transformers.sampling import Chooser, keep_outputs
-from moegraph.engines.transformers.unsupported import cache_obstacle, is_media
-
-
-def generate_with(loop: Callable[..., Any], model: Any, arguments: dict[str, Any]) -> Any:
-    """Lets transformers validate and prepare a call, and has `loop` decode it."""
-    # `generate(custom_generate=loop)` would withhold the streamer and the tokenizer from us.
-    driver: Any = object.__new__(_driver_class(model.__class__))
-    driver.__dict__ = vars(model)  # the same dict: what `generate` writes, it writes on the model
-    driver.decoding_loop = loop
-    return type(model).generate(driver, **arguments)
-
-
-@cache
-def _driver_class(model_class: type) -> type:
-    def _sample(driver: Any, *args: Any, **kwargs: Any) -> Any:
-        return driver.decoding_loop(*args, **kwargs)
-
-    members = {"_sample": _sample, "__module__": model_class.__module__}
-    return type(model_class.__name__, (model_class,), members | {"__slots__": ["decoding_loop"]})
-
-
-class Call(NamedTuple):
-    """What the loop needs of a call, besides what transformers hands it."""
-
-    model: Any
-    runner: GenerateRunner
-    turn: AbstractContextManager[Any]  # is held while this call uses the runner
-    step: Callable[..., Tensor]  # the runner's, when it is this call's turn
-    change: Callable[[], str | None]  # names what has changed in the model since the call began
-    leave_graphs: Callable[[str], None]  # tells the caller why, or raises
-    seeds: Tensor | None
-    recording: Recording | None
+from moegraph.engines.transformers.unsupported import cache_obstacle, holds_media
 
 
 def decode(
@@ -65,85 +32,95 @@ def decode(
     streamer: Any = None,
     synced_gpus: bool = False,
     tokenizer: object = None,
+    assistant_model: Any = None,
+    assistant_tokenizer: object = None,
     **inputs: Any,
 ) -> Any:
     """Greedy or sampled decoding on the runner, with the results of transformers' own loop."""
     config, runner, model = generation_config, call.runner, call.model
-    batch, device = len(input_ids), input_ids.device
     processors, kept = keep_outputs(logits_processor, config)
     chooser = Chooser(processors, config.do_sample, call.seeds, input_ids)
-    pads_finished = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
+    text = Text(
+        input_ids, stopping_criteria, streamer, config._pad_token_tensor, kept.get("scores")
+    )
     # The caller's processor runs between graphs, not in a break: it may even call `generate`.
     has_users_processor = _has_users_code(chooser.processors)
     has_users_code = has_users_processor or _has_users_code(stopping_criteria, streamer)
     has_users_code |= runner.network.has_users_code
     samples_in_graph = runner.sampler_part.active and not has_users_processor
+    if samples_in_graph and not has_users_code and chooser.processors:
+        chooser.take_over_biases(input_ids, vocabulary_of(model))
 
     if inputs.get(CACHE) is None:
         inputs[CACHE] = runner.network.new_cache()
     cache, padding = inputs[CACHE], inputs["attention_mask"]
     if padding is None:  # Later versions drop a mask that hides nothing.
-        padding = input_ids.new_ones(batch, config._mask_length)
+        padding = input_ids.new_ones(len(input_ids), config._mask_length)
     tokens, position_ids = _new_tokens(input_ids, padding, cache, inputs.get("position_ids"))
-    has_media = any(_holds_media(name, value) for name, value in inputs.items())
-
-    if has_media and call.recording:
+    if call.recording and any(holds_media(*each) for each in inputs.items()):
         raise ValueError("record: the prompt has media, and such a prompt does not run on graphs")
     # A streamer has had the prompt by now.
     if obstacle := cache_obstacle(cache) or (call.change() if has_users_code else None):
         call.leave_graphs(obstacle)
 
-    has_mask = inputs["attention_mask"] is not None
-    past = KVCache(runner, cache, padding, has_mask=has_mask, has_users_code=has_users_code)
-    finished = torch.zeros(batch, dtype=torch.bool, device=device)
-    done, is_first = [False], True
-    live = padding[:, -tokens.shape[1] :].bool()
-    try:
-        while True:
-            logits = None
-            if is_first and (has_media or obstacle):  # Only the model knows where the media go.
-                logits = model._prefill(input_ids, config, inputs).logits[:, -1]
-            elif obstacle:
-                logits = _own_step(model, input_ids, inputs, past.mask(), position_ids)
-            else:
-                step = partial(call.step, tokens, position_ids, live, past.for_step())
-                if samples_in_graph and (not has_users_code or chooser.is_as_read()):
-                    process = partial(chooser.processors, input_ids) if chooser.processors else None
-                    drawn = step(chooser.settings, process, call.recording)
-                else:
-                    logits = step({}, None, call.recording)
-            if logits is not None:
-                drawn, status = chooser.draw(input_ids, logits)
-                with call.turn:
-                    runner.monitor.count_samples(status, ~finished)
-            past.step_done()
-            if pads_finished and any(done) and config._pad_token_tensor is not None:
-                drawn = torch.where(finished, config._pad_token_tensor, drawn)
-
-            tokens = drawn.unsqueeze(1)
-            input_ids = torch.cat([input_ids, tokens], dim=1)
-            finished |= stopping_criteria(input_ids, _or_none(kept.get("scores")))
-            if streamer is not None:
-                streamer.put(drawn.cpu())
-            if all(done := finished.tolist()):
-                break
-            position_ids, live = position_ids[..., -1:] + 1, ~finished.unsqueeze(1)
-            chooser.settings["positions"] += 1
-            is_first = False
-            if has_users_code and not obstacle:  # It may have edited the tokens, or the model.
-                tokens = input_ids[:, -1:].contiguous()
-                if obstacle := call.change():
-                    call.leave_graphs(obstacle)
-            past.extend(in_cache=bool(obstacle))
-    finally:
-        past.release()
+    # The caller's code may read or edit the caller's cache between steps, so that one stays.
+    is_watched = has_users_code and getattr(cache, "_is_user_defined", False)
+    prompt = Prompt(input_ids, padding, logits_processor, chooser.settings["seeds"])
+    assistance = assistant_model, tokenizer, assistant_tokenizer
+    speculation = None
+    if drafter := choose_drafter(call, config, cache, is_watched, prompt, assistance):
+        cached = padding.shape[1] - input_ids.shape[1]  # without being passed again
+        max_length = min(config.max_length, room_in(cache) + 1 - cached)
+        speculation = Speculation(drafter, text, max_length, max(runner.buckets))
+    past = KVCache(
+        None if is_watched else runner,
+        cache,
+        padding,
+        has_mask=inputs["attention_mask"] is not None,
+        most_drafts=speculation.most if speculation else 0,
+    )
+    steps = Steps(
+        call,
+        text,
+        chooser,
+        past,
+        inputs,
+        obstacle=obstacle,
+        samples_in_graph=samples_in_graph,
+        has_users_code=has_users_code,
+    )
+    with ExitStack() as cleanup:
+        cleanup.callback(past.release)
+        if speculation:
+            cleanup.callback(speculation.close, call.add_to_stats)
+        steps.feed_prompt(tokens, position_ids, padding[:, -tokens.shape[1] :].bool(), config)
+        _finish(text, steps, speculation)
 
     if streamer is not None:
         streamer.end()
     if config.return_dict_in_generate:
         outputs: dict[str, Any] = {name: tuple(each) for name, each in kept.items()}
-        return GenerateDecoderOnlyOutput(sequences=input_ids, **outputs, **{CACHE: cache})
-    return input_ids
+        return GenerateDecoderOnlyOutput(sequences=text.ids, **outputs, **{CACHE: cache})
+    return text.ids
+
+
+def _finish(text: Text, steps: Steps, speculation: Speculation | None) -> None:
+    while True:
+        try:
+            text.append(steps.draw())
+            while not all(text.done) and steps.are_on_graphs():
+                if not (speculation and speculation.accepts()):
+                    break
+                text.append(steps.draw())
+        finally:
+            steps.drop_the_rest()
+        if all(text.done):
+            return
+        if speculation and not steps.obstacle:
+            steps.feed(speculation.propose())
+            speculation.learn(steps.result)
+        else:
+            steps.feed(text.last_column())
 
 
 def _has_users_code(*callbacks: object) -> bool:
@@ -153,28 +130,6 @@ def _has_users_code(*callbacks: object) -> bool:
         for each in callbacks
         if each is not None
     )
-
-
-def _holds_media(name: str, value: Any) -> bool:
-    if name == "mm_encoder_outputs":  # Later versions have already turned the pixels into these.
-        return any(each is not None for each in (value or {}).values())
-    return is_media(name) and value is not None
-
-
-def _own_step(
-    model: Any, input_ids: Tensor, inputs: dict[str, Any], mask: Tensor | None, position_ids: Tensor
-) -> Tensor:
-    """The logits of a decoding step by the model's own forward pass."""
-    given = {name: value for name, value in inputs.items() if not _holds_media(name, value)}
-    given["attention_mask"] = mask
-    if given.get("position_ids") is not None:
-        given["position_ids"] = position_ids
-    prepared = model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **given)
-    return model(**prepared, return_dict=True).logits[:, -1]  # type: ignore[no-any-return]
-
-
-def _or_none(scores: list[Tensor] | None) -> Any:
-    return None if scores is None else tuple(scores)
 
 
 def _new_tokens(

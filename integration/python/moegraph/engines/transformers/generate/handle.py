@@ -6,20 +6,22 @@ import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from typing import Any
 
 import transformers
-from torch import Tensor
 
 from moegraph import capture
 from moegraph.capture.errors import users_level
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.status import Part, table
 from moegraph.engines.transformers import lora
-from moegraph.engines.transformers.generate.decoding import Call, decode, generate_with
+from moegraph.engines.transformers.generate.call import Call
+from moegraph.engines.transformers.generate.decoding import decode
+from moegraph.engines.transformers.generate.drafts.assistants import Assistants
+from moegraph.engines.transformers.generate.driver import generate_with
 from moegraph.engines.transformers.generate.runner import GenerateRunner
 from moegraph.engines.transformers.generate.runners import Runners
 from moegraph.engines.transformers.models.parts import check_is_mixture, runs_on_graphs
@@ -32,7 +34,7 @@ from moegraph.engines.transformers.unsupported import call_obstacles, global_obs
 from moegraph.engines.transformers.watch import Watch, Watches
 from moegraph.results import Routing
 
-_COUNTERS = (*GRAPH_COUNTERS, "steps", "stock_calls")
+_COUNTERS = (*GRAPH_COUNTERS, "steps", "stock_calls", "drafted_tokens", "accepted_tokens")
 # The keyword by which `record` reaches our `generate` through a wrapper's.
 _RECORDING = "moegraph_recording"
 _logger = logging.getLogger("moegraph")
@@ -50,6 +52,7 @@ class Handle:
         self._given = weakref.ref(model)  # to `enable`: the model, or peft's wrapper of it
         self._runners = Runners(model, self.buckets)
         self._watches = Watches(model)
+        self._assistants = Assistants(self.buckets)
         self._is_enabled = True
         self._counts: Counter[str] = Counter()
         self._warned: set[str] = set()
@@ -105,6 +108,7 @@ class Handle:
                 if isinstance(value, _Override) and value.handle is self:
                     del vars(self._model)[name]
             self._runners.free_graphs()
+            self._assistants.free_graphs()
 
     def _forget_load(self) -> None:
         if self._runner:
@@ -158,9 +162,12 @@ class Handle:
             model,
             runner,
             turn=self._lock,
-            step=partial(self._step, runner),
+            step=self._step,
+            add_to_stats=self._count,
             change=watch.change,
             leave_graphs=partial(self._leave_graphs, recording),
+            warn=self._warn_once,
+            assistant_runner=self._assistant_runner,
             seeds=seeds,
             recording=recording,
         )
@@ -172,8 +179,7 @@ class Handle:
     def _leave_graphs(self, recording: Recording | None, reason: str) -> None:
         if recording is not None:
             raise ValueError(f"record: it needs the graphs, which cannot serve {reason}")
-        with self._lock:
-            self._counts["stock_calls"] += 1
+        self._count({"stock_calls": 1})
         self._warn_once(f"moegraph cannot serve {reason}; generate takes transformers' own path")
 
     def _follow_model(self) -> tuple[GenerateRunner, Watch]:
@@ -182,12 +188,19 @@ class Handle:
             assert watch is not None
             return self._runners.follow(watch), watch
 
-    def _step(self, runner: GenerateRunner, *args: Any) -> Tensor:
+    def _assistant_runner(self, assistant: Any) -> GenerateRunner | None:
         with self._lock:
-            self._counts["steps"] += 1
+            return self._assistants.runner_of(assistant)
+
+    def _count(self, counts: Mapping[str, int]) -> None:
+        with self._lock:
+            self._counts.update(counts)
+
+    def _step(self, runner: GenerateRunner, *args: Any, is_prompt: bool) -> Any:
+        with self._lock:
             outside = _in_step.set(True)
             try:
-                return runner.step(*args)
+                return runner.step(*args, is_prompt=is_prompt)
             finally:
                 _in_step.reset(outside)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
 from moegraph.engines.monitor import Monitor
-from moegraph.engines.transformers.attention.static import StaticKVCache, StaticKVCaches
+from moegraph.engines.transformers.attention.static import StaticAttention, StaticKVCaches
 from moegraph.engines.transformers.lora import Scratch
 from moegraph.engines.transformers.moe.patch import Patch
 from moegraph.engines.transformers.moe.recording import Recording
@@ -16,6 +16,7 @@ from moegraph.engines.transformers.network import Network
 from moegraph.engines.transformers.placement import Placement
 from moegraph.engines.transformers.runner import Runner
 from moegraph.engines.transformers.sampling import Sampler, sampler_part
+from moegraph.results import Verified
 
 
 class GenerateRunner(Runner):
@@ -50,25 +51,28 @@ class GenerateRunner(Runner):
         tokens: Tensor,
         position_ids: Tensor,
         live: Tensor,
-        past: StaticKVCache | tuple[Tensor | None, Cache],
+        past: StaticAttention | tuple[Tensor | None, Cache],
         settings: dict[str, Tensor],
         process: Callable[[Tensor], Tensor] | None,
         recording: Recording | None,
-    ) -> Tensor:
-        """Feeds `tokens` to the model, and gives each request's next token, or else its logits.
+        *,
+        is_prompt: bool,
+    ) -> Tensor | Verified:
+        """Feeds `tokens` to the model, and gives what follows each, or the last of a prompt.
 
-        `past` is a loaded static cache, or the attention mask and transformers' cache. `process`,
-        if given, rewrites the logits before the sampler, whose keywords are `settings`.
+        That is logits, unless there are `settings`, the sampler's keywords. `process`, if given,
+        rewrites the logits before the sampler. `past` is a loaded static cache, or the attention
+        mask and transformers' cache.
         """
         dynamic = self.network.dynamic
-        kv = past if isinstance(past, StaticKVCache) else dynamic
+        kv = past if isinstance(past, StaticAttention) else dynamic
         rows = tokens.flatten(), position_ids.flatten(-2).movedim(-1, 0), live.flatten()
         records, processes = recording is not None, process is not None
         self.sampler.process, dynamic.shape = process, tokens.shape
         try:
-            if not isinstance(past, StaticKVCache):
+            if not isinstance(past, StaticAttention):
                 dynamic.prepare(tokens, position_ids, *past)
-            if tokens.shape[1] == 1:
+            if tokens.shape[1] == 1 or not is_prompt:
                 result, ids = self.decode(*rows, kv, records, processes, **settings)
             else:
                 hidden, ids = self.body(*rows, kv, records)

@@ -84,6 +84,10 @@ def _names_of(function: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD))
 
 
+def vocabulary_of(model: Any) -> int:
+    return int(model.config.get_text_config(decoder=True).vocab_size)
+
+
 def defined_beside(module: nn.Module, name: str) -> Any:
     return getattr(sys.modules[type(module).__module__], name)
 
@@ -107,4 +111,5 @@ def runs_on_graphs(model: nn.Module) -> bool:
     generate = getattr(type(model), "generate", None)
     has_own_loop = generate is not GenerationMixin.generate and is_own(generate)
     is_listed = registry.package_of(decoder) in registry.FAMILIES
+    is_listed |= registry.package_of(model) in registry.DENSE_FAMILIES
     return is_listed and "lm_head" in head._modules and not has_own_loop

@@ -196,6 +196,14 @@ FAMILIES = {
     ),
     "zaya": Family({"ZayaRouter": [f.zaya]}),
 }
+# Dense models, which run on graphs only as a MoE model's assistant.
+DENSE_FAMILIES = {
+    "granite": Family({}, "GraniteAttention"),
+    "llama": Family({}, "LlamaAttention"),
+    "mistral": Family({}, "MistralAttention", slides=True),
+    "qwen2": Family({}, "Qwen2Attention"),
+    "qwen3": Family({}, "Qwen3Attention"),
+}
 _UNLISTED = Family({})
 _ROUTER_NAME = re.compile(r"(Router|Gating|CDMoE)$")
 
@@ -206,7 +214,8 @@ def package_of(module: nn.Module) -> str:
 
 def family_of(module: nn.Module) -> Family:
     """The entry of the package that defines it. An empty one if there is none."""
-    return FAMILIES.get(package_of(module), _UNLISTED)
+    package = package_of(module)
+    return FAMILIES.get(package) or DENSE_FAMILIES.get(package, _UNLISTED)
 
 
 def router_entry(module: nn.Module) -> Sequence[f.Formula] | Kept | None:

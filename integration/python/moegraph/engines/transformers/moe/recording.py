@@ -31,6 +31,11 @@ class Recording:
         self._ids.append(torch.unflatten(ids, 0, live.shape))
         self._live.append(live)
 
+    def rewind(self, count: int) -> None:
+        """Drops the last step's last tokens, which were rejected drafts."""
+        for steps in (self._ids, self._live):
+            steps[-1] = steps[-1][:, : steps[-1].shape[1] - count]
+
     def finish(self, sequences: Tensor) -> Routing:
         """For the call's `sequences`, which may start with cached tokens."""
         live = torch.cat(self._live, dim=1)
