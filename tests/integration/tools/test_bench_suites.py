@@ -12,6 +12,7 @@ import torch
 import moegraph
 from moegraph.tools.bench import (
     decoding,
+    drafting,
     experts,
     generation,
     logits,
@@ -102,6 +103,16 @@ def test_the_samplers_pass(setup, filters):
         assert_all_right(trial, "PyTorch", "transformers")
 
 
+def test_verify_passes_and_other_verdicts_do_not(setup):
+    make_trial = partial(sampling.verify_trial, setup, TOP_K_P, 500, 3)
+    assert_all_right(make_trial, sampling.SAMPLE)
+    trial = make_trial()
+    result = trial.sides[0].prepare()(trial.inputs[0])
+    assert 3 < result.accepted.sum() < 12
+    with pytest.raises(Wrong, match="the wrong drafts"):
+        trial.check(trial.inputs[0], result._replace(accepted=torch.ones_like(result.accepted)))
+
+
 def test_a_sampler_with_another_distribution_is_wrong(setup):
     greedy, no_top_p = partial(torch.argmax, dim=1), pytorch.sample(Filters(50, 1.0), setup)
     for run in (
@@ -171,6 +182,21 @@ def test_a_decoding_step_goes_on_from_the_cached_prompt(device):
     expected[0, -1] = (expected[0, -1] + 1) % model.config.vocab_size
     with pytest.raises(Wrong, match="not the model's best"):
         decoding.Context(model, prompt).check(4, expected)
+
+
+@torch.no_grad()
+def test_prompt_lookup_passes_and_tells_its_drafts(device):
+    model = build("granite", device, num_hidden_layers=1)
+    # Whatever comes next has a match.
+    trial = drafting.trial(model, torch.arange(96, device=device)[None], new_tokens=5)
+    with trial.cleanup:
+        for side in trial.sides:
+            run = side.prepare()
+            for _ in range(2):
+                trial.check(5, run(5))
+    counts = trial.sides[0].figures()
+    assert counts["Drafted"] > 0
+    assert counts["Steps"] + counts["Accepted"] == 5
 
 
 @torch.no_grad()

@@ -18,7 +18,16 @@ from moegraph.tools.bench.timing import LEAST_ROUNDS, Stopwatch, record_cuda_gra
 from moegraph.tools.usage import UsageError, at_least
 
 # Modules of this package. Each has `cases(setup)`, and imports an engine only to build a case.
-SUITES = ("routing", "sampling", "experts", "replay", "generation", "decoding", "serving")
+SUITES = (
+    "routing",
+    "sampling",
+    "experts",
+    "replay",
+    "generation",
+    "decoding",
+    "drafting",
+    "serving",
+)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -68,8 +77,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--granite",
         default=Setup.granite,
         metavar="NAME_OR_PATH",
-        help="the model of the `decode` cases: a folder, or a name that `hf download` has fetched "
-        "(default: %(default)s)",
+        help="the model of the `decode` and `lookup` cases: a folder, or a name that "
+        "`hf download` has fetched (default: %(default)s)",
     )
     add(
         "--out",

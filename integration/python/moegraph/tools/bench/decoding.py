@@ -58,10 +58,13 @@ class Context:
         return Side(name, judged, figures=lambda: {MEMORY: _bytes_of(self.model) / 2**20})
 
     def flag_off(self) -> Run:
-        return self._going_on(partial(generation.greedy, self.model))
+        return self.going_on(partial(generation.greedy, self.model))
 
     def flag_on(self, cleanup: ExitStack) -> Run:
-        return self._going_on(generation.with_flag(self.model, cleanup))
+        return self.going_on(generation.with_flag(self.model, cleanup))
+
+    def going_on(self, generate: Callable[..., Tensor]) -> Run:
+        return lambda new_tokens: generate(self.prompt, new_tokens, **self._past())
 
     def check(self, new_tokens: int, output: Tensor) -> None:
         if not any(torch.equal(output, each) for each in self._checked):
@@ -92,9 +95,6 @@ class Context:
                 )
             self.flag_off()(_LEAD_IN + steps)
         return sum(counts[_LEAD_IN * len(layers) :]) / (steps * len(layers))
-
-    def _going_on(self, generate: Callable[..., Tensor]) -> Run:
-        return lambda new_tokens: generate(self.prompt, new_tokens, **self._past())
 
     def _past(self) -> dict[str, Any]:
         return {self._keyword: copy.deepcopy(self._cache)}
@@ -157,17 +157,18 @@ def _granite_folder(setup: Setup) -> Path:
 
 
 @lru_cache(1)
-def _loaded(setup: Setup) -> tuple[Any, Tensor]:
+def load_granite(setup: Setup) -> tuple[Any, Any]:
+    """The model and its tokenizer."""
     from moegraph.engines.transformers import checkpoints
 
     model, tokenizer = checkpoints.load(str(_granite_folder(setup)), setup.dtype)
-    tokens = torch.tensor(tokenizer.encode(logits.prose("objects", "types")))
-    return model.to(setup.device), tokens.to(setup.device)
+    return model.to(setup.device), tokenizer
 
 
 def _granite(setup: Setup, batch: int, length: int) -> tuple[Any, Tensor]:
     """The model, and a different passage for each row, so that the routing is a real one."""
-    model, tokens = _loaded(setup)
+    model, tokenizer = load_granite(setup)
+    tokens = torch.tensor(tokenizer.encode(logits.prose("objects", "types")), device=setup.device)
     return model, tokens[: batch * length].view(batch, length)
 
 

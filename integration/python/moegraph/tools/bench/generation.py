@@ -65,15 +65,18 @@ def greedy(model: Any, prompt: Tensor, new_tokens: int, **options: Any) -> Any:
     return model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
 
 
-def with_flag(model: Any, cleanup: ExitStack) -> Callable[..., Any]:
-    """`greedy` for an enabled twin of `model`."""
+def with_flag(
+    model: Any, cleanup: ExitStack, note: Callable[[dict[str, Any]], object] = len
+) -> Callable[..., Any]:
+    """`greedy` for an enabled twin of `model`. `note` gets the handle's totals after each call."""
     model = _twin(model)
     handle = moegraph.enable(model)
     cleanup.callback(handle.disable)
 
     def run(prompt: Tensor, new_tokens: int, **options: Any) -> Any:
         output = greedy(model, prompt, new_tokens, **options)
-        require(handle.stats()["stock_calls"] == 0, "generate took transformers' own path")
+        note(stats := handle.stats())
+        require(stats["stock_calls"] == 0, "generate took transformers' own path")
         return output
 
     return run

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from moegraph.tools.bench.cases import (
     Target,
     Tier,
     Trial,
+    require,
     rotation,
     warm_and_cold,
 )
@@ -27,6 +29,8 @@ from moegraph.tools.bench.peers import flashinfer, llama_cpp, pytorch, transform
 FILTERS = {"top-k+top-p": Filters(50, 0.9), "top-p": Filters(0, 0.9)}
 VOCABULARIES = (32000, 151936, 262144)
 BATCHES = (1, 8, 32, 128, 256)
+SAMPLE = f"{OURS}.sample"
+_CHAIN = 4  # rows of a request that `verify` gets
 
 Sampler = Callable[[Filters, Setup], Run]
 
@@ -76,6 +80,35 @@ def trial(setup: Setup, filters: Filters, kind: str, vocabulary: int, batch: int
     return Trial(sides, inputs, partial(check_tokens, filters), size + 8 * batch)
 
 
+def verify_trial(setup: Setup, filters: Filters, vocabulary: int, requests: int) -> Trial:
+    """Each request has a chain of drafts, which are the best tokens of their parents."""
+    rows = torch.arange(requests * _CHAIN, device=setup.device)
+    parents = torch.where(rows % _CHAIN > 0, rows - 1, -1)
+    settings: dict[str, Any] = {"seeds": rows // _CHAIN, "positions": rows % _CHAIN}
+    settings |= filters._asdict()
+    size = len(rows) * vocabulary * setup.dtype.itemsize
+    inputs = [
+        logits.make(setup, "peaked", len(rows), vocabulary) for _ in range(rotation(setup, size))
+    ]
+    drafts = {id(each): each.argmax(1).roll(1) for each in inputs}
+
+    def verify(logits: Tensor) -> Any:
+        return moegraph.verify(logits, drafts[id(logits)], parents, **settings)
+
+    def check(logits: Tensor, result: moegraph.Samples | moegraph.Verified) -> None:
+        check_tokens(filters, logits, result)
+        if isinstance(result, moegraph.Verified):
+            agree = (drafts[id(logits)] == result.tokens.roll(1)) | (parents < 0)
+            expected = agree.view(-1, _CHAIN).cumprod(1).flatten().bool()
+            require(torch.equal(result.accepted, expected), "it accepts the wrong drafts")
+
+    sides = [
+        Side(OURS, lambda: verify),
+        Side(SAMPLE, lambda: partial(moegraph.sample, **settings), aside=True),
+    ]
+    return Trial(sides, inputs, check, size + 8 * len(rows))
+
+
 def _targets(setup: Setup, filters: Filters, vocabulary: int, batch: int) -> list[Target]:
     if vocabulary != 151936 or batch not in (1, 128 if setup.on_gpu else 32):
         return []
@@ -97,5 +130,12 @@ def cases(setup: Setup) -> Iterator[Case]:
             partial(trial, setup, filters, kind, vocabulary, batch),
             Tier.QUICK if targets and kind == "peaked" else tier,
             targets,
+        )
+        yield from warm_and_cold(setup, case)
+    for (label, filters), requests in itertools.product(FILTERS.items(), (1, 8)):
+        case = Case(
+            f"verify {label} V=151936 T={requests * _CHAIN}",
+            partial(verify_trial, setup, filters, 151936, requests),
+            targets=[Target(0.87, SAMPLE)],  # at most 15% more
         )
         yield from warm_and_cold(setup, case)
