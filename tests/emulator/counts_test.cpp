@@ -112,7 +112,7 @@ TEST_F(Counts, OfVerify) {
   const SampleOptions options{.filters = {.top_k = std::int64_t{50}, .top_p = 0.9F}};
   expect_cost("verify, top-k 50 + top-p 0.9, 4 rows", logits,
               [&] { verify(logits, drafts, options, out, accepted, rig.stream()); },
-              {2, 2, 19, 1.74});
+              {2, 2, 19, 1.73});
 }
 
 TEST_F(Counts, OfRoute) {

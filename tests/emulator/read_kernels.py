@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
-OPERATIONS = ["gate", "route", "align", "experts", "sample"]
+OPERATIONS = ["gate", "route", "align", "experts", "sample", "verify"]
 # Those of runtime/cmake/layer.cmake that shape the code.
 FLAGS = ["-std=c++20", "-O3", "--fmad=false", "--expt-relaxed-constexpr", "-DMOEGRAPH_WITH_CUDA=1"]
 INCLUDES = [f"-I{ROOT / folder}" for folder in ("ops", "ops/include", "runtime/include")]

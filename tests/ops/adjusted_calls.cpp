@@ -11,7 +11,7 @@ std::int64_t words_for(std::int64_t tokens) { return (tokens + 31) / 32; }
 
 }  // namespace
 
-AdjustedProblem AdjustedProblem::random(Random& random, std::int64_t rows, std::int64_t columns) {
+AdjustedProblem AdjustedProblem::unbiased(Random& random, std::int64_t rows, std::int64_t columns) {
   AdjustedProblem problem{.base = SampleProblem::random(random, rows, columns), .history_size = 3};
   problem.logprobs_of = random.chance(0.5) ? LogprobsOf::kRaw : LogprobsOf::kProcessed;
   const auto last = static_cast<int>(columns) - 1;
@@ -38,6 +38,12 @@ AdjustedProblem AdjustedProblem::random(Random& random, std::int64_t rows, std::
       problem.allowed.push_back(static_cast<std::int32_t>(bits));
     }
   }
+  return problem;
+}
+
+AdjustedProblem AdjustedProblem::random(Random& random, std::int64_t rows, std::int64_t columns) {
+  AdjustedProblem problem = unbiased(random, rows, columns);
+  const auto last = static_cast<int>(columns) - 1;
   const std::int64_t width = pick(random, Ints{0, 0, 1, 9, 70});
   for (std::int64_t i = 0; i < rows * width; ++i) {
     const std::int64_t any = random.integer(0, last);

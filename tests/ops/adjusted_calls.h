@@ -25,6 +25,7 @@ struct AdjustedProblem {
   LogprobsOf logprobs_of = LogprobsOf::kRaw;
   std::int64_t top_count = 0;
 
+  static AdjustedProblem unbiased(Random& random, std::int64_t rows, std::int64_t columns);
   static AdjustedProblem random(Random& random, std::int64_t rows, std::int64_t columns);
 
   std::int64_t bias_width() const { return std::ssize(bias_ids) / base.rows(); }

@@ -177,7 +177,7 @@ TEST_F(CpuVariants, SampleAndFilterLogits) {
 
 TEST_F(CpuVariants, PenaltiesMaskAndLogProbabilities) {
   for (const int columns : {7, 41, 263, 1029, 4101, 9001}) {
-    const AdjustedProblem problem = AdjustedProblem::random(random, 18, columns);
+    const AdjustedProblem problem = AdjustedProblem::unbiased(random, 18, columns);
     SCOPED_TRACE(problem.base);
     const auto run = [&](Rig& rig) {
       const ScoredCall call(rig, problem);

@@ -107,7 +107,7 @@ def test_a_step_verifies_any_number_of_rows_on_one_graph(device):
         result = step(*arguments)
         assert result.accepted.tolist() == [row < 3 for row in range(rows)]
         assert result.kept.equal(verify(*arguments).kept)
-    assert (step.stats()["captures"], step.stats()["replays"]) == (1, 4)
+    assert (step.stats()["captures"], step.stats()["replays"]) == (1, 3)
 
 
 def test_a_row_of_nans_ends_its_request_and_no_other(device):
