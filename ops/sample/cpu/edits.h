@@ -5,19 +5,25 @@
 #include <vector>
 
 #include "sample/edits.h"
+#include "sample/race.h"
 
 namespace moegraph::detail {
 
 // One row's edits, in the order of their tokens.
 class HostEdits {
  public:
-  bool empty() const { return edits_.empty(); }
-  void clear() { edits_.clear(); }
+  void clear() {
+    for (const Edit& edit : edits_) is_edited_[edit.token / kTileSize] = 0;
+    edits_.clear();
+  }
+
+  bool change(int tile) const { return !edits_.empty() && is_edited_[tile] != 0; }
 
   // Returns false if the row's path is too long.
   bool list(const SampleParams& p, std::int64_t row, const Adjuster& adjuster) {
+    clear();
     entries_.clear();
-    edits_.clear();
+    is_edited_.resize(tiles_of(p.vocabulary));
     for (int column = 0; column < p.bias.width; ++column) {
       const auto [token, value] = bias_entry(p, row, column);
       if (token >= 0) entries_.push_back({token, column, value});
@@ -38,6 +44,7 @@ class HostEdits {
         }
       }
       edits_.push_back({token, adjuster.adjusted(logit, token, drafted)});
+      is_edited_[token / kTileSize] = 1;
     }
     return true;
   }
@@ -65,6 +72,7 @@ class HostEdits {
 
   std::vector<Entry> entries_;
   std::vector<Edit> edits_;
+  std::vector<std::uint8_t> is_edited_;  // of each tile
 };
 
 }  // namespace moegraph::detail

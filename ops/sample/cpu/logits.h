@@ -25,9 +25,8 @@ class HostLogits {
   bool open(std::int64_t row, const Adjuster& adjuster) {
     open_raw(row);
     adjuster_ = adjuster;
-    const bool fits = !p_.has_edits || edits_.list(p_, row, adjuster);
-    if (adjuster.changes_any() || !edits_.empty()) in_place_ = nullptr;
-    return fits;
+    if (adjuster.changes_any()) in_place_ = nullptr;
+    return !p_.has_edits || edits_.list(p_, row, adjuster);
   }
 
   void open_raw(std::int64_t row) {
@@ -42,7 +41,8 @@ class HostLogits {
   std::span<const float> tile(int tile, TileBuffer& buffer) const {
     const int first = tile * kTileSize;
     const int size = std::min(kTileSize, p_.vocabulary - first);
-    const float* logits = in_place_ != nullptr ? in_place_ + first : convert(first, size, buffer);
+    const bool is_plain = in_place_ != nullptr && !edits_.change(tile);
+    const float* logits = is_plain ? in_place_ + first : convert(first, size, buffer);
     return {logits, logits + size};
   }
 
@@ -67,7 +67,7 @@ class HostLogits {
     for (int at = 0; adjuster_.changes_any() && at < size; at += kTokensPerWord) {
       adjust_word(adjuster_, first + at, std::min(kTokensPerWord, size - at), &buffer[at]);
     }
-    edits_.apply(first, std::span(buffer).first(size));
+    if (edits_.change(first / kTileSize)) edits_.apply(first, std::span(buffer).first(size));
     return buffer.data();
   }
 
