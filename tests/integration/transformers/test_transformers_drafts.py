@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 import weakref
 
 import pytest
@@ -10,12 +11,13 @@ import transformers
 from transformers import DynamicCache, StaticCache
 
 import moegraph
+from family_walk import documented_rows, is_walked
 from moegraph.engines.transformers.attention import static
 from moegraph.engines.transformers.generate.drafts.assistant import Assistant
 from moegraph.engines.transformers.generate.drafts.assistants import Assistants
 from moegraph.engines.transformers.generate.drafts.lookup import Lookup
 from moegraph.engines.transformers.generate.drafts.pace import Pace
-from tiny_families import build_family, generating_classes
+from tiny_families import build_family, generating_classes, moe_families
 from tiny_models import (
     PAD,
     VOCABULARY,
@@ -392,6 +394,45 @@ def test_an_assistant_with_a_vocabulary_of_another_size(device, model, batch, si
     drafts["assistant_tokenizer"].add_tokens(["other"])
     with pytest.warns(match="without drafts, because the assistant_model has another tokenizer"):
         assert torch.equal(greedy(model, batch, 5, **drafts), expected)
+
+
+def test_drafts_end_with_the_positions_of_their_model(device, model, batch):
+    drafts = {"assistant_model": dense(device, "GPT2", n_positions=11), **ALWAYS}
+    expected, handle = greedy(model, batch, 10), moegraph.enable(model)
+    with pytest.warns(match="without drafts past 11 tokens"):
+        assert torch.equal(greedy(model, batch, 10, **drafts), expected)
+    assert handle.stats()["drafted_tokens"] > 0
+
+
+def families_on_graphs():
+    rows = (row for row in documented_rows() if "not run" not in row and "own path" not in row)
+    listed = {row.split("`")[1] for row in rows}
+    names = (family for family in moe_families() if family in listed)
+    return [name if name in ("gemma4", "deepseek_v32") else exhaustive(name) for name in names]
+
+
+@pytest.mark.parametrize("family", families_on_graphs())
+def test_a_family_verifies_drafts_or_says_that_it_cannot(device, batch, monkeypatch, family):
+    model = build_family(family, next(filter(is_walked, generating_classes(family))), device)
+    options = {"return_dict_in_generate": True, "output_logits": True}
+    expected = greedy(model, batch, 14, **options)
+
+    def guess(self, input_ids, known, count):
+        drafts = expected.sequences[:, input_ids.shape[1] :][:, :count].clone()
+        drafts[:, input_ids.shape[1] % 3 + 1 :] = 5
+        return drafts.T.tolist()
+
+    monkeypatch.setattr(Lookup, "guess", guess)
+    monkeypatch.setattr(Pace, "count", lambda self, room: 3 * (room >= 3))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        handle = moegraph.enable(model)
+        actual = greedy(model, batch, 14, prompt_lookup_num_tokens=3, **options)
+    assert torch.equal(actual.sequences, expected.sequences)
+    torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-4)
+    _, drafted, accepted = counts(handle)
+    refusals = [str(each.message) for each in caught if "without drafts" in str(each.message)]
+    assert (0 < accepted < drafted) != bool(refusals)
 
 
 def recurrent(device):

@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, StaticCache
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
+from transformers.cache_utils import StaticLayer
 
 from moegraph.engines.transformers.attention.static import StaticAttention, StaticKVCache
 from moegraph.engines.transformers.generate.runner import GenerateRunner
+
+# By name, since transformers 5.17 has no dummy: that of a layer which shares another's keys.
+_REWINDABLE = {"DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "DummyLayer"}
 
 
 class KVCache:
@@ -41,7 +44,7 @@ class KVCache:
         self.length = padding.shape[1]  # with the tokens of the coming step
         self._stored = 0  # in the static cache
         self._static: StaticKVCache | None = None
-        self._keeping: list[Any] = []  # sliding layers that hold on to what leaves their window
+        self._keeping: list[Any] = []  # layers that were told to keep what a rewind needs
 
     def for_step(self, width: int) -> StaticAttention | tuple[Tensor | None, Cache]:
         return StaticAttention(self._static, width) if self._static else (self.mask(), self._cache)
@@ -57,8 +60,8 @@ class KVCache:
         if not self._static and not in_cache:
             self._move_to_static(width)
         if width > 1 and not self._static:
-            sliding = (each for each in self._cache.layers if hasattr(each, "record_past"))
-            self._keeping = [layer for layer in sliding if not layer.record_past]
+            forgetful = (each for each in self._cache.layers if hasattr(each, "record_past"))
+            self._keeping = [layer for layer in forgetful if not layer.record_past]
             for layer in self._keeping:
                 layer.record_past = True
         self.length += width
@@ -113,9 +116,8 @@ def fixed_part(cache: Cache) -> str | None:
     """Names what cannot be rewound in `cache`, such as the state of a recurrent layer."""
     if type(cache) not in (DynamicCache, StaticCache):
         return type(cache).__name__
-    kinds = dict.fromkeys(map(type, cache.layers))
-    plain = DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
-    return next((kind.__name__ for kind in kinds if kind not in plain), None)
+    names = (type(layer).__name__ for layer in cache.layers)
+    return next((name for name in names if name not in _REWINDABLE), None)
 
 
 def room_in(cache: Cache) -> int:
@@ -127,5 +129,5 @@ def room_in(cache: Cache) -> int:
 def _rewind(layer: Any, count: int) -> None:
     if isinstance(layer, StaticLayer):  # It has no `crop` in transformers 5.17.
         layer.cumulative_length.sub_(count)
-    elif layer.is_initialized:  # One that shares another's keys never is.
+    elif getattr(layer, "is_initialized", False):
         layer.crop(-count)

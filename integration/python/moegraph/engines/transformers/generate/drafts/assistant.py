@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from typing import Any
 
 import torch
@@ -48,6 +49,8 @@ class Assistant:
         shared = LogitsProcessorList(map(copy.copy, filter(_can_share, prompt.processors)))
         self._chooser = Chooser(shared, do_sample, prompt.seeds, prompt.input_ids)
         self._padding = prompt.padding[:, -prompt.input_ids.shape[1] :].to(model.device)
+        config = model.config.get_text_config(decoder=True)
+        self._reach, self._warn = getattr(config, "max_position_embeddings", math.inf), call.warn
         self._hidden = (self._padding == 0).sum(1, keepdim=True)
         # Without a config it keeps all tokens, also of a sliding window, and so can be rewound.
         self._cache = DynamicCache()
@@ -58,6 +61,12 @@ class Assistant:
 
     def guess(self, input_ids: Tensor, known: list[list[int]], count: int) -> list[Column]:
         length, positions = input_ids.shape[1], self._chooser.settings["positions"]
+        if length + count > self._reach:
+            self._warn(
+                f"moegraph: generate decodes without drafts past {self._reach} tokens, because "
+                "the assistant_model has no more positions"
+            )
+            return []
         positions.fill_(length - self._padding.shape[1])
         if self._is_first:
             self._logits_after(input_ids[:, : self._padding.shape[1]])

@@ -71,6 +71,8 @@ def _target_obstacle(config: GenerationConfig, cache: Cache, is_watched: bool) -
     if name := next((name for name in _UNSERVED if getattr(config, name, None)), None):
         return f"it does not serve {name}"
     if part := fixed_part(cache):
+        if "Compressed" in part or "Indexed" in part:
+            return f"sparse attention may pick other keys in a step of several tokens ({part})"
         return f"the cache cannot be rewound ({part})"
     return "code of your own could see them in the cache that you passed" if is_watched else None
 
