@@ -135,6 +135,9 @@ def test_packed_experts_decode_in_one_graph(family, format, device, tmp_path):
     assert all(part.active for part in handle.parts().values())
     assert handle._runner.decode.stats()["segments"] == 1
     assert handle.stats()["replays"] > 0
+    if format == "int4":
+        assert torch.equal(greedy(model, batch, 5, assistant_model=model), expected)
+        assert handle.stats()["accepted_tokens"] > 0
 
 
 def test_many_rows_unpack_one_matrix_at_a_time(device, tmp_path, monkeypatch):

@@ -157,7 +157,12 @@ def test_an_image_prompt_is_the_model_s_and_decoding_replays(device):
     batch["mm_token_type_ids"] = (batch["input_ids"] == 1).long()
     batch["image_grid_thw"] = torch.tensor([[1, 4, 4]] * 2, device=device)
     batch["pixel_values"] = torch.randn(32, 24, device=device)
-    assert assert_stock_tokens_by_replay(model, batch).stats()["steps"] == 7
+    handle = assert_stock_tokens_by_replay(model, batch)
+    assert handle.stats()["steps"] == 7
+    options = {"suppress_tokens": [0, 1, *range(5, 96)], "new_tokens": 16}
+    with_drafts = greedy(model, batch, prompt_lookup_num_tokens=1, **options)
+    assert torch.equal(with_drafts, greedy(model, batch, **options))
+    assert handle.stats()["accepted_tokens"] > 0
 
 
 def test_enable_logs_one_table_and_leaves_the_generator_alone(device, caplog):
