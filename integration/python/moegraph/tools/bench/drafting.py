@@ -16,7 +16,6 @@ _COUNTS = {"Steps": "steps", "Drafted": "drafted_tokens", "Accepted": "accepted_
 # Each answer is longer than what is timed. With each, the least gain that is aimed for.
 _TASKS = {
     "quoting": ("Repeat this text word for word:\n\n{passage}", 1.5),
-    "editing": ('Copy this text, but write "item" wherever it says "object":\n\n{passage}', None),
     "summary": ("Summarise this text in your own words:\n\n{passage}", 0.95),
     "story": ("Write a story about a lighthouse keeper who finds a map.", 0.95),
 }
@@ -56,5 +55,5 @@ def _granite(setup: Setup, task: str) -> Trial:
 
 def cases(setup: Setup) -> Iterator[Case]:
     for name, (task, gain) in _TASKS.items():
-        targets = [Target(gain, PLAIN)] if gain else []
+        targets = [Target(gain, PLAIN)]
         yield Case(f"lookup granite {name}", partial(_granite, setup, task), Tier.FULL, targets)
