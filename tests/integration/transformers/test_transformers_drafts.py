@@ -58,7 +58,8 @@ def _assistants_off_graphs(request, monkeypatch):
 def blurred(model, noise=0.04):
     """An assistant that is right more often than not."""
     assistant = copy.deepcopy(model)
-    assistant.lm_head.weight.add_(noise * torch.randn_like(assistant.lm_head.weight))
+    weight = assistant.lm_head.weight
+    weight.add_(noise * torch.randn(weight.shape).to(weight.device))
     return assistant
 
 
@@ -267,9 +268,9 @@ def test_a_row_that_is_ahead_keeps_what_it_has_verified(model, batch, monkeypatc
 def test_an_adapter_and_a_hook(device, batch):
     peft = pytest.importorskip("peft")
     model, shapes = build("qwen3", device), set()
-    drafts = assisted(model, 0.02)
     config = peft.LoraConfig(r=1, lora_alpha=1, target_modules=["v_proj"], init_lora_weights=False)
     adapted = peft.get_peft_model(model, config).eval()
+    drafts = assisted(adapted)
     model.lm_head.register_forward_hook(lambda module, args, output: shapes.add(output.shape[:2]))
     assert_as_stock(adapted, batch, drafts)
     assert (3, 4) in shapes
