@@ -676,3 +676,22 @@ def test_a_debugger_still_sees_the_lines_of_a_capture(device):
     finally:
         sys.settrace(outer)
     assert lines.count((times_scale.__code__, "line")) == 2
+
+
+def test_a_part_that_is_older_than_its_owner_is_the_step_s_own(device):
+    class Owner:
+        def __init__(self, part):
+            self.part = part
+
+    def step(x):
+        part = {}
+        if "scaled" not in part:
+            part["scaled"] = x * 2
+        owner = Owner(part)
+        for each in [Owner(x) for _ in range(200)]:  # These hide the two from later sweeps.
+            x = each.part
+        return owner.part["scaled"] + x
+
+    step, x = moegraph.graphed(step), torch.ones(2, device=device)
+    assert [step(x).tolist() for _ in range(3)] == [[3, 3]] * 3
+    assert (step.stats()["captures"], step.stats()["replays"]) == (1, 2)

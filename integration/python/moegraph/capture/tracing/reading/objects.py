@@ -81,12 +81,15 @@ class Objects:
         return cells
 
     def let_go(self, everywhere: bool = False) -> None:
-        """Of what only this refers to. An owner comes before its parts, so they go together."""
+        """Of what only this refers to. Most owners come before their parts, which go with them."""
         start = 0 if everywhere else -_RECENT
-        nodes = list(self) if everywhere else self._doubtful[start:]
-        for node in nodes:
-            if sys.getrefcount(node.value) <= 2:
-                self._forget(node)
+        while True:
+            count = len(self._nodes)
+            for node in list(self) if everywhere else self._doubtful[start:]:
+                if sys.getrefcount(node.value) <= 2:
+                    self._forget(node)
+            if not everywhere or len(self._nodes) == count:
+                break
         self._doubtful[start:] = [n for n in self._doubtful[start:] if n.value is not ABSENT]
 
     def forget_doubtful(self) -> None:
