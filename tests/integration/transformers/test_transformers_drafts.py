@@ -480,3 +480,55 @@ def test_bad_options_are_refused_before_any_step(model, batch):
     with pytest.raises(TypeError, match="assistant_model is a str"):
         greedy(model, batch, assistant_model="a name")
     assert handle.stats()["steps"] == 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"repetition_penalty": 1.1}, {"cache_implementation": "static", "disable_compile": True}],
+    ids=["verified", "processed", "static"],
+)
+def test_a_draft_that_overflows_changes_nothing(model, device, options):
+    batch, assistant = prompts(device, 5), blurred(model)
+    moegraph.enable(model)
+    expected = greedy(model, batch, NEW, **options)
+    unseen = next(token for token in range(2, VOCABULARY) if token not in expected)
+    with torch.no_grad():
+        model.get_input_embeddings().weight[unseen] = torch.inf
+    favoured = torch.tensor([unseen], device=device)
+    assistant.lm_head.register_forward_hook(lambda _, __, out: out.index_fill(-1, favoured, 99))
+    drafts = {"assistant_model": assistant, **ALWAYS, **options}
+    handle = moegraph.enable(model)
+    sequences, routing = handle.record(**batch, max_new_tokens=NEW, do_sample=False, **drafts)
+    assert torch.equal(sequences, expected)
+    assert torch.equal(routing.tokens, expected[0, :-1].int())
+    assert handle.stats()["drafted_tokens"] == 3
+
+
+def test_a_weight_that_a_callback_edits_counts_from_the_next_token(model, device):
+    batch, assistant, weight = prompts(device, 5), copy.deepcopy(model), model.model.norm.weight
+
+    def negate(input_ids, _):
+        if input_ids.shape[1] in (7, 12):
+            weight.neg_()
+        return torch.zeros(1, dtype=torch.bool, device=device)
+
+    expected = greedy(model, batch, NEW, stopping_criteria=[negate])
+    handle = moegraph.enable(model)
+    drafts = {"assistant_model": assistant, **ALWAYS}
+    assert torch.equal(greedy(model, batch, NEW, stopping_criteria=[negate], **drafts), expected)
+    assert handle.stats()["accepted_tokens"] > 0
+
+
+def test_a_hook_that_a_callback_could_steer_gets_no_drafts(model, device):
+    batch, assistant, sign = prompts(device, 5), copy.deepcopy(model), [1]
+    model.model.norm.register_forward_hook(lambda _, __, out: out * sign[0])
+
+    def steer(input_ids, logits):
+        sign[0] = -1 if 7 <= input_ids.shape[1] < 12 else 1
+        return logits
+
+    expected = greedy(model, batch, NEW, logits_processor=[steer])
+    moegraph.enable(model)
+    with pytest.warns(UserWarning, match="could steer"):
+        actual = greedy(model, batch, NEW, logits_processor=[steer], assistant_model=assistant)
+    assert torch.equal(actual, expected)

@@ -1,5 +1,6 @@
 """A KV cache at fixed addresses, so that a decoding step is one graph without a break."""
 
+import itertools
 import math
 import threading
 from collections.abc import Sequence
@@ -73,6 +74,11 @@ class StaticKVCache:
     def rewind(self, count: int) -> None:
         """Forgets the last tokens. The masks follow from the length, so nothing is erased."""
         self._length.sub_(count)
+
+    def erase(self, count: int) -> None:
+        """Clears the slots of the next tokens, since a mask does not hide a NaN."""
+        for states in itertools.chain(*self._layers):
+            states.index_fill_(2, (self._length + self._numbers[:count]) % states.shape[2], 0)
 
     def load(self, cache: Any, padding: Tensor) -> None:
         """Moves the contents of `cache` here. `padding` is its attention mask."""

@@ -45,8 +45,8 @@ def decode(
     )
     # The caller's processor runs between graphs, not in a break: it may even call `generate`.
     has_users_processor = _has_users_code(chooser.processors)
-    has_users_code = has_users_processor or _has_users_code(stopping_criteria, streamer)
-    has_users_code |= runner.network.has_users_code
+    has_callbacks = has_users_processor or _has_users_code(stopping_criteria, streamer)
+    has_users_code = has_callbacks or runner.network.has_users_code
     samples_in_graph = runner.sampler_part.active and not has_users_processor
     if samples_in_graph and not has_users_code and chooser.processors:
         chooser.take_over_biases(input_ids, vocabulary_of(model))
@@ -68,7 +68,8 @@ def decode(
     prompt = Prompt(input_ids, padding, logits_processor, chooser.settings["seeds"])
     assistance = assistant_model, tokenizer, assistant_tokenizer
     speculation = None
-    if drafter := choose_drafter(call, config, cache, is_watched, prompt, assistance):
+    is_steered = has_callbacks and runner.network.has_users_code
+    if drafter := choose_drafter(call, config, cache, is_watched, is_steered, prompt, assistance):
         cached = padding.shape[1] - input_ids.shape[1]  # without being passed again
         max_length = min(config.max_length, room_in(cache) + 1 - cached)
         speculation = Speculation(drafter, text, max_length, max(runner.buckets))
@@ -109,7 +110,7 @@ def _finish(text: Text, steps: Steps, speculation: Speculation | None) -> None:
         try:
             text.append(steps.draw())
             while not all(text.done) and steps.are_on_graphs():
-                if not (speculation and speculation.accepts()):
+                if not (speculation and speculation.accepts(steps.is_current())):
                     break
                 text.append(steps.draw())
         finally:
@@ -118,9 +119,11 @@ def _finish(text: Text, steps: Steps, speculation: Speculation | None) -> None:
             return
         if speculation and not steps.obstacle:
             steps.feed(speculation.propose())
-            speculation.learn(steps.result)
-        else:
-            steps.feed(text.last_column())
+            if not steps.undo_if_spoilt():
+                speculation.learn(steps.result)
+                continue
+            speculation = None
+        steps.feed(text.last_column())
 
 
 def _has_users_code(*callbacks: object) -> bool:

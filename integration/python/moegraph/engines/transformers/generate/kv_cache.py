@@ -76,6 +76,16 @@ class KVCache:
                 _rewind(layer, rejected)
             self._stop_keeping()
 
+    def undo_step(self, width: int) -> None:
+        """Drops all of the step's tokens, and leaves no trace of them."""
+        self.step_done(rejected=width)
+        if self._static:
+            self._static.erase(width)
+        for layer in self._cache.layers:
+            states: Any = (layer.keys, layer.values) if isinstance(layer, StaticLayer) else ()
+            for each in states:
+                each[:, :, self.length :] = 0
+
     def release(self) -> None:
         """Moves the contents back to the cache."""
         self._stop_keeping()

@@ -1,6 +1,6 @@
 """One call's steps of its model, and the draws from each."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from moegraph.engines.transformers.generate.kv_cache import KVCache
 from moegraph.engines.transformers.generate.text import Text
 from moegraph.engines.transformers.sampling import Chooser
 from moegraph.engines.transformers.unsupported import holds_media
-from moegraph.results import Verified
+from moegraph.results import Status, Verified
 
 
 class Steps:
@@ -41,6 +41,7 @@ class Steps:
         self.result: Tensor | Verified
         self._position_ids: Tensor
         self._width, self._drawn = 1, 0
+        self._versions: list[int] = []
 
     def feed_prompt(
         self, tokens: Tensor, position_ids: Tensor, live: Tensor, config: GenerationConfig
@@ -58,6 +59,7 @@ class Steps:
         position_ids = self._position_ids[..., self._drawn - 1, None] + 1
         self._width, self._drawn = tokens.shape[1], 0
         if self._width > 1:
+            self._versions = self._weight_versions()
             position_ids = position_ids + torch.arange(self._width, device=tokens.device)
         self._position_ids = position_ids
         self._past.extend(self._width, in_cache=bool(self.obstacle))
@@ -66,6 +68,26 @@ class Steps:
         else:
             live = (~self._text.finished).unsqueeze(1).expand_as(tokens)
             self.result = self._on_graphs(tokens, position_ids, live, is_prompt=False)
+
+    def undo_if_spoilt(self) -> bool:
+        """A draft whose keys are not finite reaches the tokens before it, whatever the mask."""
+        if self._width == 1:
+            return False
+        result = self.result
+        has_nan = (
+            result.status == Status.EMPTY if isinstance(result, Verified) else result[:, 0].isnan()
+        )
+        if not has_nan.any():
+            return False
+        self._past.undo_step(self._width)
+        if self._call.recording:
+            self._call.recording.rewind(self._width)
+        self._position_ids, self._width, self._drawn = self._position_ids[..., :1] - 1, 1, 1
+        return True
+
+    def is_current(self) -> bool:
+        """False once the caller's code has written to a weight that the step has read."""
+        return self._width == 1 or self._versions == self._weight_versions()
 
     def draw(self) -> Tensor:
         """The tokens that follow the step's next column."""
@@ -110,6 +132,14 @@ class Steps:
         call.add_to_stats({"steps": 1})
         rows = tokens, position_ids, live, self._past.for_step(self._width)
         return call.step(call.runner, *rows, settings, process, call.recording, is_prompt=is_prompt)
+
+    def _weight_versions(self) -> list[int]:
+        return [each._version for each in self._watched_weights]
+
+    @cached_property
+    def _watched_weights(self) -> list[Tensor]:
+        weights = self._call.model.parameters() if self._has_users_code else ()
+        return [each for each in weights if not each.is_inference()]
 
     def _own_step(self) -> Tensor:
         """The logits of a decoding step by the model's own forward pass."""

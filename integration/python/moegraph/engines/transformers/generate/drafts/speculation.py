@@ -56,8 +56,11 @@ class Speculation:
             for known, row in zip(self._known, tokens.tolist(), strict=True):
                 known += [token for token in row[len(known) :] if token >= 0]
 
-    def accepts(self) -> bool:
-        """Whether the text's newest tokens were the drafts, so that the step has what follows."""
+    def accepts(self, is_current: bool) -> bool:
+        """Whether the text's newest tokens were the drafts, so that the step has what follows.
+
+        A step that is not current has run on weights that have changed since.
+        """
         newest = self._text.newest
         self._drafter.follow(newest)
         self._known = [
@@ -66,6 +69,8 @@ class Speculation:
         ]
         was_right = self._guesses.pop(0) == newest if self._guesses else None
         self._pace.note(was_right)
+        if not is_current:
+            return False
         # The token that ends a row went in as a live one, which it is not.
         if not (was_right and self._unjudged and self._text.done.count(0) == self._live):
             return False
