@@ -77,8 +77,8 @@ VerifyProblem wild_problem(Random& random, int rows, int columns) {
     Rig cpu;
     return details_of(cpu, problem.draw).tokens;
   }();
-  for (std::int64_t row = 0; row < rows; ++row) {
-    const std::int64_t near = random.integer(std::max(static_cast<int>(row) - 3, 0), row);
+  for (int row = 0; row < rows; ++row) {
+    const std::int64_t near = random.integer(std::max(row - 3, 0), row);
     const std::int64_t parent =
         random.chance(0.8) ? near - 1 : pick(random, Ints{-1, -2, row, rows, INT64_MIN, 1LL << 32});
     const std::int64_t guess = likely[std::clamp<std::int64_t>(parent, 0, rows - 1)];

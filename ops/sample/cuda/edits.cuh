@@ -3,6 +3,7 @@
 // A row's edits, as a hash table in each block's shared memory. A bucket is a tile, so the lanes of
 // a warp walk the same chain. A token may have several edits, which all get the same logit.
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -52,14 +53,14 @@ MOEGRAPH_OUT_OF_LINE std::array<float, N> with_edits(std::array<float, N> logits
 MOEGRAPH_DEVICE float edited_logit(const SampleParams& p, int row, int token) {
   int biases = 0;
   int drafted = 0;
-  int column = 0;
+  int column = p.bias.width;
   MOEGRAPH_NO_UNROLL
   for (unsigned number = first_edit_near(token); number != Edit::kEnd;
        number = edit_at(number).next()) {
     if (edit_at(number).token() != token) continue;
-    const bool is_bias = number <= static_cast<unsigned>(p.bias.width);
-    ++(is_bias ? biases : drafted);
-    if (is_bias) column = biases == 1 ? number - 1 : std::min<int>(column, number - 1);
+    const int place = static_cast<int>(number) - 1;
+    ++(place < p.bias.width ? biases : drafted);
+    column = std::min(column, place);
   }
   // A chain's order is by chance, so several biases are added in that of their columns.
   float logit = p.logits.real(row, token);

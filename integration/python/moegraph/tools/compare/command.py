@@ -13,7 +13,9 @@ from moegraph.tools.compare.server import Server
 from moegraph.tools.compare.workload import Measurement, greedy_tokens, measure
 from moegraph.tools.usage import at_least
 
-_TABLE_LINE = re.compile(r"moegraph in .*:$|  (?:gate|alignment|sampler|graphs) +(?:in)?active.*")
+_TABLE_LINE = re.compile(
+    r"moegraph in .*:$|  (?:gate|alignment|sampler|drafts|graphs) +(?:in)?active.*"
+)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
