@@ -33,7 +33,6 @@ STANDIN := PRESET=$(PRESET) JOBS=$(JOBS) MOEGRAPH_REQUIRE_GPU=1 tests/standin/ru
 STANDIN_NEEDS := They need a GPU, or for its stand-in a build in which nvcc and torch are both for CUDA 13.
 OLDEST := PYTHONPATH=$(CURDIR)/build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTEST_PLUGINS=xdist.plugin
 TESTS := tests/integration
-SERVER_TESTS := $(wildcard $(TESTS)/transformers/test_serve*.py) $(TESTS)/transformers/test_checkpoints.py
 
 # What `make test` runs, and `make test-all` widens. The second device repeats the tests in which a
 # stream, a pool or the choice of a kernel depends on the device.
@@ -56,14 +55,14 @@ test: module build/oldest/installed
 	$(if $(USES_STANDIN),$(STANDIN) $(PYTEST) tests/standin)
 	$(call pytest)
 	$(if $(USES_STANDIN),STANDIN_GPUS='90 80' $(STANDIN) $(PYTEST) $(SECOND_DEVICE_TESTS) -k cuda)
-	$(call pytest,$(OLDEST),$(SERVER_TESTS))
+	$(OLDEST) $(PYTEST) $(TESTS)/transformers/test_checkpoints.py -k 'not cuda'
 	$(if $(HAS_GPU)$(HAS_STANDIN),,@echo 'The cuda tests were skipped. $(STANDIN_NEEDS)')
 
 test-all:
 	$(MAKE) PRESET=all MARKS= TIDY_BATCH=1 SECOND_DEVICE_TESTS= lint test test-oldest test-aarch64
 
 test-oldest: module build/oldest/installed
-	$(call pytest,$(OLDEST),$(TESTS)/transformers $(TESTS)/tools/test_demo.py)
+	$(call pytest,$(OLDEST),--ignore-glob '*/test_serve*' $(TESTS)/transformers $(TESTS)/tools/test_demo.py)
 
 test-aarch64: $(ENVIRONMENT)
 	@$(PACKAGES) libraries

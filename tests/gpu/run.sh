@@ -111,8 +111,8 @@ run_tests() {
   local pytest=(python3 -m pytest -q -p no:cacheprovider --tb=short)
   # One module that cannot be imported would stop pytest before its first test.
   pytest+=(--ignore tests/integration/test_manual.py)
-  if ! python3 -c 'import fastapi, openai, uvicorn' 2>/dev/null; then
-    echo "Leaving out the server's tests, which need fastapi, openai and uvicorn"
+  if ! python3 -c 'import fastapi, openai, uvicorn, xgrammar' 2>/dev/null; then
+    echo "Leaving out the server's tests, which need fastapi, openai, uvicorn and xgrammar"
     pytest+=(--ignore-glob '*/test_serve*' --ignore tests/integration/transformers/test_checkpoints.py)
   fi
   # In one process, their Python alone would outlast the limit.

@@ -3,7 +3,7 @@
 (none)      runs, after the page's earlier blocks
 signature   matches the function that it shows
 excerpt     stands in a source file that the tests run
-client      runs against a server, in test_serve.py
+client      runs against a server, in test_serve_grammars.py
 """
 
 import re

@@ -1,16 +1,9 @@
 """What a request must be answered with, worked out alone and without a cache or a graph."""
 
-import pytest
 import torch
-import transformers
 
 import moegraph
 from tiny_models import VOCABULARY, build
-
-SERVER_FITS = transformers.__version__.startswith("5.17.")
-needs_the_server = pytest.mark.skipif(
-    not SERVER_FITS, reason="the server needs transformers 5.17, which `make test-oldest` has"
-)
 
 # Its embedding is NaN, and so is all that follows it in a request.
 POISON = VOCABULARY - 1

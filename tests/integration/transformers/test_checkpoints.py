@@ -14,9 +14,10 @@ from moegraph.tools.bench.cases import Missing
 from moegraph.tools.bench.logits import model_logits
 from moegraph.tools.cli import main
 from quantised_models import quantise, rewrite, tensors_of
-from serving_reference import SERVER_FITS, needs_the_server
 from tiny_models import VOCABULARY, build, word_tokenizer
 
+SERVER_FITS = transformers.__version__.startswith("5.27.")
+needs_the_server = pytest.mark.skipif(not SERVER_FITS, reason="the server needs transformers 5.27")
 each_command = pytest.mark.parametrize(
     "command",
     [("demo", "--model"), pytest.param(("serve",), marks=needs_the_server)],
@@ -152,7 +153,7 @@ def test_the_generation_config_beside_a_gguf_file_is_checked(folder, capsys):
 def test_the_server_names_the_release_that_it_needs(folder, capsys):
     line = refusal(capsys, "serve", folder)
     assert f"does not fit transformers {transformers.__version__}; supported is" in line
-    assert "transformers 5.17, which moegraph[serving] installs" in line
+    assert "transformers 5.27, which moegraph[serving] installs" in line
 
 
 def test_a_broken_chat_template_gets_one_line(folder, capsys):

@@ -2,30 +2,40 @@
 
 import contextlib
 import logging
+import queue
 from unittest import mock
 
 import pytest
 import torch
 import transformers
-import uvicorn
-from fastapi.testclient import TestClient
+from transformers.generation.continuous_batching.continuous_api import ContinuousBatchProcessor
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.transformers.moe import experts, patch
 from moegraph.engines.transformers.network import Network
+from moegraph.engines.transformers.serve import runners
 from moegraph.engines.transformers.serve.engine import Engine
 from moegraph.engines.transformers.serve.forward import Forward
 from moegraph.engines.transformers.serve.hooks import Unservable
+from moegraph.engines.transformers.serve.job import Job
+from moegraph.engines.transformers.serve.request import Request
 from moegraph.tools import cli
-from moegraph.tools.bench.servers import as_tokens, as_words, save_with_words
-from serving_reference import POISON, answer, needs_the_server, poisoned, prompt
+from moegraph.tools.bench.servers import save_with_words
+from serving_reference import POISON, answer, poisoned, prompt
 from tiny_families import build_family
-from tiny_models import build, stock_choices, word_tokenizer
-
-pytestmark = needs_the_server
+from tiny_models import build, stock_choices
 
 SAMPLED = {"temperature": 1.2, "repetition_penalty": 1.5, "presence_penalty": 1.0}
+SAMPLED |= {"frequency_penalty": 0.3}
+WHOLE_STEPS = {"use_cuda_graph": True, "use_async_batching": True}
+# On our graphs, and on transformers' own with a loop that runs a step ahead.
+loops = pytest.mark.parametrize(
+    ("device", "loop"),
+    [("cpu", {}), ("cuda", {}), ("cuda", WHOLE_STEPS)],
+    ids=["cpu", "cuda", "cuda-whole-steps"],
+    indirect=["device"],
+)
 
 
 @pytest.fixture(autouse=True)
@@ -36,24 +46,34 @@ def _keep_log_levels(caplog):
 
 
 @contextlib.contextmanager
-def serving(model, num_blocks=256):
-    sizes = {"block_size": 4, "num_blocks": num_blocks, "max_batch_tokens": 4}
-    engine = Engine(model, word_tokenizer(), transformers.ContinuousBatchingConfig(**sizes))
+def serving(model, num_blocks=256, **options):
+    sizes = {"page_size": 4, "num_blocks": num_blocks, "max_batch_tokens": 4}
+    sizes |= {"kv_padding_interval_size": 64} if options else {}
+    engine = Engine(model, transformers.ContinuousBatchingConfig(**sizes, **options))
     try:
         yield engine
     finally:
         engine.stop()
 
 
+def request_for(model, number, tokens, count, matcher=None, **settings):
+    config = transformers.GenerationConfig(max_new_tokens=count, do_sample=bool(settings))
+    names = {"seed", "frequency_penalty", "presence_penalty"} & settings.keys()
+    job = Job(config, **{name: settings.pop(name) for name in names})
+    vars(config).update(settings)
+    return Request(model, number, tokens, job, matcher)
+
+
 def serve(engine, requests, count):
     """Returns the tokens of each (prompt, settings), or its error."""
+    sent = {}
+    engine.step.on_tokens = lambda new: [sent[r.number].append(t.id) for r, t in new.items()]
     for at, (tokens, settings) in enumerate(requests):
-        config = transformers.GenerationConfig(max_new_tokens=count)
-        vars(config).update(settings, do_sample=bool(settings))
-        keywords = engine.admit(tokens, config)
-        engine.manager.add_request(tokens, str(at), config.max_new_tokens, **keywords)
+        sent[at] = []
+        engine.add(request_for(engine._model, at, tokens, count, **settings))
     results = [engine.manager.get_result(timeout=120) for _ in requests]
     results.sort(key=lambda result: int(result.request_id))
+    assert all(r.error or r.generated_tokens == sent[int(r.request_id)] for r in results)
     return [result.error or result.generated_tokens for result in results]
 
 
@@ -61,10 +81,10 @@ def states(engine):
     return {line.split()[0]: line.split(None, 1)[1] for line in engine.table().splitlines()[1:]}
 
 
-def check_answers_beside_nan(model):
+def check_answers_beside_nan(model, **options):
     sound = [(prompt(13, 0), {}), (prompt(2, 1), SAMPLED | {"seed": 5}), (prompt(7, 2), {})]
     expected = [answer(model, tokens, 8, **settings) for tokens, settings in sound]
-    with serving(model) as engine:
+    with serving(model, **options) as engine:
         *answers, error = serve(engine, [*sound, ([4, POISON, 5], {})], 8)
         assert answers == expected
         assert "NaN" in error
@@ -73,7 +93,11 @@ def check_answers_beside_nan(model):
 
 @pytest.mark.parametrize(
     ("family", "attention", "overrides"),
-    [("granite", "eager", {}), ("mixtral", "sdpa", {"sliding_window": 4})],
+    [
+        ("granite", "eager", {}),
+        ("mixtral", "sdpa", {"sliding_window": 4}),
+        ("deepseek", "sdpa", {}),
+    ],
 )
 def test_steps_replay_with_any_attention(device, family, attention, overrides):
     model = poisoned(family, device, **overrides)
@@ -83,6 +107,18 @@ def test_steps_replay_with_any_attention(device, family, attention, overrides):
     assert table["graphs"].endswith(attention)
     assert stats["replays"] > stats["steps"]
     assert (stats["captures"], stats["eager_runs"]) == (2 * 3, 0), "all were captured ahead"
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("is_async", [False, True])
+def test_transformers_own_graphs_stay_on_and_hold_our_routing(device, is_async):
+    model = poisoned("qwen3", device)
+    table, stats = check_answers_beside_nan(model, use_cuda_graph=True, use_async_batching=is_async)
+    assert "transformers' own, of whole steps" in table["graphs"]
+    assert ("asynchronous" in table["graphs"]) == is_async
+    assert stats["padding_waste"] > 0
+    picks = model.config.num_experts_per_tok * stats["tokens"]
+    assert [sum(layer) for layer in stats["tokens_per_expert"]] == [picks] * 2
 
 
 def test_layers_with_masks_of_their_own_and_attention_sinks(device):
@@ -210,13 +246,14 @@ def test_routers_are_probed_once(monkeypatch):
         assert len(probed) == len(model.model.layers)
 
 
-def test_eviction_changes_no_answer_and_no_request_outgrows_the_cache(device, monkeypatch):
+@loops
+def test_eviction_changes_no_answer_and_no_request_outgrows_the_cache(device, loop, monkeypatch):
     # The penalties' history has to grow as well.
     monkeypatch.setattr("moegraph.engines.transformers.serve.sampler._FIRST_HISTORY_ROWS", 1)
     model = poisoned("qwen3", device)
     requests = [(prompt(3, seed), SAMPLED | {"seed": seed}) for seed in range(4)]
     expected = [answer(model, tokens, 20, **settings) for tokens, settings in requests]
-    with serving(model, num_blocks=12) as engine:
+    with serving(model, num_blocks=12, **loop) as engine:
         scheduler = engine.manager.batch_processor.scheduler
         queued, enqueue = [], scheduler.add_waiting_request
         monkeypatch.setattr(
@@ -224,10 +261,11 @@ def test_eviction_changes_no_answer_and_no_request_outgrows_the_cache(device, mo
         )
         assert serve(engine, requests, 20) == expected
         assert len(queued) > len(requests), "none was evicted"
-        assert len(serve(engine, requests[:1], 1000)[0]) == 40 - 3
+        assert len(serve(engine, requests[:1], 1000)[0]) == 48 - 2 - 3
 
 
-def test_a_request_with_no_token_left_or_a_failing_processor_fails_alone(device, monkeypatch):
+@loops
+def test_a_request_with_no_token_left_or_a_failing_processor_fails_alone(device, loop, monkeypatch):
     def fails_later(self, tokens, scores):
         if tokens.shape[1] > 4:
             raise RuntimeError('a "quoted" fault')
@@ -237,38 +275,36 @@ def test_a_request_with_no_token_left_or_a_failing_processor_fails_alone(device,
     model = poisoned("qwen3", device)
     expected = answer(model, prompt(3, 0), 6)
     settings = [{"suppress_tokens": list(range(96))}, {"no_repeat_ngram_size": 2}, {}]
-    with serving(model) as engine:
+    with serving(model, **loop) as engine:
         empty, failed, tokens = serve(engine, [(prompt(3, 0), one) for one in settings], 6)
         assert "no token to choose" in empty
-        assert failed == "RuntimeError: a 'quoted' fault"
+        assert failed == 'RuntimeError: a "quoted" fault'
         assert tokens == expected
-        assert (engine.stats()["empty_rows"], engine.stats()["failed_requests"]) == (1, 2)
+        assert engine.stats()["failed_requests"] == 2
+        assert engine.stats()["empty_rows"] == (2 if loop else 1), "a step ahead draws again"
 
 
-@pytest.mark.parametrize(("family", "option"), [("deepseek", "--"), ("mixtral", "--no-")])
-def test_without_batching_requests_take_turns_on_generate(
-    family, option, tmp_path, monkeypatch, caplog
-):
-    """transformers' paged cache cannot hold DeepSeek's latents."""
-    model, tokens, fields = build(family, "cpu"), prompt(4, 0), SAMPLED | {"seed": 3, "top_k": 9}
-    save_with_words(model, tmp_path)
-    apps = []
-    monkeypatch.setattr(uvicorn.Server, "run", lambda server: apps.append(server.config.app))
-    options = [f"{option}continuous-batching", "--device=cpu", "--cb-max-batch-tokens=4"]
-    with pytest.raises(SystemExit, match="0"):
-        cli.main(["serve", str(tmp_path), *options])
-    assert ("one request at a time, because" in caplog.text) == (option == "--")
-    with TestClient(apps[0]) as client:
-        request = {"prompt": as_words(tokens), "max_tokens": 6, **fields}
-        reply = client.post("/v1/completions", json=request).json()
-        assert as_tokens(reply["choices"][0]["text"]) == answer(model, tokens, 6, **fields)
-        assert client.get("/moegraph/stats").json()["replays"] > 0
-        assert client.post("/v1/completions", json=request | {"min_p": 2}).status_code == 400
+def test_a_model_that_cannot_be_batched_is_served_in_turn(caplog):
+    model = build_family("qwen3_next", transformers.Qwen3NextForCausalLM, "cpu")
+    tokens, sent = prompt(4, 0), queue.Queue()
+    expected = answer(model, tokens, 6, seed=3, **SAMPLED)
+    runner = runners.choose(model, None, lambda *message: sent.put(message), None, None)
+    assert "one request at a time, because" in caplog.text
+    runner.generate(
+        7, {"input_ids": tokens}, request_for(model, 7, tokens, 6, seed=3, **SAMPLED).job, True
+    )
+    messages = [sent.get(timeout=120) for _ in range(8)]
+    assert [token.id for _, (token,), _ in messages[1:-1]] == expected
+    assert messages[-1] == ([], [], [(7, None)])
 
 
 def test_a_loop_that_passes_our_step_by_stops_the_start(monkeypatch):
-    own = ModelRunner._forward_process_and_sample
-    monkeypatch.setattr(ModelRunner, "_get_forward_fn", lambda s, **_: (own.__get__(s), False))
+    def own_step(self, model):
+        ModelRunner.compute_batch(
+            self.model_runner, model, self.inputs_and_outputs.get_model_kwargs()
+        )
+
+    monkeypatch.setattr(ContinuousBatchProcessor, "_generation_step", torch.no_grad()(own_step))
     with pytest.raises(Unservable, match="does not call"), serving(build("qwen3", "cpu")):
         pass
 
@@ -281,22 +317,25 @@ def refusal(capsys, *arguments):
 
 
 def test_a_transformers_whose_hooks_differ_stops_the_start(capsys, monkeypatch):
-    monkeypatch.setattr(ModelRunner, "_forward_process_and_sample", lambda self, batch: None)
+    monkeypatch.setattr(ModelRunner, "compute_batch", lambda self, batch: None)
     message = refusal(capsys, "any")
     assert f"does not fit transformers {transformers.__version__}; supported is" in message
-    assert "_forward_process_and_sample takes (self, batch)" in message
+    assert "compute_batch takes (self, batch)" in message
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ([], "name the model"),
-        (["any", "--cb-use-cuda-graph"], "moegraph has its own"),
         (["any", "--dtype", "wide"], "Unsupported dtype: 'wide'"),
         (["any", "--no-such-option"], "No such option"),
     ],
 )
-def test_options_that_cannot_be_served_stop_the_start(capsys, arguments, message):
+def test_options_that_cannot_be_served_stop_the_start(
+    capsys, arguments, message, tmp_path, monkeypatch
+):
+    save_with_words(build("mixtral", "cpu"), tmp_path / "any")
+    monkeypatch.chdir(tmp_path)
     assert message in refusal(capsys, *arguments)
 
 

@@ -1,19 +1,17 @@
 """Requests that wait for a full cache, when those that fill it do not run to their end."""
 
 import pytest
-import transformers
 
-from serving_reference import answer, needs_the_server, poisoned, prompt
-from test_serve_engine import serving
-
-pytestmark = needs_the_server
+from serving_reference import answer, poisoned, prompt
+from test_serve_engine import loops, request_for, serving
 
 
 @pytest.mark.parametrize("ending", ["hangs up", "fails"])
-def test_an_evicted_request_goes_on_when_the_other_one_leaves(device, ending):
-    model, prompts = poisoned("qwen3", device), {"a": prompt(3, 0), "b": prompt(3, 1)}
+@loops
+def test_an_evicted_request_goes_on_when_the_other_one_leaves(device, loop, ending):
+    model, prompts = poisoned("qwen3", device), {"0": prompt(3, 0), "1": prompt(3, 1)}
     expected = {name: answer(model, tokens, 30) for name, tokens in prompts.items()}
-    with serving(model, num_blocks=12) as engine:
+    with serving(model, num_blocks=12, **loop) as engine:
         manager, left = engine.manager, []
         scheduler = manager.batch_processor.scheduler
 
@@ -26,11 +24,10 @@ def test_an_evicted_request_goes_on_when_the_other_one_leaves(device, ending):
                 manager.cancel_request(name)
             return logits
 
-        config = transformers.GenerationConfig(max_new_tokens=30)
-        requests = {name: engine.admit(tokens, config) for name, tokens in prompts.items()}
-        for name, keywords in requests.items():
-            keywords["moegraph"].processors.append(leave_after_an_eviction)
-            manager.add_request(prompts[name], name, config.max_new_tokens, **keywords)
+        for name, tokens in prompts.items():
+            request = request_for(model, int(name), tokens, 30)
+            request.processors.append(leave_after_an_eviction)
+            engine.add(request)
         results = [manager.get_result(timeout=20) for _ in range(1 + (ending == "fails"))]
     assert left, "none was evicted"
     assert results[-1] is not None, "the evicted request still waits"

@@ -3,14 +3,14 @@
 import openai
 import pytest
 import torch
+from transformers.cli.serving import model_manager
 
+from moegraph.engines.transformers.serve.loader import Loader
 from moegraph.tools.bench.quantised import write_quantised
 from moegraph.tools.bench.servers import Server, as_tokens, as_words, save_with_words
 from quantised_models import dequantised, plain_model
-from serving_reference import needs_the_server, prompt
+from serving_reference import prompt
 from tiny_models import greedy
-
-pytestmark = needs_the_server
 
 
 @pytest.fixture
@@ -20,16 +20,12 @@ def folder(tmp_path):
     return tmp_path / "int4"
 
 
-def test_the_server_loads_packed(folder):
-    from transformers.cli.serving.model_manager import ModelManager
-
-    from moegraph.engines.transformers.serve.server import hooked
-
-    with hooked():
-        models = ModelManager(device="cpu", dtype="bfloat16", force_model=str(folder))
-    (loaded,) = models.loaded_models.values()
-    loaded._timer.cancel()
-    block = loaded.model.model.layers[0].block_sparse_moe
+def test_the_server_loads_packed(folder, monkeypatch):
+    for name in ("CBGenerateRunner", "GenerateRunner"):  # The loader replaces them for good.
+        monkeypatch.setattr(model_manager, name, getattr(model_manager, name))
+    loader = Loader(model_manager.ModelLoader(device="cpu", dtype="bfloat16"))
+    model, _ = loader.load_model_and_processor(str(folder))
+    block = model.model.layers[0].block_sparse_moe
     assert (block.experts.down_proj.dtype, block.router.weight.dtype) == (
         torch.int32,
         torch.bfloat16,

@@ -28,7 +28,7 @@ class ChildServer:
     ) -> None:
         self._log = log
         with log.open("w") as output:
-            self._process = subprocess.Popen(
+            self.process = subprocess.Popen(
                 command,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -41,14 +41,14 @@ class ChildServer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._process.terminate()
+        self.process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_SECONDS_TO_STOP)
-        self._process.kill()
+            self.process.wait(_SECONDS_TO_STOP)
+        self.process.kill()
         if self.has_workers:  # One that outlived it would keep the GPU's memory from the next run.
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+                os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
 
     def log(self) -> str:
         return self._log.read_text(errors="replace")
@@ -60,14 +60,9 @@ class ChildServer:
     def wait_for(self, ready: Callable[[], T | None], seconds: float) -> T:
         deadline = time.monotonic() + seconds
         while not (found := ready()):
-            if self._process.poll() is not None:
-                raise self.error(f"the server ended with status {self._process.returncode}")
+            if self.process.poll() is not None:
+                raise self.error(f"the server ended with status {self.process.returncode}")
             if time.monotonic() > deadline:
                 raise self.error(f"the server was not ready after {seconds:g} s")
             time.sleep(0.1)
         return found
-
-    def interrupt(self) -> int:
-        """As Ctrl+C does. Returns the exit status."""
-        self._process.send_signal(signal.SIGINT)
-        return self._process.wait(2 * _SECONDS_TO_STOP)

@@ -21,7 +21,7 @@ from moegraph.engines.status import Part
 from moegraph.engines.transformers.biases import bias_settings, with_logit_bias
 from moegraph.engines.transformers.moe.patch import DTYPES
 from moegraph.engines.transformers.provenance import is_unpatched
-from moegraph.results import History, Samples, Verified
+from moegraph.results import Samples, Verified
 
 # In the order in which the sampler applies them. Each warper names its value as the sampler does.
 _WARPERS = {
@@ -38,20 +38,17 @@ class Sampler:
     def __init__(self) -> None:
         # The next step's processors. A break's arguments are frozen at capture, so they wait here.
         self.process: Callable[[Tensor], Tensor] | None = None
-        self.history: History | None = None  # if penalties are the sampler's business
         self._process_in_break = capture.eager(self._process)
 
     def __call__(self, logits: Tensor, processes: bool, **settings: Any) -> Samples | Verified:
         """With `drafts` and `parents` among the settings, it verifies them."""
         if processes:
             logits = self._process_in_break(logits)
-        history, live, settings = self.history, capture.live_rows(), with_logit_bias(settings)
+        live, settings = capture.live_rows(), with_logit_bias(settings)
         if "drafts" in settings:
             verified: Verified = ops.verify(logits, num_valid=live, **settings)
             return verified
-        samples: Samples = ops.sample(logits, history=history, num_valid=live, **settings)
-        if history:
-            ops.remember(history, samples.tokens, requests=settings["requests"], num_valid=live)
+        samples: Samples = ops.sample(logits, num_valid=live, **settings)
         return samples
 
     def _process(self, logits: Tensor) -> Tensor:

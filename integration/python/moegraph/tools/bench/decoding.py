@@ -142,7 +142,7 @@ def int4_trial(folder: Path, model: Any, prompt: Tensor, steps: int = _STEPS) ->
     return _trial(context, [peer], steps, cleanup)
 
 
-def _granite_folder(setup: Setup) -> Path:
+def granite_folder(setup: Setup) -> Path:
     from huggingface_hub import try_to_load_from_cache
 
     name = setup.granite
@@ -161,11 +161,11 @@ def load_granite(setup: Setup) -> tuple[Any, Any]:
     """The model and its tokenizer."""
     from moegraph.engines.transformers import checkpoints
 
-    model, tokenizer = checkpoints.load(str(_granite_folder(setup)), setup.dtype)
+    model, tokenizer = checkpoints.load(str(granite_folder(setup)), setup.dtype)
     return model.to(setup.device), tokenizer
 
 
-def _granite(setup: Setup, batch: int, length: int) -> tuple[Any, Tensor]:
+def granite_and_prompts(setup: Setup, batch: int, length: int) -> tuple[Any, Tensor]:
     """The model, and a different passage for each row, so that the routing is a real one."""
     model, tokenizer = load_granite(setup)
     tokens = torch.tensor(tokenizer.encode(logits.prose("objects", "types")), device=setup.device)
@@ -173,7 +173,7 @@ def _granite(setup: Setup, batch: int, length: int) -> tuple[Any, Tensor]:
 
 
 def _granite_int4(setup: Setup) -> Trial:
-    return int4_trial(_granite_folder(setup), *_granite(setup, 1, _SHORT))
+    return int4_trial(granite_folder(setup), *granite_and_prompts(setup, 1, _SHORT))
 
 
 def _qwen3(setup: Setup) -> Trial:
@@ -188,7 +188,7 @@ def cases(setup: Setup) -> Iterator[Case]:
         return Case(f"decode granite {name}", build, Tier.FULL, targets if has_targets else ())
 
     def granite(batch: int, length: int) -> Callable[[], Trial]:
-        return lambda: trial(*_granite(setup, batch, length))
+        return lambda: trial(*granite_and_prompts(setup, batch, length))
 
     alone = Target(2.2, EAGER), Target(1.2, llama_cpp.NAME), Target(1 / 1.25, FLOOR)
     yield case("short B=1", granite(1, _SHORT), *alone)

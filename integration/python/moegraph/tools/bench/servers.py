@@ -1,5 +1,6 @@
 """Runs a server in a process of its own, on a free loopback port, with the flag on or off."""
 
+import itertools
 import os
 import re
 import sys
@@ -18,20 +19,26 @@ _FLAG_OFF = (
     *("serve", "--continuous-batching", "--host", "127.0.0.1"),
 )
 _START_SECONDS = 900
+_numbers = itertools.count()
 
 
 def save_with_words(model: Any, folder: Path) -> None:
     """Saves a checkpoint whose token i is the word `w<i>`, and whose chats are just their words."""
+    model.save_pretrained(folder)
+    save_words(model.config.vocab_size, folder)
+
+
+def save_words(vocab_size: int, folder: Path) -> None:
+    """Only the tokenizer."""
     import tokenizers
     import transformers
 
-    words = {f"w{index}": index for index in range(model.config.vocab_size)}
+    words = {f"w{index}": index for index in range(vocab_size)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="w1"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)  # type: ignore[no-untyped-call]
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
     tokenizer.save_pretrained(folder)
-    model.save_pretrained(folder)
 
 
 def as_words(tokens: Sequence[int]) -> str:
@@ -53,7 +60,8 @@ class Server(ChildServer):
             *options,
         ]
         variables = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": str(torch.get_num_threads())}
-        super().__init__(command, checkpoint / f"flag-{flag}.log", os.environ | variables)
+        log = checkpoint / f"server-{next(_numbers)}.log"
+        super().__init__(command, log, os.environ | variables)
 
     def address(self) -> tuple[str, int]:
         """Waits until it listens."""

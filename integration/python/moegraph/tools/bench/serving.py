@@ -15,12 +15,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moegraph.tools.bench import generation
-from moegraph.tools.bench.cases import OURS, Case, Missing, Run, Setup, Side, Tier, Trial, require
-from moegraph.tools.bench.servers import Server, as_tokens, as_words, save_with_words
+from moegraph.tools.bench import decoding, generation
+from moegraph.tools.bench.cases import (
+    OURS,
+    Case,
+    Missing,
+    Run,
+    Setup,
+    Side,
+    Target,
+    Tier,
+    Trial,
+    require,
+)
+from moegraph.tools.bench.servers import Server, as_tokens, as_words, save_with_words, save_words
 
 _PROMPT_TOKENS, _NEW_TOKENS, _TOP_K = 12, 32, 50
-# All clients ask alike, since the server with the flag off would give all the first one's settings.
 SETTINGS: dict[str, dict[str, Any]] = {
     "greedy": {"do_sample": False},
     "sampled": {"do_sample": True, "temperature": 0.8, "top_k": _TOP_K, "top_p": 0.9},
@@ -101,35 +111,69 @@ def trial(
     clients: int,
     new_tokens: int = _NEW_TOKENS,
     cleanup: ExitStack | None = None,
+    prompts: Tensor | None = None,
 ) -> Trial:
     """`start` gives a server of `model`, with the flag on or off."""
     sides = []
     for name, flag in ((OURS, True), (generation.EAGER, False)):
         own = _Clients(partial(start, flag), settings, new_tokens)
         sides.append(Side(name, own.prepare, figures=own.latencies))
-    prompts = torch.randint(model.config.vocab_size, (2, clients, _PROMPT_TOKENS)).to(model.device)
+    if prompts is None:
+        prompts = torch.randint(model.config.vocab_size, (2 * clients, _PROMPT_TOKENS))
+    prompts = prompts.view(2, clients, -1).to(model.device)
     check = partial(_check, model, settings, new_tokens)
     tokens = clients * new_tokens
     return Trial(sides, prompts.unbind(), check, tokens=tokens, cleanup=cleanup or ExitStack())
 
 
-def _build(setup: Setup, settings: str, clients: int) -> Trial:
+def _on_servers(
+    setup: Setup,
+    model: Any,
+    save: Callable[[Path], None],
+    settings: str,
+    clients: int,
+    prompts: Tensor | None = None,
+) -> Trial:
     from moegraph.engines.transformers.serve import hooks
 
     try:
         hooks.verify()
     except hooks.Unservable as error:
         raise Missing(error) from None
-    model = generation.demo_model(setup)
     cleanup = ExitStack()
     folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-    save_with_words(model, folder)
+    save(folder)
+    dtype = str(model.dtype).removeprefix("torch.")
 
     def start(flag: bool) -> Server:
-        options = [*_CACHE, f"--device={setup.device.type}"]
+        options = [*_CACHE, f"--device={setup.device.type}", f"--dtype={dtype}"]
         return cleanup.enter_context(Server(folder, options, flag=flag))
 
-    return trial(model, start, settings, clients, cleanup=cleanup)
+    return trial(model, start, settings, clients, cleanup=cleanup, prompts=prompts)
+
+
+def _demo(setup: Setup, settings: str, clients: int) -> Trial:
+    model = generation.demo_model(setup)
+
+    def save(folder: Path) -> None:
+        save_with_words(model, folder)
+        # With the flag off, a request can only set what the model's own config does.
+        (folder / "generation_config.json").write_text(json.dumps(SETTINGS[settings]))
+
+    return _on_servers(setup, model, save, settings, clients)
+
+
+def _granite(setup: Setup, clients: int) -> Trial:
+    """Its own weights and real prose, spelt as words so that each token can be checked."""
+    model, prompts = decoding.granite_and_prompts(setup, 2 * clients, _PROMPT_TOKENS)
+
+    def save(folder: Path) -> None:
+        for pattern in ("config.json", "*.safetensors*"):
+            for file in decoding.granite_folder(setup).glob(pattern):
+                (folder / file.name).symlink_to(file.resolve())
+        save_words(model.config.vocab_size, folder)
+
+    return _on_servers(setup, model, save, "greedy", clients, prompts=prompts)
 
 
 def cases(setup: Setup) -> Iterator[Case]:
@@ -138,5 +182,9 @@ def cases(setup: Setup) -> Iterator[Case]:
         ("greedy", 32, Tier.FULL),
         ("sampled", 32, Tier.DEFAULT),
     ):
-        build = partial(_build, setup, settings, clients)
+        build = partial(_demo, setup, settings, clients)
         yield Case(f"serve demo {settings} clients={clients}", build, tier)
+    for clients, ratio in ((1, 2), (32, 1)):
+        targets = () if setup.on_gpu else (Target(ratio, generation.EAGER),)
+        build = partial(_granite, setup, clients)
+        yield Case(f"serve granite greedy clients={clients}", build, Tier.FULL, targets)

@@ -110,7 +110,7 @@ def pick(logits: Tensor, k: int, bias: Tensor | None = None, **options: Any) -> 
     if hooks.overrule:
         return hooks.overrule(logits, k, bias=bias, **options)
     totals = hooks.totals_for(logits) if hooks.totals_for else None
-    options.update(bias=bias, num_valid=capture.live_rows(), totals=totals, index_dtype=torch.int64)
+    options.update(bias=bias, num_valid=hooks.live_rows(), totals=totals, index_dtype=torch.int64)
     alignment = None
     if len(logits) <= GPU_ROWS:  # So few go to `moegraph.experts`, which needs no alignment.
         gating = ops.gate(logits, k, **options)
@@ -129,7 +129,7 @@ def run_in_step(
 ) -> Tensor:
     """`run_experts` for a patched layer, whose rows are those of the adapter's step."""
     alignment = hooks.experts_got(ids, matrices_of(owner).experts)
-    return run_experts(matrices_of, owner, x, ids, weights, None, alignment, capture.live_rows())
+    return run_experts(matrices_of, owner, x, ids, weights, None, alignment, hooks.live_rows())
 
 
 def run_experts(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moegraph import ops
+from moegraph import capture, ops
 from moegraph.engines.monitor import Monitor
 from moegraph.results import Alignment, Status, Tally
 
@@ -30,6 +30,10 @@ class _Hooks(threading.local):
         self.choices: list[Choice] | None = None
         self.totals_for: Callable[[Tensor], Tally | None] | None = None  # a gate, by its logits
         self.routed: tuple[Tensor, Alignment | None] | None = None  # from a gate to its experts
+        self.count: Tensor | None = None  # of the live rows, in a graph that is not ours
+
+    def live_rows(self) -> Tensor | None:
+        return capture.live_rows() if self.count is None else self.count
 
     def gate_chose(self, choice: Choice, alignment: Alignment | None) -> None:
         if self.choices is not None:
@@ -50,12 +54,13 @@ hooks = _Hooks()
 
 @contextmanager
 def counted(
-    monitor: Monitor, live: Tensor, graphed: bool, *, is_packed: bool
+    monitor: Monitor, live: Tensor, graphed: bool, *, is_packed: bool, count: Tensor | None = None
 ) -> Iterator[list[Choice]]:
     """Counts the forward pass within. `live` [rows] is false for padding of any kind.
 
     The gates count in their own launch if it `is_packed`: it has no padding but a bucket's. Other
     padding they must route as transformers does, since it shows in the cache and the logits.
+    Outside a step of ours, `count` says where a bucket's padding starts.
 
     Gives the layers' choices, in the order in which they are made.
     """
@@ -72,10 +77,11 @@ def counted(
         return monitor.totals(layer, logits.shape[1]) if fits else None
 
     hooks.choices, hooks.totals_for = choices, totals_for if is_packed else None
+    hooks.count = count
     try:
         yield choices
     finally:
-        hooks.choices = hooks.totals_for = hooks.routed = None
+        hooks.choices = hooks.totals_for = hooks.routed = hooks.count = None
     padding = ~live
     unrepaired = padding.view(torch.uint8)  # OK is 0 and PADDED is 1
     monitor.count_pass(unrepaired, graphed)

@@ -1,1 +1,1 @@
-"""The adapter behind `moegraph serve`: transformers' server, with our step in its batching loop."""
+"""The adapter of `moegraph serve`. `api` runs in the server's process, the rest in the model's."""

@@ -1,7 +1,6 @@
 """`moegraph serve`: the command line of `transformers serve`, with other defaults."""
 
 import functools
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -37,18 +36,9 @@ def _serve(options: dict[str, Any]) -> None:
     hooks.verify()
     if options["force_model"] is None:
         raise Unservable("name the model to serve")
-    if options["cb_use_cuda_graph"]:
-        raise Unservable("--cb-use-cuda-graph asks for transformers' graphs; moegraph has its own")
 
     # Only now is it known that what this imports from transformers is there.
-    from moegraph.engines.transformers.serve.server import hooked
+    from moegraph.engines.transformers.serve.server import serve
 
-    model = options["force_model"] = os.path.expanduser(options["force_model"])  # noqa: PTH111
-    if "@" in model and os.path.isdir(model):  # noqa: PTH112
-        raise Unservable("the server takes an @ in the model's path for a revision; use a link")
-    logger = logging.getLogger("moegraph")
-    if not logger.hasHandlers():
-        logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
-    with hooked():
-        Serve(**options)
+    options["force_model"] = os.path.expanduser(options["force_model"])  # noqa: PTH111
+    serve(options)

@@ -1,10 +1,8 @@
 """A packed batch's way through the model: on the runner's graphs, or else on its own `forward`."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,51 +10,75 @@ from transformers import PreTrainedModel
 
 from moegraph.capture import CaptureError
 from moegraph.engines.monitor import Monitor
+from moegraph.engines.status import Part
 from moegraph.engines.transformers.attention.paged import Batch, PagedAttention
+from moegraph.engines.transformers.moe.patch import Patch
 from moegraph.engines.transformers.moe.routing_hooks import counted
-from moegraph.engines.transformers.runner import Runner
+from moegraph.engines.transformers.network import Network
+from moegraph.engines.transformers.runner import DEFAULT_BUCKETS, Runner
 from moegraph.engines.transformers.sampling import Sampler
+from moegraph.engines.transformers.serve.whole_steps import logits_of
 
+# Logits for more requests than this are too large to keep for each bucket.
+_MOST_GRAPHED_REQUESTS = 256
+# Past this, padding costs a CPU more than replay saves.
+_LARGEST_CPU_BUCKET = 128
 _TOLERANCE = 0.02  # of the start-up check, relative to the norm of the logits
 
 
 class Forward:
-    def __init__(self, model: PreTrainedModel, monitor: Monitor, sampler: Sampler) -> None:
-        self.runner: Runner | None = None
-        self.why_no_graphs = ""
+    def __init__(self, model: PreTrainedModel, monitor: Monitor) -> None:
         self.is_checking = True  # at start-up: it serves the model's logits, and compares ours
         self.bug: Exception | None = None  # of that comparison: the loop would blame the model
-        self._model, self._monitor, self._sampler = model, monitor, sampler
+        self._model, self._monitor = model, monitor
+        self._runner: Runner | None = None
+        self._why_no_graphs = ""
         self._paged = PagedAttention()
 
-    def capture(self, runner: Runner, settings: dict[str, Tensor]) -> None:
-        """Every bucket, for a sampler's `settings` of one row."""
+    def capture(self, patch: Patch, most_tokens: int) -> None:
+        """Every bucket. The graphs patch a copy of the model."""
+        is_cpu = self._model.device.type == "cpu"
+        most = min(most_tokens, _LARGEST_CPU_BUCKET if is_cpu else DEFAULT_BUCKETS[-1])
+        buckets = [*(size for size in DEFAULT_BUCKETS if size < most), most]
+        head_buckets = [size for size in buckets if size <= _MOST_GRAPHED_REQUESTS]
+        network = Network(self._model, patch, packed=True)
+        self._runner = runner = Runner(network, self._monitor, Sampler(), buckets, head_buckets)
         token = torch.zeros(1, dtype=torch.int32, device=self._model.device)
         hidden = self._model.get_parameter("lm_head.weight")[:1].detach()
-        self.runner, shown = runner, sys.stderr.isatty()
+        shown = sys.stderr.isatty()
         with self._trying_graphs():
             runner.body.capture(token, token, token.bool(), self._paged, False, progress=shown)
-            runner.head.capture(hidden, False, progress=False, **settings)
+            runner.head.capture(hidden, False, progress=False)
+
+    def part(self) -> Part:
+        if not (runner := self._runner):
+            return Part(False, self._why_no_graphs)
+        attention = self._model.config._attn_implementation
+        reach = f"up to {runner.buckets[-1]} tokens, with a break for {attention}"
+        return Part(True, "; ".join([reach, *runner.network.remarks(runner.buckets)]))
+
+    def counters(self) -> dict[str, int]:
+        return self._runner.counters() if self._runner else {}
 
     def leave_graphs(self, reason: str) -> None:
-        self.runner, self.why_no_graphs = None, reason
+        self._runner, self._why_no_graphs = None, reason
 
-    def __call__(self, batch: Batch, count: int) -> Callable[..., Any]:
-        """Runs the decoder. Gives the sampler, bound to the `count` requests that draw."""
+    def __call__(self, batch: Batch, count: int) -> Tensor:
+        """The logits of the `count` requests that draw."""
         # A packed batch has no padding. The rows that a bucket adds to this are false.
         live = torch.ones_like(batch["input_ids"][0], dtype=torch.bool)
-        if self.runner and not self.is_checking:
-            return partial(self.runner.head, self._hidden(self.runner, batch, live, count))
+        if self._runner and not self.is_checking:
+            hidden = self._hidden(self._runner, batch, live, count)
+            return self._runner.head(hidden, False) if count else hidden  # type: ignore[return-value]
         with counted(self._monitor, live, graphed=False, is_packed=True):
-            logits: Tensor = self._model(**batch).logits[0]
-        logits = (logits if "logits_to_keep" in batch else logits[batch["logits_indices"]])[:count]
-        if self.runner:
+            logits = logits_of(self._model, batch)[:count]
+        if runner := self._runner:
             with self._trying_graphs():
-                ours = self.runner.network.logits(self._hidden(self.runner, batch, live, count))
+                ours = runner.network.logits(self._hidden(runner, batch, live, count))
                 actual, expected = ours.float().nan_to_num(), logits.float().nan_to_num()
                 if (actual - expected).norm() > _TOLERANCE * expected.norm():
                     self.leave_graphs("their logits differ from the model's own")
-        return partial(self._sampler, logits)
+        return logits
 
     @contextmanager
     def _trying_graphs(self) -> Iterator[None]:

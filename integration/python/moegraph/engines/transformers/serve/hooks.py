@@ -7,30 +7,34 @@ import transformers
 from moegraph.engines.status import verify_hooks
 
 ENGINE = f"transformers {transformers.__version__}"
-SUPPORTED = "transformers 5.17, which moegraph[serving] installs"
+SUPPORTED = "transformers 5.27, which moegraph[serving] installs"
 
-_PACKAGES = ("accelerate", "fastapi", "openai", "uvicorn")
+_PACKAGES = ("accelerate", "fastapi", "openai", "uvicorn", "xgrammar")
 _SERVING = "transformers.cli.serving"
 _BATCHING = "transformers.generation.continuous_batching"
-_REQUEST = ["self", "model", "processor", "inputs", "gen_config", "request_id"]
+_CLIENT = f"{_SERVING}.model_manager:EngineClient"
+_ANSWERING = ["self", "request_id", "engine", "body", "inputs", "generation_kwargs"]
 _HOOKS = {
+    "transformers.cli.serve:Serve.run": ["self", "socket", "engine_connection"],
     f"{_SERVING}.server:build_server": None,
-    f"{_SERVING}.utils:BaseHandler._resolve_model": ["self", "body"],
-    f"{_SERVING}.utils:BaseHandler._validate_request": ["self", "body"],
-    f"{_SERVING}.utils:BaseHandler._build_generation_config": None,
-    f"{_SERVING}.utils:GenerationState.get_manager": ["self", "model_id", "use_cb"],
-    f"{_SERVING}.utils:CBGenerateManager.generate_streaming": [*_REQUEST, "response_parser"],
-    f"{_SERVING}.utils:CBGenerateManager.generate_non_streaming": _REQUEST,
-    f"{_SERVING}.utils:GenerateManager.generate_streaming": [*_REQUEST, "response_parser"],
-    f"{_SERVING}.utils:GenerateManager.generate_non_streaming": _REQUEST,
-    f"{_BATCHING}.model_runner:ModelRunner._forward_process_and_sample": [
-        *("self", "model", "batch_data", "carry_over_ids", "prev_output_ids", "output_ids")
+    f"{_SERVING}.model_manager:CBGenerateRunner.__init__": [
+        *("self", "model", "processor", "send_results", "cb_config", "context_length")
     ],
+    f"{_SERVING}.model_manager:GenerateRunner.submit": [
+        *("self", "request_id", "function", "args", "stream")
+    ],
+    f"{_CLIENT}._send_request": ["self", "method", "args", "streamer"],
+    f"{_SERVING}.response:ResponseHandler._streaming": _ANSWERING,
+    f"{_SERVING}.response:ResponseHandler._normalize_input": ["body"],
+    f"{_BATCHING}.model_runner:ModelRunner.compute_batch": ["self", "model", "batch_data"],
+    f"{_BATCHING}.model_runner:ModelRunner._get_forward_fn": ["self", "is_varlen_batch"],
+    f"{_BATCHING}.input_outputs:ContinuousBatchingIOs.prepare_batch_update": ["self"],
+    f"{_BATCHING}.continuous_api:ContinuousBatchingManager._get_batch_processor": ["self"],
     f"{_BATCHING}.continuous_api:ContinuousBatchProcessor._handle_request_error": [
         *("self", "error", "state")
     ],
     f"{_BATCHING}.cache:PagedAttentionCache.update": [
-        *("self", "key_states", "value_states", "layer_idx", "read_index", "write_index")
+        *("self", "key_states", "value_states", "layer_idx", "kwargs")
     ],
 }
 

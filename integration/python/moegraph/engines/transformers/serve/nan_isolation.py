@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moegraph.engines.transformers.serve.sampler import Download
+
 # Far above any sound key, and too small for a score to overflow float32 and undo its mask.
 _LARGEST_NORM = 1e15
 
@@ -18,16 +20,14 @@ class NanIsolation:
 
     def __init__(self, cache: Any) -> None:
         self._update = cache.update
-        self._sound: list[Tensor] = []
+        self._sound = torch.ones(cache.max_batch_tokens, dtype=torch.bool, device=cache.device)
         cache.update = self._update_with_sound_states
 
-    def collect(self) -> list[int]:
-        """The tokens of the step, by their place in it, whose states were replaced."""
-        sound, self._sound = self._sound, []
-        if not sound:
-            return []
-        places: list[int] = (~torch.cat(sound).all(0).flatten()).nonzero().flatten().tolist()
-        return places
+    def collect(self, tokens: int) -> Download:
+        """Its "sound" is false for each token of the step whose states were replaced."""
+        download = Download(sound=self._sound[:tokens])
+        self._sound.fill_(True)
+        return download
 
     def _update_with_sound_states(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
@@ -37,6 +37,6 @@ class NanIsolation:
             for states in (key_states, value_states)
         )
         sound = keys + values < _LARGEST_NORM
-        self._sound.append(sound)
+        self._sound[: sound.numel()] &= sound.flatten()
         key_states, value_states = key_states.where(sound, 0), value_states.where(sound, 0)
         return self._update(key_states, value_states, *args, **kwargs)

@@ -1,17 +1,20 @@
 """Draws the next token of each request in a step, with that request's own settings."""
 
+import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from moegraph import ops
-from moegraph.engines.transformers.sampling import Sampler
-from moegraph.engines.transformers.serve.settings import Fractions, Settings
-from moegraph.results import History, Samples
+from moegraph.engines.transformers.serve.job import Token
+from moegraph.engines.transformers.serve.request import Fractions, Request
+from moegraph.results import History, Status
 
+NO_TOKEN = "the model gave this request NaN, or no token to choose"
 _FIRST_HISTORY_ROWS = 16
 _INTEGERS = ("seeds", "positions", "top_k", "requests")
 
@@ -19,85 +22,140 @@ _INTEGERS = ("seeds", "positions", "top_k", "requests")
 class Draw(NamedTuple):
     """A request whose next token is due."""
 
-    settings: Settings
-    # Its prompt and its answer so far. They are only joined for the few that need it.
-    parts: tuple[list[int], list[int]]
+    request: Request
+    position: int  # in its answer
+    # The answer so far. Its last token may still be on the GPU, so few draws ask for it.
+    answer: Callable[[], list[int]]
 
-    @property
-    def tokens(self) -> list[int]:
-        return self.parts[0] + self.parts[1]
 
-    @property
-    def position(self) -> int:
-        return len(self.parts[0]) + len(self.parts[1]) - self.settings.prompt_length
+class Download:
+    """Tensors on their way to the host. Reading them waits for no work that was queued later."""
+
+    def __init__(self, **tensors: Tensor) -> None:
+        self._copies = {
+            name: t.to("cpu", non_blocking=True, copy=True) for name, t in tensors.items()
+        }
+        device = next(iter(tensors.values())).device
+        is_gpu = device.type == "cuda"
+        self._arrival = torch.cuda.current_stream(device).record_event() if is_gpu else None
+
+    def read(self) -> dict[str, Any]:
+        if self._arrival:
+            self._arrival.synchronize()
+        return {name: copy.tolist() for name, copy in self._copies.items()}
+
+
+class Drawn:
+    """The result of a step's draws."""
+
+    def __init__(self, draws: Sequence[Draw], samples: Any, errors: dict[int, str]) -> None:
+        self.tokens: Tensor = samples.tokens
+        self.status: Tensor = samples.status
+        self._requests, self._errors = [draw.request for draw in draws], errors
+        self._download = Download(**{n: t for n, t in samples._asdict().items() if t is not None})
+
+    @cached_property
+    def outcomes(self) -> dict[Request, Token | str]:
+        """Each request's token, or why it fails."""
+        fields = self._download.read()
+        return {each: self._outcome(fields, row) for row, each in enumerate(self._requests)}
+
+    def _outcome(self, fields: dict[str, Any], row: int) -> Token | str:
+        if row in self._errors or fields["status"][row] == Status.EMPTY:
+            return self._errors.get(row, NO_TOKEN)
+        if (count := self._requests[row].job.top_logprobs) is None:
+            return Token(fields["tokens"][row])
+        best = (
+            zip(fields["top_ids"][row], fields["top_logprobs"][row], strict=True) if count else ()
+        )
+        top = tuple(pair for pair in best if pair[1] > -math.inf)[:count]
+        return Token(fields["tokens"][row], fields["logprobs"][row], top)
 
 
 class BatchSampler:
-    """Gives `sampler` each step's settings, processors and history."""
+    """One launch for any mix of settings. It waits for the GPU only where a draw must."""
 
     def __init__(self, vocab_size: int, device: torch.device) -> None:
-        self._history = History.zeros(_FIRST_HISTORY_ROWS, vocab_size, device)
-        self._history_rows: dict[Settings, int] = {}
         self._device = device
-        self.sampler = Sampler()
-        self.sampler.history = self._history
+        self._history = History.zeros(_FIRST_HISTORY_ROWS, vocab_size, device)
+        # Of those that drew with penalties last: the history's row, and how much answer it holds.
+        self._held: dict[Request, tuple[int, int]] = {}
 
-    def example_settings(self) -> dict[str, Tensor]:
-        return self._on_device([(0,) * len(_INTEGERS)], [(0,) * len(Fractions._fields)])
+    def __call__(self, logits: Tensor, draws: Sequence[Draw]) -> Drawn:
+        requests = [draw.request for draw in draws]
+        logits, errors = _processed(logits, draws)
+        rows = self._assign_history(draws)
+        integers = [(r.seed, at, r.top_k, rows.get(r, -1)) for r, at, _ in draws]
+        columns = self._upload(torch.tensor(integers)).unbind(1)
+        columns += self._upload(torch.tensor([each.fractions for each in requests])).unbind(1)
+        settings: dict[str, Any] = dict(zip(_INTEGERS + Fractions._fields, columns, strict=True))
+        if any(each.job.logit_bias for each in requests):
+            ids = pad_sequence([each.bias_ids for each in requests], True, -1)
+            values = pad_sequence([each.bias_values for each in requests], True)
+            settings["logit_bias"] = self._upload(ids), self._upload(values)
+        if any(each.matcher for each in requests):
+            settings["allowed"] = self._upload(_masks(draws, logits.shape[1]))
+        if counts := [r.job.top_logprobs for r in requests if r.job.top_logprobs is not None]:
+            settings |= {"logprobs": "raw", "top_logprobs": max(counts)}
 
-    def draw(
-        self, sample: Callable[..., Samples], draws: Sequence[Draw]
-    ) -> tuple[Samples, dict[int, str]]:
-        """Returns the samples, and by row what a request's own logits processors raised."""
-        self._assign_history(draws)
-        errors: dict[int, str] = {}
-        self.sampler.process = partial(_process, draws, errors)
-        integers = [
-            (d.settings.seed, d.position, d.settings.top_k, self._history_rows.get(d.settings, -1))
-            for d in draws
-        ]
-        settings = self._on_device(integers, [draw.settings.fractions for draw in draws])
-        return sample(any(draw.settings.processors for draw in draws), **settings), errors
+        samples = ops.sample(logits, history=self._history, **settings)
+        if rows:
+            ops.remember(self._history, samples.tokens, requests=settings["requests"])
+        return Drawn(draws, samples, errors)
 
-    def _on_device(self, integers: object, fractions: object) -> dict[str, Tensor]:
-        """As tensors, so that one graph serves any mix, and in only two copies."""
-        columns = torch.tensor(integers, dtype=torch.int64, device=self._device).unbind(1)
-        columns += torch.tensor(fractions, dtype=torch.float32, device=self._device).unbind(1)
-        return dict(zip(_INTEGERS + Fractions._fields, columns, strict=True))
+    def _upload(self, tensor: Tensor) -> Tensor:
+        """From pageable memory, a copy would wait for the forward pass."""
+        is_gpu = self._device.type == "cuda"
+        return tensor.pin_memory().to(self._device, non_blocking=True) if is_gpu else tensor
 
-    def _assign_history(self, draws: Sequence[Draw]) -> None:
+    def _assign_history(self, draws: Sequence[Draw]) -> dict[Request, int]:
         """A request with penalties holds a row while it draws in every step.
 
         One that was paused or evicted gets a row again from its tokens, so nothing has to watch
         for requests that end.
         """
-        penalized = [draw for draw in draws if draw.settings.has_penalties]
+        penalized = [draw for draw in draws if draw.request.has_penalties]
         capacity, vocab_size = self._history.counts.shape
         if len(penalized) > capacity:
             capacity = max(len(penalized), 2 * capacity)
-            self.sampler.history = self._history = History.zeros(capacity, vocab_size, self._device)
-            self._history_rows = {}
-        held = self._history_rows
-        held = {d.settings: held[d.settings] for d in penalized if d.settings in held}
-        free = set(range(capacity)) - set(held.values())
-        for draw in penalized:
-            if draw.settings not in held:
-                row = held[draw.settings] = free.pop()
-                self._history.forget(row)
-                tokens = torch.tensor(draw.tokens, device=self._device)
-                prompt, answer = tokens.tensor_split([draw.settings.prompt_length])
-                for part in (prompt, answer):
-                    requests = torch.full_like(part, row)
-                    ops.remember(self._history, part, requests=requests, prompt=part is prompt)
-        self._history_rows = held
+            self._history, self._held = History.zeros(capacity, vocab_size, self._device), {}
+        held = self._held
+        rows = {r: held[r][0] for r, at, _ in penalized if r in held and held[r][1] == at}
+        free = set(range(capacity)) - set(rows.values())
+        for request, _, answer in penalized:
+            if request not in rows:
+                rows[request] = free.pop()
+                self._fill_history(rows[request], request.prompt, answer())
+        self._held = {request: (rows[request], at + 1) for request, at, _ in penalized}
+        return rows
+
+    def _fill_history(self, row: int, prompt: list[int], answer: list[int]) -> None:
+        self._history.forget(row)
+        for part in (prompt, answer):
+            tokens = self._upload(torch.tensor(part, dtype=torch.int64))
+            requests = torch.full_like(tokens, row)
+            ops.remember(self._history, tokens, requests=requests, prompt=part is prompt)
 
 
-def _process(draws: Sequence[Draw], errors: dict[int, str], logits: Tensor) -> Tensor:
-    for row, draw in enumerate(draws):
-        if draw.settings.processors:
-            tokens: Any = torch.tensor([draw.tokens], device=logits.device)
+def _masks(draws: Sequence[Draw], vocab_size: int) -> Tensor:
+    masks = torch.full((len(draws), (vocab_size + 31) // 32), -1, dtype=torch.int32)
+    for row, (request, _, answer) in enumerate(draws):
+        if request.matcher:
+            request.matcher.fill_mask(answer(), masks, row)
+    return masks
+
+
+def _processed(logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, dict[int, str]]:
+    """After the requests' own logits processors; and by row, what those raised."""
+    errors: dict[int, str] = {}
+    if any(draw.request.processors for draw in draws):
+        logits = logits.to(torch.float32, copy=True)
+    for row, (request, _, answer) in enumerate(draws):
+        if request.processors:
+            tokens: Any = torch.tensor([request.prompt + answer()])
+            scores: Any = logits[row : row + 1].cpu()
             try:
-                logits[row] = draw.settings.processors(tokens, logits[row : row + 1])[0]
+                logits[row] = request.processors(tokens, scores)[0]
             except Exception as error:  # One request's must not end the batching loop.
                 errors[row] = f"{type(error).__name__}: {error}"
-    return logits
+    return logits, errors

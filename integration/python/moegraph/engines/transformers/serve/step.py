@@ -1,29 +1,44 @@
-"""The step that stands in for the forward pass and the sampling of transformers' batching loop."""
+"""Stands in for the forward pass and the sampling of transformers' batching loop.
+
+On a GPU that loop may launch a step before it has read the tokens of the one before. So a step has
+two halves: `_launch`, and `_settle` when the loop reads its tokens.
+"""
 
 import logging
-from bisect import bisect_right
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.generation.continuous_batching.requests import RequestStatus
 
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.transformers.attention.paged import Batch
-from moegraph.engines.transformers.serve.forward import Forward
+from moegraph.engines.transformers.serve.job import Token
 from moegraph.engines.transformers.serve.nan_isolation import NanIsolation
-from moegraph.engines.transformers.serve.sampler import BatchSampler, Draw
-from moegraph.results import Status
+from moegraph.engines.transformers.serve.request import Request
+from moegraph.engines.transformers.serve.sampler import (
+    NO_TOKEN,
+    BatchSampler,
+    Download,
+    Draw,
+    Drawn,
+)
 
-# Where a request's `Settings` ride among its keywords for the logits processors.
-SETTINGS_KEY = "moegraph"
+# Where a `Request` rides among the loop's keywords for the logits processors.
+REQUEST_KEY = "moegraph"
 
-_NOT_FINITE = "the model gave this request NaN, or no token to choose"
+_RUNNING = (RequestStatus.PREFILLING, RequestStatus.DECODING)
 _logger = logging.getLogger("moegraph")
+
+
+class _Launched(NamedTuple):
+    drawn: Drawn | None  # None if all its requests are halfway through a prompt
+    soundness: Download | None
 
 
 class BatchStep:
@@ -31,88 +46,103 @@ class BatchStep:
 
     def __init__(
         self,
-        model: PreTrainedModel,
         processor: Any,
-        tokenizer: PreTrainedTokenizerBase,
+        forward: Callable[[Batch, int], Tensor],
+        sampler: BatchSampler,
         monitor: Monitor,
+        nan_isolation: NanIsolation | None,
     ) -> None:
+        """`forward` gives the logits of a batch's first so many requests that draw."""
         self.counts: Counter[str] = Counter(steps=0, failed_requests=0)
-        self.sampler = BatchSampler(model.config.get_text_config().vocab_size, model.device)
-        self.forward = Forward(model, monitor, self.sampler.sampler)
-        self._monitor = monitor
-        self._processor = processor
-        self._tokenizer = tokenizer
-        is_masked = processor.inputs_and_outputs.attention_mask is not None
-        self.nan_isolation = NanIsolation(processor.cache) if is_masked else None
+        self.on_tokens: Callable[[dict[Request, Token]], None] = lambda _: None
+        self._processor, self._exchange = processor, processor.inputs_and_outputs
+        self._forward, self._sampler, self._monitor = forward, sampler, monitor
+        self._nan_isolation = nan_isolation
+        self._launched: deque[_Launched] = deque()
+        self._read_tokens = self._exchange.prepare_batch_update
+        self._exchange.prepare_batch_update = self._settle
+        processor.model_runner.compute_batch = self._launch
 
-    def __call__(
-        self, model: object, batch: Batch, carried: Tensor, previous: Tensor, output_ids: Tensor
-    ) -> None:
-        """Writes a token to `output_ids` for each request that is due one and has not failed."""
-        with _in_order_with_the_loop(output_ids.device):
-            self._run(batch, output_ids)
-
-    def _run(self, batch: Batch, output_ids: Tensor) -> None:
+    def _launch(self, model: object, batch: Batch) -> None:
         self.counts["steps"] += 1
-        entries = self._processor.inputs_and_outputs.requests_in_batch
-        due = [entry for entry in entries if entry.has_new_token]  # Not halfway through a prompt.
-        draws = [_draw_of(entry.state) for entry in due]
-        sample = self.forward(batch, len(due))
-        samples, errors = self.sampler.draw(sample, draws) if due else (None, {})
+        host = self._exchange
+        if self._processor.use_async_batching:
+            host = host.io_pairs[host.current_pair].host_io
+        entries = host.requests_in_batch
+        draws = [self._draw_of(entry.state) for entry in entries if entry.has_new_token]
+        with _on_stream(self._exchange.compute_stream):
+            logits = self._forward(batch, len(draws))
+            drawn = self._sampler(logits, draws) if draws else None
+            if drawn:
+                self._exchange.output_ids[0, : len(draws)] = drawn.tokens
+                self._monitor.count_samples(drawn.status)
+            isolation, tokens = self._nan_isolation, batch["input_ids"].shape[1]
+            self._launched.append(
+                _Launched(drawn, isolation.collect(tokens) if isolation else None)
+            )
+            self._monitor.poll()
 
-        failures = {due[row]: error for row, error in errors.items()}
-        if self.nan_isolation and (places := self.nan_isolation.collect()):
-            ends = list(accumulate(entry.query_length for entry in entries))
-            failures |= {entries[bisect_right(ends, place)]: _NOT_FINITE for place in places}
-        if samples is not None:
-            tokens, status = samples.tokens.tolist(), samples.status.cpu()
-            kept = []
-            for row, (entry, code) in enumerate(zip(due, status.tolist(), strict=True)):
-                if code == Status.EMPTY or failures.get(entry) == _NOT_FINITE:
-                    failures[entry], status[row] = _NOT_FINITE, Status.EMPTY
-                elif entry not in failures:
-                    kept.append(tokens[row])
-                    self._end_at_stop_string(entry.state, draws[row], tokens[row])
-            self._monitor.count_samples(status.to(output_ids.device))
-            output_ids[0, : len(kept)] = output_ids.new_tensor(kept)
-        for entry, reason in failures.items():
-            self._fail(entry, reason)
-        self._monitor.poll()
+    def _draw_of(self, state: Any) -> Draw:
+        request = _request_of(state)
+        position = state.position_offset - len(request.prompt)
+        return Draw(request, position, partial(self._answer_of, request, position))
 
-    def _end_at_stop_string(self, state: Any, draw: Draw, token: int) -> None:
-        if stops := draw.settings.stop_strings:
-            # A token has at least one byte, and the one before may decide on a leading space.
-            reach = max(len(stop.encode()) for stop in stops)
-            recent = draw.tokens[draw.settings.prompt_length :][-reach:]
-            text = self._tokenizer.decode([*recent, token])
-            if any(stop in text for stop in stops):
-                state._eos_token_ids.add(token)
+    def _answer_of(self, request: Request, length: int) -> list[int]:
+        if len(request.answer) == length:
+            return request.answer
+        assert self._launched[-1].drawn
+        last = self._launched[-1].drawn.outcomes[request]
+        return [*request.answer, last.id if isinstance(last, Token) else 0]
 
-    def _fail(self, entry: Any, reason: str) -> None:
+    def _settle(self) -> tuple[list[Any], list[int], None]:
+        """Gives the loop the requests that go on, and the tokens of those that were due one."""
+        entries = self._read_tokens()[0]
+        drawn, soundness = self._launched.popleft()
+        sound = soundness.read()["sound"] if soundness else []
+        ends = accumulate(entry.query_length for entry in entries)
+        going_on, tokens = [], {}
+        for entry, end in zip(entries, ends, strict=True):
+            state, request = entry.state, _request_of(entry.state)
+            is_active = self._processor.scheduler.active_requests.get(state.request_id) is state
+            if not is_active or state.status not in _RUNNING:  # It has ended or been evicted since.
+                continue
+            outcome = drawn.outcomes.get(request) if drawn else None
+            if not all(sound[end - entry.query_length : end]):
+                outcome = NO_TOKEN
+            if isinstance(outcome, str):
+                self._fail(state, outcome)
+                continue
+            going_on.append(entry)
+            if outcome:
+                request.answer.append(outcome.id)
+                tokens[request] = outcome
+        if tokens:
+            self.on_tokens(tokens)
+        return going_on, [token.id for token in tokens.values()], None
+
+    def _fail(self, state: Any, reason: str) -> None:
         """Takes the request out before the loop's update would share its blocks of the cache."""
         self.counts["failed_requests"] += 1
-        _logger.warning("moegraph: request %s ends: %s", entry.state.request_id, reason)
-        self._processor.inputs_and_outputs.requests_in_batch.remove(entry)
-        # The server puts the message into a stream's JSON as it is.
-        error = RuntimeError(" ".join(reason.replace('"', "'").replace("\\", "/").split()))
-        self._processor._handle_request_error(error, entry.state)
-        self._processor.scheduler.finish_request(entry.state.request_id)
+        _logger.warning("moegraph: request %s ends: %s", state.request_id, reason)
+        self._processor._handle_request_error(RuntimeError(reason), state)
+        self._processor.scheduler.finish_request(state.request_id)
 
 
 @contextmanager
-def _in_order_with_the_loop(device: torch.device) -> Iterator[None]:
-    """The loop fills a batch and reads its tokens on the default stream, but steps on another."""
-    if device.type != "cuda":
+def _on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """The loop may fill a batch and read its tokens on the default stream, but steps on another."""
+    if stream is None:
         yield
         return
-    loop, ours = torch.cuda.default_stream(device), torch.cuda.current_stream(device)
-    ours.wait_stream(loop)
+    loop = torch.cuda.default_stream(stream.device)
+    stream.wait_stream(loop)
     try:
-        yield
+        with torch.cuda.stream(stream):
+            yield
     finally:
-        loop.wait_stream(ours)
+        loop.wait_stream(stream)
 
 
-def _draw_of(state: Any) -> Draw:
-    parts = state.initial_tokens, state.generated_tokens
-    return Draw(state.logit_processor_kwargs[SETTINGS_KEY], parts)
+def _request_of(state: Any) -> Request:
+    request: Request = state.logit_processor_kwargs[REQUEST_KEY]
+    return request
