@@ -288,7 +288,7 @@ def test_the_exit_status_tells_of_our_faults_and_if_strict_of_the_peers(bench, m
 def test_a_server_that_does_not_fit_transformers_is_missing(bench, monkeypatch, tmp_path):
     hooks = "moegraph.engines.transformers.serve.hooks"
     monkeypatch.setattr(f"{hooks}._HOOKS", {"transformers:no_such_hook": None})
-    assert bench("--device", "cpu", "--only", "serve greedy clients=1") == 0
+    assert bench("--device", "cpu", "--only", "serve demo greedy clients=1") == 0
     (case,) = json.loads((tmp_path / "bench.json").read_text())["cases"]
     assert case["sides"][OURS]["status"] == "missing"
     assert "moegraph[serving]" in case["sides"][OURS]["reason"]
