@@ -140,7 +140,7 @@ def test_no_weight_is_made_up(folder, capsys, damage, message):
 @needs_the_server
 def test_the_server_makes_up_no_weight(folder, capsys):
     drop_a_tensor(folder)
-    assert "lack model.norm.weight" in refusal(capsys, "serve", folder)
+    assert "lack model.norm.weight" in refusal(capsys, "serve", folder, "--device=cpu")
 
 
 @needs_the_server
