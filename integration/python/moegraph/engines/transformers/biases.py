@@ -8,7 +8,9 @@ import torch
 import transformers
 from torch import Tensor
 
-_MOST_ENTRIES, _LEAST_ENTRIES = 2048, 16
+from moegraph._native import MAX_BIASES
+
+_LEAST_ENTRIES = 16
 _ALWAYS = 2**62
 
 # A token, what is added to its logit, and for how many of the call's first steps.
@@ -27,7 +29,7 @@ def bias_settings(
         entries += more
     # A token past the vocabulary is the processor's to refuse, and two sums would round otherwise.
     favoured = [token for token, value, _ in entries if value != -math.inf]
-    if not 0 < len(entries) <= _MOST_ENTRIES or len(set(favoured)) < len(favoured):
+    if not 0 < len(entries) <= MAX_BIASES or len(set(favoured)) < len(favoured):
         return None
     if not all(0 <= token < vocabulary for token, _, _ in entries):
         return None

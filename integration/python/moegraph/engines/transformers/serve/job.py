@@ -20,6 +20,12 @@ class Job:
     grammar: str | None = None  # compiled, in xgrammar's JSON
 
     @property
+    def adjusts_logits(self) -> bool:
+        """In ways that only our sampler has."""
+        penalizes = self.frequency_penalty or self.presence_penalty
+        return bool(self.grammar or self.logit_bias or penalizes)
+
+    @property
     def ends(self) -> list[int]:
         """The tokens that end an answer."""
         ids = self.config.eos_token_id

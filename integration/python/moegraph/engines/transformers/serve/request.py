@@ -67,9 +67,10 @@ class Request:
 
 def _check_order(processors: Any, job: Job) -> None:
     """They run before the sampler, and could leave its mask and biases nothing to work on."""
-    adjusts = job.grammar or job.logit_bias or job.frequency_penalty or job.presence_penalty
     for name in (type(each).__name__ for each in processors):
-        if (name.endswith("Warper") and adjusts) or (name.startswith("Min") and job.grammar):
+        if (name.endswith("Warper") and job.adjusts_logits) or (
+            name.startswith("Min") and job.grammar
+        ):
             raise ValueError(
                 "generation_config: a least length goes with no grammar, and typical_p, top_h and "
                 "the cutoffs with no grammar, logit_bias, frequency_penalty or presence_penalty"

@@ -127,9 +127,8 @@ class InTurn(_Runner):
 
     def _check(self, request: Request) -> None:
         job = request.job
-        draws = job.seed is not None or job.top_logprobs is not None or job.grammar is not None
-        adjusts = job.logit_bias or job.frequency_penalty or job.presence_penalty
-        if (job.config.num_beams or 1) > 1 and (draws or adjusts):
+        draws = job.seed is not None or job.top_logprobs is not None
+        if (job.config.num_beams or 1) > 1 and (draws or job.adjusts_logits):
             raise ValueError(
                 "generation_config: num_beams goes with no seed, logprobs, grammar, logit_bias, "
                 "frequency_penalty or presence_penalty"
