@@ -265,15 +265,13 @@ def test_a_row_that_is_ahead_keeps_what_it_has_verified(model, batch, monkeypatc
     assert steps <= 9
 
 
-def test_an_adapter_and_a_hook(device, batch):
+def test_an_adapter(device, batch):
     peft = pytest.importorskip("peft")
-    model, shapes = build("qwen3", device), set()
+    model = build("qwen3", device)
     config = peft.LoraConfig(r=1, lora_alpha=1, target_modules=["v_proj"], init_lora_weights=False)
     adapted = peft.get_peft_model(model, config).eval()
     drafts = assisted(adapted)
-    model.lm_head.register_forward_hook(lambda module, args, output: shapes.add(output.shape[:2]))
     assert_as_stock(adapted, batch, drafts)
-    assert (3, 4) in shapes
 
 
 def test_record_leaves_rejected_drafts_out(model, batch):
@@ -531,4 +529,16 @@ def test_a_hook_that_a_callback_could_steer_gets_no_drafts(model, device):
     moegraph.enable(model)
     with pytest.warns(UserWarning, match="could steer"):
         actual = greedy(model, batch, NEW, logits_processor=[steer], assistant_model=assistant)
+    assert torch.equal(actual, expected)
+
+
+def test_a_hook_on_the_last_position_gives_the_text_of_plain_decoding(model, device):
+    batch, assistant = prompts(device, 5), copy.deepcopy(model)
+    model.model.norm.register_forward_hook(
+        lambda _, __, out: torch.cat([out[:, :-1], -out[:, -1:]], dim=1)
+    )
+    expected = greedy(model, batch, NEW)
+    moegraph.enable(model)
+    with pytest.warns(UserWarning, match="expect one token"):
+        actual = greedy(model, batch, NEW, assistant_model=assistant, **ALWAYS)
     assert torch.equal(actual, expected)

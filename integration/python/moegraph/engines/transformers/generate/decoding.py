@@ -45,8 +45,8 @@ def decode(
     )
     # The caller's processor runs between graphs, not in a break: it may even call `generate`.
     has_users_processor = _has_users_code(chooser.processors)
-    has_callbacks = has_users_processor or _has_users_code(stopping_criteria, streamer)
-    has_users_code = has_callbacks or runner.network.has_users_code
+    has_users_code = has_users_processor or _has_users_code(stopping_criteria, streamer)
+    has_users_code |= runner.network.has_users_code
     samples_in_graph = runner.sampler_part.active and not has_users_processor
     if samples_in_graph and not has_users_code and chooser.processors:
         chooser.take_over_biases(input_ids, vocabulary_of(model))
@@ -68,8 +68,7 @@ def decode(
     prompt = Prompt(input_ids, padding, logits_processor, chooser.settings["seeds"])
     assistance = assistant_model, tokenizer, assistant_tokenizer
     speculation = None
-    is_steered = has_callbacks and runner.network.has_users_code
-    if drafter := choose_drafter(call, config, cache, is_watched, is_steered, prompt, assistance):
+    if drafter := choose_drafter(call, config, cache, is_watched, prompt, assistance):
         cached = padding.shape[1] - input_ids.shape[1]  # without being passed again
         max_length = min(config.max_length, room_in(cache) + 1 - cached)
         speculation = Speculation(drafter, text, max_length, max(runner.buckets))

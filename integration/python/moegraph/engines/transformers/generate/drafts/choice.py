@@ -22,7 +22,6 @@ def choose_drafter(
     config: GenerationConfig,
     cache: Cache,
     is_watched: bool,
-    is_steered: bool,
     prompt: Prompt,
     assistance: tuple[Any, Any, Any],
 ) -> Drafter | None:
@@ -31,8 +30,8 @@ def choose_drafter(
     if config.get_generation_mode(assistant).value != "assisted_generation":
         return None
     obstacle = _target_obstacle(config, cache, is_watched)
-    if not obstacle and is_steered:
-        obstacle = "a callback of yours could steer a hook or module of yours from token to token"
+    if not obstacle and call.runner.network.has_users_code:
+        obstacle = "a hook or module of yours could steer each step, and expect one token in it"
     if not obstacle and len(prompt.input_ids) * 2 > max(call.runner.buckets):
         obstacle = f"no bucket holds a draft for each of {len(prompt.input_ids)} rows"
     if not obstacle and looks_up is None:
