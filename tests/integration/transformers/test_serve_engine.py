@@ -1,6 +1,7 @@
 """The engine behind `moegraph serve`, driven without HTTP, and the ways it refuses to start."""
 
 import contextlib
+import itertools
 import logging
 import queue
 from unittest import mock
@@ -11,6 +12,7 @@ import transformers
 from transformers.generation.continuous_batching.continuous_api import ContinuousBatchProcessor
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
+from moegraph import ops
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.transformers.moe import experts, patch
 from moegraph.engines.transformers.network import Network
@@ -28,6 +30,8 @@ from tiny_models import build, stock_choices
 
 SAMPLED = {"temperature": 1.2, "repetition_penalty": 1.5, "presence_penalty": 1.0}
 SAMPLED |= {"frequency_penalty": 0.3}
+# As in the server, none is used twice: a loop that runs ahead passes tokens on by these.
+NUMBERS = itertools.count()
 WHOLE_STEPS = {"use_cuda_graph": True, "use_async_batching": True}
 # On our graphs, and on transformers' own with a loop that runs a step ahead.
 loops = pytest.mark.parametrize(
@@ -68,8 +72,8 @@ def serve(engine, requests, count):
     """Returns the tokens of each (prompt, settings), or its error."""
     sent = {}
     engine.step.on_tokens = lambda new: [sent[r.number].append(t.id) for r, t in new.items()]
-    for at, (tokens, settings) in enumerate(requests):
-        sent[at] = []
+    for tokens, settings in requests:
+        sent[at := next(NUMBERS)] = []
         engine.add(request_for(engine._model, at, tokens, count, **settings))
     results = [engine.manager.get_result(timeout=120) for _ in requests]
     results.sort(key=lambda result: int(result.request_id))
@@ -119,6 +123,33 @@ def test_transformers_own_graphs_stay_on_and_hold_our_routing(device, is_async):
     assert stats["padding_waste"] > 0
     picks = model.config.num_experts_per_tok * stats["tokens"]
     assert [sum(layer) for layer in stats["tokens_per_expert"]] == [picks] * 2
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("is_async", [False, True])
+def test_transformers_own_graphs_hold_the_sampler(device, is_async, monkeypatch):
+    model, sample, launches = poisoned("qwen3", device), ops.sample, []
+
+    def noted(logits, **settings):
+        launches.append("num_valid" in settings)
+        return sample(logits, **settings)
+
+    # They start before the third, so their history passes from one way to draw to the other.
+    plain = [(prompt(6, seed), SAMPLED | {"seed": seed}) for seed in range(2)]
+    processed = (prompt(2, 2), {"suppress_tokens": list(range(48))})
+    expected = [answer(model, tokens, 6, **settings) for tokens, settings in plain]
+    with serving(model, use_cuda_graph=True, use_async_batching=is_async) as engine:
+        monkeypatch.setattr(ops, "sample", noted)
+        *answers, suppressed = serve(engine, [*plain, processed], 6)
+        assert answers == expected
+        assert min(suppressed) >= 48
+        assert not all(launches), "a logits processor draws behind the graph"
+
+        for _ in range(2):  # A loop that runs ahead has two sets of graphs.
+            serve(engine, plain[:1], 7)
+        launches.clear()
+        assert serve(engine, plain[1:], 6) == expected[1:]
+        assert launches == [], "replays alone drew these tokens"
 
 
 def test_layers_with_masks_of_their_own_and_attention_sinks(device):

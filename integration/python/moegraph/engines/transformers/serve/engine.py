@@ -11,7 +11,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.status import Part, table
 from moegraph.engines.transformers.attention.paged import Batch
-from moegraph.engines.transformers.models.parts import ModelParts, runs_on_graphs, vocabulary_of
+from moegraph.engines.transformers.models.parts import ModelParts, runs_on_graphs
 from moegraph.engines.transformers.moe.patch import Patch
 from moegraph.engines.transformers.runner import GRAPH_COUNTERS
 from moegraph.engines.transformers.sampling import sampler_part
@@ -21,7 +21,7 @@ from moegraph.engines.transformers.serve.job import Job
 from moegraph.engines.transformers.serve.loop import Unbatchable, make_manager
 from moegraph.engines.transformers.serve.nan_isolation import NanIsolation
 from moegraph.engines.transformers.serve.request import Request
-from moegraph.engines.transformers.serve.sampler import BatchSampler
+from moegraph.engines.transformers.serve.sampler import Draw, Drawn
 from moegraph.engines.transformers.serve.step import REQUEST_KEY, BatchStep
 from moegraph.engines.transformers.serve.whole_steps import WholeSteps
 from moegraph.engines.transformers.unsupported import global_obstacles
@@ -122,17 +122,16 @@ class Engine:
         if isolation:
             self._finish_queued_work()
             isolation.collect(0)  # of the warm-up
-        sampler = BatchSampler(vocabulary_of(model), model.device)
-        self.step = BatchStep(processor, self._logits, sampler, monitor, isolation)
+        self.step = BatchStep(processor, self._compute, monitor, isolation)
 
-    def _logits(self, batch: Batch, count: int) -> Tensor:
+    def _compute(self, batch: Batch, draws: list[Draw], tokens: Tensor) -> Drawn | None:
         if self._watch and (change := self._watch.change()):
             # The graphs and the patch were tried on another model than the one that is here now.
             _logger.warning("moegraph: serving on the model's own forward from now on: %s", change)
             self._watch = None
             self._patch.restore()
             self._forward.leave_graphs(change)
-        return self._forward(batch, count)
+        return self._forward(batch, draws, tokens)
 
     def _finish_queued_work(self) -> None:
         """The batching thread does not know which streams this thread has used."""

@@ -1,7 +1,7 @@
 """A packed batch's way through the model: on the runner's graphs, or else on its own `forward`."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -12,12 +12,14 @@ from moegraph.capture import CaptureError
 from moegraph.engines.monitor import Monitor
 from moegraph.engines.status import Part
 from moegraph.engines.transformers.attention.paged import Batch, PagedAttention
+from moegraph.engines.transformers.models.parts import vocabulary_of
 from moegraph.engines.transformers.moe.patch import Patch
 from moegraph.engines.transformers.moe.routing_hooks import counted
 from moegraph.engines.transformers.network import Network
 from moegraph.engines.transformers.runner import DEFAULT_BUCKETS, Runner
 from moegraph.engines.transformers.sampling import Sampler
-from moegraph.engines.transformers.serve.whole_steps import logits_of
+from moegraph.engines.transformers.serve.sampler import BatchSampler, Draw, Drawn
+from moegraph.engines.transformers.serve.whole_steps import draw, logits_of
 
 # Logits for more requests than this are too large to keep for each bucket.
 _MOST_GRAPHED_REQUESTS = 256
@@ -34,6 +36,7 @@ class Forward:
         self._runner: Runner | None = None
         self._why_no_graphs = ""
         self._paged = PagedAttention()
+        self._sampler = BatchSampler(vocabulary_of(model), model.device)
 
     def capture(self, patch: Patch, most_tokens: int) -> None:
         """Every bucket. The graphs patch a copy of the model."""
@@ -63,7 +66,12 @@ class Forward:
     def leave_graphs(self, reason: str) -> None:
         self._runner, self._why_no_graphs = None, reason
 
-    def __call__(self, batch: Batch, count: int) -> Tensor:
+    def __call__(self, batch: Batch, draws: Sequence[Draw], tokens: Tensor) -> Drawn | None:
+        """Writes the drawn tokens to `tokens`."""
+        logits = self._logits(batch, len(draws))
+        return draw(self._sampler, logits, draws, tokens, self._monitor)
+
+    def _logits(self, batch: Batch, count: int) -> Tensor:
         """The logits of the `count` requests that draw."""
         # A packed batch has no padding. The rows that a bucket adds to this are false.
         live = torch.ones_like(batch["input_ids"][0], dtype=torch.bool)

@@ -1,6 +1,8 @@
 """A job that the model's process has taken on, with its settings as the sampler takes them."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -56,9 +58,16 @@ class Request:
             job.frequency_penalty,
             job.presence_penalty,
         )
+        _try_out(self.processors, prompt, vocabulary_of(model))
         self.has_penalties = repeats or bool(job.frequency_penalty or job.presence_penalty)
         self.bias_ids = torch.tensor(list(job.logit_bias), dtype=torch.int32)
         self.bias_values = torch.tensor(list(job.logit_bias.values()), dtype=torch.float32)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a few numbers say all about its draws."""
+        wants_logprobs = self.job.top_logprobs is not None
+        return not (self.processors or self.matcher or self.job.logit_bias or wants_logprobs)
 
     def __deepcopy__(self, memo: object) -> "Request":
         """The scheduler copies a request that it evicts, and it is still the same request."""
@@ -84,10 +93,20 @@ def _processors(model: Any, job: Job, prompt: list[int]) -> Any:
     config.max_length = len(prompt) + config.max_new_tokens
     config.num_beams, config.renormalize_logits = 1, False  # The second changes no draw.
     config._eos_token_tensor = torch.tensor(job.ends) if job.ends else None
+    with _blaming_the_config():
+        return model._get_logits_processor(config, len(prompt), device=_HOST)
+
+
+def _try_out(processors: Any, prompt: list[int], vocab_size: int) -> None:
+    """Most check their values only when they first run."""
+    if processors:
+        with _blaming_the_config():
+            copy.deepcopy(processors)(torch.tensor([prompt]), torch.zeros(1, vocab_size))
+
+
+@contextmanager
+def _blaming_the_config() -> Iterator[None]:
     try:
-        processors = model._get_logits_processor(config, len(prompt), device=_HOST)
-        # Most check their values only when they first run.
-        copy.deepcopy(processors)(torch.tensor([prompt]), torch.zeros(1, vocabulary_of(model)))
-    except Exception as error:  # They raise all kinds.
+        yield
+    except Exception as error:  # Processors raise all kinds.
         raise ValueError(f"generation_config: {error}") from None
-    return processors

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from moegraph import ops
 from moegraph.engines.transformers.serve.job import Token
 from moegraph.engines.transformers.serve.request import Fractions, Request
-from moegraph.results import History, Status
+from moegraph.results import History, Samples, Status
 
 NO_TOKEN = "the model gave this request NaN, or no token to choose"
 _FIRST_HISTORY_ROWS = 16
@@ -49,8 +49,7 @@ class Drawn:
     """The result of a step's draws."""
 
     def __init__(self, draws: Sequence[Draw], samples: Any, errors: dict[int, str]) -> None:
-        self.tokens: Tensor = samples.tokens
-        self.status: Tensor = samples.status
+        self.samples = Samples(samples.tokens, samples.status)
         self._requests, self._errors = [draw.request for draw in draws], errors
         self._download = Download(**{n: t for n, t in samples._asdict().items() if t is not None})
 
@@ -75,20 +74,17 @@ class Drawn:
 class BatchSampler:
     """One launch for any mix of settings. It waits for the GPU only where a draw must."""
 
-    def __init__(self, vocab_size: int, device: torch.device) -> None:
+    def __init__(self, vocab_size: int, device: torch.device, requests: int = 0) -> None:
+        """The history stays where it is until more than `requests` have penalties at once."""
         self._device = device
-        self._history = History.zeros(_FIRST_HISTORY_ROWS, vocab_size, device)
+        self._history = History.zeros(requests or _FIRST_HISTORY_ROWS, vocab_size, device)
         # Of those that drew with penalties last: the history's row, and how much answer it holds.
         self._held: dict[Request, tuple[int, int]] = {}
 
     def __call__(self, logits: Tensor, draws: Sequence[Draw]) -> Drawn:
         requests = [draw.request for draw in draws]
         logits, errors = _processed(logits, draws)
-        rows = self._assign_history(draws)
-        integers = [(r.seed, at, r.top_k, rows.get(r, -1)) for r, at, _ in draws]
-        columns = self._upload(torch.tensor(integers)).unbind(1)
-        columns += self._upload(torch.tensor([each.fractions for each in requests])).unbind(1)
-        settings: dict[str, Any] = dict(zip(_INTEGERS + Fractions._fields, columns, strict=True))
+        settings = _keywords(*map(self._upload, self._settings(draws)))
         if any(each.job.logit_bias for each in requests):
             ids = pad_sequence([each.bias_ids for each in requests], True, -1)
             values = pad_sequence([each.bias_values for each in requests], True)
@@ -99,9 +95,15 @@ class BatchSampler:
             settings |= {"logprobs": "raw", "top_logprobs": max(counts)}
 
         samples = ops.sample(logits, history=self._history, **settings)
-        if rows:
+        if self._held:
             ops.remember(self._history, samples.tokens, requests=settings["requests"])
         return Drawn(draws, samples, errors)
+
+    def _settings(self, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
+        """The integers and the fractions on the host, with a row for each draw."""
+        rows = self._assign_history(draws)
+        integers = [(r.seed, at, r.top_k, rows.get(r, -1)) for r, at, _ in draws]
+        return torch.tensor(integers), torch.tensor([draw.request.fractions for draw in draws])
 
     def _upload(self, tensor: Tensor) -> Tensor:
         """From pageable memory, a copy would wait for the forward pass."""
@@ -135,6 +137,53 @@ class BatchSampler:
             tokens = self._upload(torch.tensor(part, dtype=torch.int64))
             requests = torch.full_like(tokens, row)
             ops.remember(self._history, tokens, requests=requests, prompt=part is prompt)
+
+
+class StaticSampler(BatchSampler):
+    """Can also draw from static buffers, in launches that a graph holds.
+
+    Those take every setting that costs the other rows nothing. A bias or logprobs would slow each
+    step, and a mask or a logits processor needs the host between two steps.
+    """
+
+    def __init__(self, vocab_size: int, device: torch.device, requests: int) -> None:
+        super().__init__(vocab_size, device, requests)
+        self._integers = torch.zeros(requests, len(_INTEGERS), dtype=torch.int64, device=device)
+        self._fractions = torch.zeros(requests, len(Fractions._fields), device=device)
+        self._count = torch.zeros(1, dtype=torch.int32, device=device)
+        self._samples = Samples(
+            self._integers.new_zeros(requests), self._count.new_zeros(requests, dtype=torch.uint8)
+        )
+
+    def stage(self, draws: Sequence[Draw]) -> bool:
+        """Whether `launch` will make these draws. If not, all its rows are padding."""
+        if not draws or not all(draw.request.is_plain for draw in draws):
+            self._count.zero_()
+            return False
+        buffers = self._integers, self._fractions
+        for buffer, values in zip(buffers, self._settings(draws), strict=True):
+            buffer[: len(draws)].copy_(values.pin_memory(), non_blocking=True)
+        self._count.fill_(len(draws))
+        return True
+
+    def launch(self, logits: Tensor) -> Samples:
+        rows, history = len(logits), self._history
+        settings = _keywords(self._integers[:rows], self._fractions[:rows])
+        out = self._first(rows)
+        ops.sample(logits, history=history, num_valid=self._count, out=out, **settings)
+        ops.remember(history, out.tokens, requests=settings["requests"], num_valid=self._count)
+        return out
+
+    def result(self, draws: Sequence[Draw]) -> Drawn:
+        return Drawn(draws, self._first(len(draws)), {})
+
+    def _first(self, rows: int) -> Samples:
+        return Samples(self._samples.tokens[:rows], self._samples.status[:rows])
+
+
+def _keywords(integers: Tensor, fractions: Tensor) -> dict[str, Any]:
+    columns = integers.unbind(1) + fractions.unbind(1)
+    return dict(zip(_INTEGERS + Fractions._fields, columns, strict=True))
 
 
 def _masks(draws: Sequence[Draw], vocab_size: int) -> Tensor:

@@ -21,13 +21,7 @@ from moegraph.engines.transformers.attention.paged import Batch
 from moegraph.engines.transformers.serve.job import Token
 from moegraph.engines.transformers.serve.nan_isolation import NanIsolation
 from moegraph.engines.transformers.serve.request import Request
-from moegraph.engines.transformers.serve.sampler import (
-    NO_TOKEN,
-    BatchSampler,
-    Download,
-    Draw,
-    Drawn,
-)
+from moegraph.engines.transformers.serve.sampler import NO_TOKEN, Download, Draw, Drawn
 
 # Where a `Request` rides among the loop's keywords for the logits processors.
 REQUEST_KEY = "moegraph"
@@ -47,16 +41,15 @@ class BatchStep:
     def __init__(
         self,
         processor: Any,
-        forward: Callable[[Batch, int], Tensor],
-        sampler: BatchSampler,
+        compute: Callable[[Batch, list[Draw], Tensor], Drawn | None],
         monitor: Monitor,
         nan_isolation: NanIsolation | None,
     ) -> None:
-        """`forward` gives the logits of a batch's first so many requests that draw."""
+        """`compute` runs the model on a batch, and writes its draws to the loop's tokens."""
         self.counts: Counter[str] = Counter(steps=0, failed_requests=0)
         self.on_tokens: Callable[[dict[Request, Token]], None] = lambda _: None
         self._processor, self._exchange = processor, processor.inputs_and_outputs
-        self._forward, self._sampler, self._monitor = forward, sampler, monitor
+        self._compute, self._monitor = compute, monitor
         self._nan_isolation = nan_isolation
         self._launched: deque[_Launched] = deque()
         self._read_tokens = self._exchange.prepare_batch_update
@@ -71,11 +64,7 @@ class BatchStep:
         entries = host.requests_in_batch
         draws = [self._draw_of(entry.state) for entry in entries if entry.has_new_token]
         with _on_stream(self._exchange.compute_stream):
-            logits = self._forward(batch, len(draws))
-            drawn = self._sampler(logits, draws) if draws else None
-            if drawn:
-                self._exchange.output_ids[0, : len(draws)] = drawn.tokens
-                self._monitor.count_samples(drawn.status)
+            drawn = self._compute(batch, draws, self._exchange.output_ids)
             isolation, tokens = self._nan_isolation, batch["input_ids"].shape[1]
             self._launched.append(
                 _Launched(drawn, isolation.collect(tokens) if isolation else None)

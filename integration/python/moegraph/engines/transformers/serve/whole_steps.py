@@ -1,5 +1,6 @@
-"""The forward pass in transformers' own CUDA graphs, which hold a whole step with its attention."""
+"""A step in transformers' own CUDA graphs, which hold all of it, with its attention."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,29 +12,36 @@ from moegraph.engines.transformers.attention.paged import Batch
 from moegraph.engines.transformers.models.parts import vocabulary_of
 from moegraph.engines.transformers.moe.patch import Patch
 from moegraph.engines.transformers.moe.routing_hooks import counted
+from moegraph.engines.transformers.serve.sampler import BatchSampler, Draw, Drawn, StaticSampler
+from moegraph.results import Samples
 
 
 class WholeSteps:
-    """The graphs hold the patched routers and experts, and end with the logits.
+    """The graphs hold the patched routers and experts, and the sampler.
 
-    The sampler is launched behind them, so that a request's settings never take another graph, and
-    a grammar's mask is made while they run.
+    A step that the sampler's static buffers cannot describe draws behind its graph, from a copy of
+    the logits. So no request takes another graph, and a grammar's mask is made meanwhile.
     """
 
     def __init__(self, model: Any, processor: Any, patch: Patch, monitor: Monitor) -> None:
         self._model, self._patch, self._monitor = model, patch, monitor
         self._exchange, runner = processor.inputs_and_outputs, processor.model_runner
         self._is_async, self._most_tokens = processor.use_async_batching, processor.max_batch_tokens
-        shape = processor.cb_config.max_requests_per_batch, vocabulary_of(model)
+        requests, vocab_size = processor.cb_config.max_requests_per_batch, vocabulary_of(model)
+        self._sampler = StaticSampler(vocab_size, model.device, requests)
         # Where some heads widen their logits, the others lose nothing by it.
-        self._logits = torch.empty(shape, dtype=torch.float32, device=model.device)
+        self._logits = torch.empty(requests, vocab_size, dtype=torch.float32, device=model.device)
         self._compute, self._choose = runner.compute_batch, runner._get_forward_fn
         self._rows = 0
         runner.compute_batch, runner._get_forward_fn = self._compute_batch, self._get_forward_fn
 
-    def __call__(self, batch: Batch, count: int) -> Tensor:
+    def __call__(self, batch: Batch, draws: Sequence[Draw], tokens: Tensor) -> Drawn | None:
+        """Writes the drawn tokens to `tokens`, which is the graph's own output."""
+        is_staged = self._sampler.stage(draws)
         self._compute_batch(self._model, batch)
-        return self._logits[:count]
+        if is_staged:
+            return self._sampler.result(draws)
+        return draw(self._sampler, self._logits[: len(draws)], draws, tokens, self._monitor)
 
     def part(self) -> Part:
         detail = "transformers' own, of whole steps"
@@ -58,13 +66,33 @@ class WholeSteps:
         _, is_graphed = self._choose(is_varlen_batch)
         return self._forward, is_graphed and not self._patch.experts_break(self._rows)
 
-    def _forward(self, model: Any, batch: Batch, carried: Tensor, previous: Tensor, _: Any) -> None:
+    def _forward(
+        self, model: Any, batch: Batch, carried: Tensor, previous: Tensor, tokens: Tensor
+    ) -> None:
         self._exchange.carry_over_tokens(batch["input_ids"], carried, previous)
         count = batch["cu_seq_lens_q"][-1:]  # The tokens past it are the graph's padding.
         live = torch.arange(self._rows, device=count.device) < count
         with counted(self._monitor, live, graphed=True, is_packed=True, count=count):
             logits = logits_of(model, batch)
         self._logits[: len(logits)] = logits
+        _hand_over(self._sampler.launch(logits), tokens, self._monitor)
+
+
+def draw(
+    sampler: BatchSampler, logits: Tensor, draws: Sequence[Draw], tokens: Tensor, monitor: Monitor
+) -> Drawn | None:
+    """Outside a graph. A step draws nothing if all its requests are halfway through a prompt."""
+    if not draws:
+        return None
+    drawn = sampler(logits, draws)
+    _hand_over(drawn.samples, tokens, monitor)
+    return drawn
+
+
+def _hand_over(samples: Samples, tokens: Tensor, monitor: Monitor) -> None:
+    """To the loop, whose next step may read them on the device."""
+    tokens[0, : len(samples.tokens)] = samples.tokens
+    monitor.count_samples(samples.status)
 
 
 def logits_of(model: Any, batch: Batch) -> Tensor:
