@@ -16,6 +16,10 @@ inline constexpr int kVectorsPerSum = kPartialSums / kLanes;
 // A tile's partial sums get half of the registers, of which AVX2 has 16 and the others 32.
 inline constexpr int kSumsPerTile =
     (HWY_TARGET == HWY_AVX2 && kLanes == 8 ? 8 : 16) / kVectorsPerSum;
+// The arithmetic fills the processor's queues, so it would ask for too few lines ahead by itself.
+// Half this distance gains nothing, and twice as much crowds the first cache.
+inline constexpr int kPrefetchBytes = 1024;
+inline constexpr int kWordsPerLine = 16;
 // Rows count for more than inputs, since the processor fetches each row as a stream of its own. An
 // input that has to wait for another pass finds the weights in the cache.
 constexpr int most_inputs(Format format) {
@@ -135,7 +139,12 @@ class Tile {
     const std::int64_t offset = std::int64_t{step_word} * per_word(F) + kPart * kLanes;
     Floats* const own = sums + kPart;
     Array<Words, kRows> words;
-    for (int row = 0; row < kRows; ++row) words[row] = load_words<kIsTail>(outputs[row], word);
+    for (int row = 0; row < kRows; ++row) {
+      const char* const address =
+          job_.weights + outputs[row] * job_.row_stride + std::int64_t{4} * word;
+      if (kPart * kLanes % kWordsPerLine == 0) __builtin_prefetch(address + kPrefetchBytes);
+      words[row] = load_words<kIsTail>(address, word);
+    }
     Array<Floats, kRows * kInputs> parts;
     unrolled<per_word(F)>([&]<int kAt> __attribute__((always_inline)) {
       for (int n = 0; n < kInputs; ++n) {
@@ -164,8 +173,7 @@ class Tile {
   }
 
   template <bool kIsTail>
-  HWY_INLINE Words load_words(int output, int word) const {
-    const char* const address = job_.weights + output * job_.row_stride + std::int64_t{4} * word;
+  HWY_INLINE Words load_words(const char* address, int word) const {
     if (kIsTail && 4 * (word + kLanes) > job_.row_bytes) {
       Array<std::uint32_t, kLanes> padded{};
       std::memcpy(padded, address, job_.row_bytes - 4 * word);
@@ -194,7 +202,6 @@ class Tile {
 //
 // A tile's rows come from equal parts of the weights, so that each part is read from front to
 // back. Neighbouring rows would defeat the processor's prefetcher, and take twice as long.
-// Prefetching by hand only slows it down.
 template <Format F, int kInputs>
 HWY_NOINLINE void multiply_as(const RowProduct job, int first = 0) {
   constexpr int kRows = Tile<F, kInputs>::kRows;
