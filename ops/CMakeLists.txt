@@ -32,6 +32,7 @@ moegraph_add_layer(ops
     verify/verify.cpp
     history/history.cpp
     tally/tally.cpp
+    host/attention.cpp host/small_operators.cpp
   CUDA_SOURCES
     gate/cuda.cu align/cuda.cu route/cuda.cu dispatch/cuda.cu experts/cuda.cu
     sample/cuda/sample.cu verify/cuda.cu history/cuda.cu tally/cuda.cu

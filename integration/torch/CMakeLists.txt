@@ -26,6 +26,7 @@ nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moe
   capture/companion.cpp
   capture/follow.cpp
   capture/frame.cpp
+  capture/launches.cpp
   capture/manager.cpp
   capture/watch.cpp
   current_stream.cpp

@@ -11,6 +11,7 @@ void bind_operations(nb::module_& module);
 void bind_companion(nb::module_& module);
 void bind_follow(nb::module_& module);
 void bind_frame(nb::module_& module);
+void bind_launches(nb::module_& module);
 void bind_manager(nb::module_& module);
 void bind_places(nb::module_& module);
 void bind_watch(nb::module_& module);

@@ -23,7 +23,7 @@ class Chunk {
       : first_row(first),
         rows(count),
         p_(p),
-        input_size_(round_up(p.first().inputs, per_word(p.first().format) * kPartialSums)),
+        input_size_(arranged_size(p.first())),
         inputs_(input_size_ * count * (p.x_is_by_pair ? p.k : 1)) {
     experts.reserve(static_cast<std::size_t>(rows) * p.k);
     by_expert.reserve(experts.capacity());
@@ -34,7 +34,9 @@ class Chunk {
         const int pair = row * p.k + pick;
         if (experts.emplace_back(p.expert_of(first_row + row, pick)) < 0) continue;
         by_expert.push_back(pair);
-        if (p.x_is_by_pair || !has_input) arrange_input(pair, widened.at(0));
+        if (p.x_is_by_pair || !has_input) {
+          arrange(p.first(), p.x, input_row(first_row * p.k + pair), widened.at(0), input(pair));
+        }
         has_input = true;
       }
     }
@@ -50,22 +52,6 @@ class Chunk {
 
  private:
   int input_row(int pair) const { return p_.x_is_by_pair ? pair : pair / p_.k; }
-
-  void arrange_input(int pair, float* scratch) const {
-    const int size = p_.first().inputs;
-    const float* values = float_run(p_.x, input_row(first_row * p_.k + pair), 0, size, scratch);
-    if (values != scratch) std::copy_n(values, size, scratch);
-    std::fill(scratch + size, scratch + input_size_, 0.0F);
-    with_format(p_.first().format, [&, target = input(pair)]<Format F> {
-      for (std::int64_t step = 0; step < input_size_; step += per_word(F) * kPartialSums) {
-        for (int at = 0; at < per_word(F); ++at) {
-          for (int word = 0; word < kPartialSums; ++word) {
-            target[step + at * kPartialSums + word] = scratch[step + word * per_word(F) + at];
-          }
-        }
-      }
-    });
-  }
 
   const ProductParams& p_;
   std::int64_t input_size_;

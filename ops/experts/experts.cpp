@@ -16,14 +16,6 @@ namespace {
 constexpr std::array kQuantizedTypes{DType::kFloat8E4M3, DType::kUInt8, DType::kInt32};
 constexpr std::array kScaleTypes{DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kUInt8};
 
-Format format_of(DType dtype) {
-  if (dtype == DType::kFloat32) return Format::kFloat32;
-  if (dtype == DType::kFloat16) return Format::kFloat16;
-  if (dtype == DType::kBFloat16) return Format::kBFloat16;
-  if (dtype == DType::kFloat8E4M3) return Format::kFp8;
-  return dtype == DType::kUInt8 ? Format::kFp4 : Format::kInt4;
-}
-
 std::int64_t weights_per_element(DType dtype) {
   return dtype == DType::kUInt8 ? 2 : dtype == DType::kInt32 ? 8 : 1;
 }

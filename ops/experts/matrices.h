@@ -10,6 +10,14 @@
 
 namespace moegraph::detail {
 
+inline Format format_of(DType dtype) {
+  if (dtype == DType::kFloat32) return Format::kFloat32;
+  if (dtype == DType::kFloat16) return Format::kFloat16;
+  if (dtype == DType::kBFloat16) return Format::kBFloat16;
+  if (dtype == DType::kFloat8E4M3) return Format::kFp8;
+  return dtype == DType::kUInt8 ? Format::kFp4 : Format::kInt4;
+}
+
 struct Cube {
   const char* data = nullptr;
   std::int64_t expert_stride = 0;

@@ -40,6 +40,23 @@ void read_scales(const Scales& scales, int expert, int first_output, int outputs
 
 }  // namespace
 
+void arrange(const Matrices& matrices, const AnyStrided& x, std::int64_t row, float* scratch,
+             float* target) {
+  const std::int64_t size = arranged_size(matrices);
+  const float* values = float_run(x, row, 0, matrices.inputs, scratch);
+  if (values != scratch) std::copy_n(values, matrices.inputs, scratch);
+  std::fill(scratch + matrices.inputs, scratch + size, 0.0F);
+  with_format(matrices.format, [&]<Format F> {
+    for (std::int64_t step = 0; step < size; step += per_word(F) * kPartialSums) {
+      for (int at = 0; at < per_word(F); ++at) {
+        for (int word = 0; word < kPartialSums; ++word) {
+          target[step + at * kPartialSums + word] = scratch[step + word * per_word(F) + at];
+        }
+      }
+    }
+  });
+}
+
 Multiplier::Multiplier(const Matrices& matrices)
     : m_(matrices),
       outputs_per_call_(
@@ -62,9 +79,12 @@ void Multiplier::run(const Job& job) {
 }
 
 void Multiplier::by_rows(const Job& job) {
-  for (int done = 0; done < job.outputs; done += outputs_per_call_) {
+  // One input reads no weight twice, and longer runs of memory are faster.
+  const bool is_one_call = job.inputs.size() == 1 && m_.scales.blocks == 0;
+  const int most = is_one_call ? job.outputs : outputs_per_call_;
+  for (int done = 0; done < job.outputs; done += most) {
     const int first = job.first_output + done;
-    const int outputs = std::min(outputs_per_call_, job.outputs - done);
+    const int outputs = std::min(most, job.outputs - done);
     if (m_.scales.blocks > 0) {
       read_scales(m_.scales, job.expert, first, outputs, scales_.at(0));
       std::fill_n(scales_.at(std::int64_t{outputs} * m_.scales.blocks), kSpill, 0.0F);

@@ -28,6 +28,15 @@ class Scratch {
   std::unique_ptr<Line[]> lines_;  // NOLINT(*-avoid-c-arrays)
 };
 
+// The floats that an input of these matrices takes as RowProduct wants it.
+inline std::int64_t arranged_size(const Matrices& matrices) {
+  return round_up(matrices.inputs, per_word(matrices.format) * kPartialSums);
+}
+
+// Writes a row of `x` to `target` in that way. `scratch` is as long.
+void arrange(const Matrices& matrices, const AnyStrided& x, std::int64_t row, float* scratch,
+             float* target);
+
 // For one projection, on one thread.
 class Multiplier {
  public:

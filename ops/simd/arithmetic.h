@@ -151,5 +151,31 @@ inline void multiply_add(const float* values, int size, float weight, float* sum
   if (end < size) kTail.multiply_add(values + end, size - end, weight, sums + end);
 }
 
+// Keeps kVectors of the sums in registers while it goes down the rows, and then fewer.
+template <int kVectors = 8>
+HWY_INLINE void add_columns(const float* rows, int count, int size, const float* weights,
+                            float* sums, int first) {
+  for (; first + kVectors * kLanes <= size; first += kVectors * kLanes) {
+    Array<Floats, kVectors> parts;
+    for (int i = 0; i < kVectors; ++i) parts[i] = load(sums + first + i * kLanes);
+    const float* values = rows + first;
+    for (int row = 0; row < count; ++row, values += size) {
+      for (int i = 0; i < kVectors; ++i) {
+        parts[i] = hn::MulAdd(load(values + i * kLanes), splat(weights[row]), parts[i]);
+      }
+    }
+    for (int i = 0; i < kVectors; ++i) hn::StoreU(parts[i], kF, sums + first + i * kLanes);
+  }
+  if constexpr (kVectors > 1) add_columns<kVectors / 2>(rows, count, size, weights, sums, first);
+}
+
+inline void add_rows(const float* rows, int count, int size, const float* weights, float* sums) {
+  add_columns(rows, count, size, weights, sums, 0);
+  const int end = whole_vectors(size);
+  for (int row = 0; end < size && row < count; ++row, rows += size) {
+    kTail.multiply_add(rows + end, size - end, weights[row], sums + end);
+  }
+}
+
 }  // namespace
 }  // namespace moegraph::detail::simd

@@ -55,6 +55,10 @@ void multiply_add(const float* values, int size, float weight, float* sums) {
   for (int i = 0; i < size; ++i) sums[i] = fmaf(values[i], weight, sums[i]);
 }
 
+void add_rows(const float* rows, int count, int size, const float* weights, float* sums) {
+  for (int row = 0; row < count; ++row, rows += size) multiply_add(rows, size, weights[row], sums);
+}
+
 template <Format F>
 float dot(const RowProduct& job, int output, const float* input) {
   const char* const row = job.weights + output * job.row_stride;
@@ -155,6 +159,7 @@ const RowKernels kPortableKernels = {
     .sqrt_softplus = portable::sqrt_softplus,
     .accumulate = portable::accumulate,
     .multiply_add = portable::multiply_add,
+    .add_rows = portable::add_rows,
     .multiply = portable::multiply,
     .find = portable::find,
     .keep = portable::keep,

@@ -72,6 +72,8 @@ struct RowKernels {
   void (*accumulate)(const float* values, int size, float weight, float* sums);
   // The same, with one rounding.
   void (*multiply_add)(const float* values, int size, float weight, float* sums);
+  // The same for each of `count` contiguous rows in turn, with a weight of its own.
+  void (*add_rows)(const float* rows, int count, int size, const float* weights, float* sums);
   void (*multiply)(const RowProduct& job);
 
   // Both return how many values are at or above `floor`. One writes their indices, and is for

@@ -21,6 +21,7 @@ constexpr RowKernels kernels_named(const char* name) {
       .sqrt_softplus = sqrt_softplus,
       .accumulate = accumulate,
       .multiply_add = multiply_add,
+      .add_rows = add_rows,
       .multiply = multiply,
       .find = find,
       .keep = keep,

@@ -101,6 +101,23 @@ TEST(RowKernels, NarrowAroundEveryTie) {
   }
 }
 
+TEST(RowKernels, AddRowsOfEveryLength) {
+  constexpr int kRows = 5;
+  Random random(4);
+  for (int size = 1; size < 300; ++size) {
+    Floats rows(static_cast<std::size_t>(kRows + 2) * (size + 1));
+    for (float& value : rows) value = static_cast<float>(random.integer(-9999, 9999)) / 77;
+    const auto added = [&](const RowKernels& kernels) {
+      Floats sums(rows.end() - size, rows.end());
+      kernels.add_rows(&rows[kRows], kRows, size, rows.data(), sums.data());
+      return bits_of(sums);
+    };
+    for (const RowKernels* kernels : vector_kernels()) {
+      ASSERT_EQ(added(*kernels), added(kPortableKernels)) << kernels->name << " on " << size;
+    }
+  }
+}
+
 TEST(RowKernels, NoiseIsPhilox) {
   Random random(3);
   for (int size = 1; size < 40; ++size) {

@@ -76,6 +76,41 @@ gate: Callable[[dict[str, Any], Mode], Any]
 align = route = dispatch = combine = sample = filter_logits = remember = tally = gate
 experts = linear = dequantize_into = gate
 
+class Launches:
+    """Recorded work of the CPU's kernels. It keeps the tensors that it addresses."""
+
+    @staticmethod
+    def joined(parts: Sequence[Any], /) -> Launches: ...
+    def __call__(self) -> None: ...
+
+class Pointwise(enum.Enum):
+    COPY = 0
+    NEG = 1
+    RSQRT = 2
+    ADD = 3
+    SUB = 4
+    MUL = 5
+    DIV = 6
+
+# See small_operators.h and attention.h in ops/include/moegraph/detail/. These only record.
+def pointwise(
+    function: Pointwise, out: torch.Tensor, /, *inputs: torch.Tensor
+) -> Launches | None: ...
+def copy_to_slice(
+    source: torch.Tensor, index: torch.Tensor, target: torch.Tensor, /
+) -> Launches | None: ...
+def row_means(x: torch.Tensor, out: torch.Tensor, /) -> Launches | None: ...
+def attend(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    mask: torch.Tensor,
+    length: torch.Tensor,
+    scale: float,
+    out: torch.Tensor,
+    /,
+) -> Launches: ...
+
 class CaptureError(RuntimeError):
     """A step did something that a replay could not repeat."""
 

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <array>
 
+#include "capture/launches.h"
 #include "moegraph/detail/checker.h"
 #include "places.h"
 #include "tensors.h"
@@ -229,11 +230,8 @@ std::pair<nb::object, TensorView> Arguments::output(const char* name, nb::handle
 nb::object Arguments::recording() {
   constexpr std::int64_t kMostWorkspaceBytes = 64 << 10;
   if (!copies_.empty() || workspace_bytes_ > kMostWorkspaceBytes) return nb::none();
-  return nb::cpp_function([launches = std::move(launches_), arguments = nb::borrow(named_),
-                           workspaces = std::move(workspaces_)] {
-    const nb::gil_scoped_release released;
-    for (const auto& launch : launches) launch();
-  });
+  workspaces_.push_back(nb::borrow(named_));
+  return nb::cast(Launches{std::move(launches_), std::move(workspaces_)});
 }
 
 // Autograd and breaks both need to know.

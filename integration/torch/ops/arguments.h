@@ -81,7 +81,7 @@ class Arguments {
     note_writes();
   }
 
-  // A function that runs the recorded launches, or None if the binding should be called each time.
+  // The recorded `Launches`, or None if the binding should be called each time.
   nb::object recording();
 
   // TypeError and ValueError: "moegraph.gate: k is 2.0 (float); expected an int".

@@ -1,7 +1,5 @@
 """Attention to the static cache reads the tokens that it holds, and not its empty slots."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch.nn import functional
@@ -114,20 +112,13 @@ def test_a_flash_kernel_is_tried_before_it_is_trusted(device, flashes, monkeypat
 
 
 def test_one_cpu_graph_reads_further_as_the_context_grows(monkeypatch):
-    load, attention, slots = static.StaticKVCache.load, functional.scaled_dot_product_attention, []
+    load = static.StaticKVCache.load
 
     def load_and_poison(cache, *arguments):
         load(cache, *arguments)
-        for keys, values in cache._layers:
-            keys[:, :, 64:] = values[:, :, 64:] = torch.nan
+        for keys, values in cache._layers:  # A step that read past its own token would meet these.
+            keys[:, :, 29:] = values[:, :, 29:] = torch.nan
 
-    def noting(query, keys, *arguments, **options):
-        slots.append(keys.shape[2])
-        return attention(query, keys, *arguments, **options)
-
-    spy = SimpleNamespace(scaled_dot_product_attention=noting)
     monkeypatch.setattr(static.StaticKVCache, "load", load_and_poison)
-    monkeypatch.setattr(one_token, "functional", spy)
     model = build("granite", "cpu", num_hidden_layers=1)
     assert_logits_as_stock(model, prompts("cpu", 29, 5, 17), 6)
-    assert slots == [32, 32, 32, 64, 64]

@@ -1,6 +1,7 @@
 """Segments as lists of CPU operators with frozen addresses and scalars, as in a CUDA graph."""
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from moegraph._native import Launches
 from moegraph.capture.backends.base import Backend
 from moegraph.capture.backends.cpu_calls import Call, bind
 from moegraph.capture.backends.cpu_memory import CpuMemory, Layout
@@ -93,7 +95,7 @@ class CpuBackend(Backend):
 
     def _finish_segment(self) -> Callable[[], object] | None:
         calls, self._calls, self._recording = self._calls, [], False
-        return functools.partial(_replay, calls, self._memory) if calls else None
+        return functools.partial(_replay, _merged(calls), self._memory) if calls else None
 
     def _discard_segment(self) -> None:
         self._calls, self._recording = [], False
@@ -126,6 +128,15 @@ class CpuBackend(Backend):
         if call := bind(op, *pinned):
             self._calls.append(call)
         return result
+
+
+def _merged(calls: list[Call]) -> list[Call]:
+    """Each run of our own kernels becomes one call."""
+    merged: list[Call] = []
+    for kind, group in itertools.groupby(calls, type):
+        run = list(group)
+        merged += [Launches.joined(run)] if kind is Launches else run
+    return merged
 
 
 def _replay(calls: list[Call], memory: CpuMemory) -> None:

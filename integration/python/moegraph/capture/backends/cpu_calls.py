@@ -6,14 +6,15 @@ from typing import Any, TypeAlias, cast
 
 import torch
 
+from moegraph.capture.backends.cpu_kernels import as_float32, is_square, replacement
 from moegraph.capture.operators import Args, Kwargs, Operator, tensors_in
 from moegraph.ops.operation import OPERATIONS
 
 Call: TypeAlias = Callable[[], object]
 
 UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-# For an operator in Python: takes its arguments, and gives a call that spares the dispatcher.
-SHORTCUTS: dict[Operator, Callable[..., Callable[[], Any]]] = {}
+# For a custom operator: takes its arguments and its result, and gives a call that fills that.
+SHORTCUTS: dict[Operator, Callable[..., Call]] = {}
 _COPIES = {"clone", "_to_copy", "lift_fresh"}
 _ACTIVATIONS = {"silu", "gelu"}
 _ARITHMETIC = {"add", "sub", "mul", "div"}
@@ -28,6 +29,10 @@ def bind(op: Operator, args: Args, kwargs: Kwargs, results: list[torch.Tensor]) 
     """A call that leaves the tensors that `op` makes in `results`; None if there is no work."""
     if op.namespace == "moegraph":
         return OPERATIONS[op._opname].record(*args, **kwargs)
+    if shortcut := SHORTCUTS.get(op):
+        return shortcut(*args, *results)
+    if launches := replacement(op, args, kwargs, results):
+        return launches
     name = op._opname if op.namespace == "aten" else ""
     if name in UNINITIALISED:
         return None
@@ -38,7 +43,7 @@ def bind(op: Operator, args: Args, kwargs: Kwargs, results: list[torch.Tensor]) 
     if name == "embedding" and args[0].is_contiguous() and args[1].is_contiguous():
         rows = results[0].view(args[1].numel(), args[0].shape[1])
         return functools.partial(torch.index_select, args[0], 0, args[1].view(-1), out=rows)
-    if op is torch.ops.aten.pow.Tensor_Scalar and _is_square(*args):
+    if op is torch.ops.aten.pow.Tensor_Scalar and is_square(*args):
         return functools.partial(torch.mul, args[0], args[0], out=results[0])
     if not results:
         return functools.partial(op._op, *args, **kwargs)
@@ -46,8 +51,7 @@ def bind(op: Operator, args: Args, kwargs: Kwargs, results: list[torch.Tensor]) 
         return functools.partial(with_out, *args, **kwargs, out=results[0])
     given = {id(tensor) for tensor in tensors_in(args, *kwargs.values())}
     in_place = op._schema.is_mutable
-    shortcut = SHORTCUTS.get(op)
-    run = shortcut(*args, **kwargs) if shortcut else functools.partial(op._op, *args, **kwargs)
+    run = functools.partial(op._op, *args, **kwargs)
     if not in_place and [str(result.type) for result in op._schema.returns] == ["Tensor"]:
         copy = results[0].copy_
         return lambda: copy(run())
@@ -62,21 +66,13 @@ def bind(op: Operator, args: Args, kwargs: Kwargs, results: list[torch.Tensor]) 
     return run_and_copy
 
 
-def _is_square(base: Any, exponent: Any) -> bool:
-    """Which torch computes as a product too, after slower preparations."""
-    is_two = type(exponent) in (int, float) and exponent == 2
-    return is_two and getattr(base, "dtype", None) == torch.float32
-
-
 def _with_number_as_tensor(tensor: Any, other: Any) -> Args:
     """Converts once what torch converts in every call, at twice the cost of a small kernel.
 
     Only in float32: the kernels of narrower types keep the number in higher precision.
     """
-    is_exact = type(other) is float or (type(other) is int and abs(other) < 2**53)
-    if is_exact and getattr(tensor, "dtype", None) == torch.float32:
-        other = torch.tensor(other, dtype=torch.float64, device="cpu").float()
-    return tensor, other
+    number = as_float32(other) if getattr(tensor, "dtype", None) == torch.float32 else None
+    return tensor, other if number is None else number
 
 
 @functools.cache

@@ -5,8 +5,7 @@ and on a GPU it rules out flash attention. torch's memory-efficient kernel, whic
 each head of keys one block of threads however long the context is.
 """
 
-from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -14,12 +13,12 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn import functional
 
+from moegraph import _native
 from moegraph.capture.backends.cpu_calls import SHORTCUTS
 
 # Flash attention shares out keys by up to 256 to a block, so with fewer slots it gains little.
 LEAST_FLASH_SLOTS = 512
-# The CPU's products are compiled for each shape, so the length that they see moves in such steps.
-_CPU_SLOT_STEP = 32
+_CPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class _Runs(NamedTuple):
@@ -50,12 +49,13 @@ class Visible:
         requests, heads, tokens, size = query.shape
         # The heads that share a key pass for its queries, so that no key is repeated.
         query = query.reshape(requests, keys.shape[1], -1, size)
-        mask = self.mask if tokens == 1 else self._repeated(heads // keys.shape[1])
         if self._in_runs and _suits_flash(query, keys, values):
             output = self._flash(query, keys, values, scale)
-        elif query.is_cpu:
-            output = _attend_to_first(query, keys, values, mask, self._length, scale)
+        elif query.is_cpu and query.dtype == keys.dtype and query.dtype in _CPU_DTYPES:
+            scale = size**-0.5 if scale is None else scale
+            output = _attend_to_first(query, keys, values, self.mask, self._length, scale)
         else:
+            mask = self.mask if tokens == 1 else self._repeated(heads // keys.shape[1])
             output = functional.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
         return output.reshape(requests, heads, tokens, -1)
 
@@ -122,31 +122,20 @@ def _find_runs(mask: Tensor, heads: int) -> _Runs:
     return _Runs(sequences, starts, lengths.contiguous().flatten())
 
 
-def _prepare(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, length: Tensor, scale: float | None
-) -> Callable[[], Tensor]:
-    """Attention to the first slots, as many as `length` holds at the time of the call."""
-
-    # Between a layer's products the caches are cold, and making views costs half of what a short
-    # context's attention does.
-    @lru_cache(1)
-    def first(steps: int) -> tuple[Tensor, Tensor, Tensor]:
-        end = steps * _CPU_SLOT_STEP
-        return keys[:, :, :end], values[:, :, :end], mask[..., :end]
-
-    def attend() -> Tensor:
-        steps = -(-length.tolist()[0] // _CPU_SLOT_STEP)
-        return functional.scaled_dot_product_attention(query, *first(steps), scale=scale)
-
-    return attend
+def _attend_now(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, length: Tensor, scale: float
+) -> Tensor:
+    output = query.new_empty(*query.shape[:3], values.shape[3])
+    _native.attend(query, keys, values, mask, length, scale, output)()
+    return output
 
 
-# A CPU graph replays an operator by calling it, so this one reads the length anew in each step.
+# Our kernel for the CPU. It reads the length anew in each step, and no slot past it.
 _NAME = "moegraph_transformers::attend_to_first"
 torch.library.define(
     _NAME,
-    "(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor length, float? scale) -> Tensor",
+    "(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor length, float scale) -> Tensor",
 )
-torch.library.impl(_NAME, "cpu", lambda *arguments: _prepare(*arguments)())
+torch.library.impl(_NAME, "cpu", _attend_now)
 _attend_to_first = torch.ops.moegraph_transformers.attend_to_first.default
-SHORTCUTS[_attend_to_first] = _prepare
+SHORTCUTS[_attend_to_first] = _native.attend

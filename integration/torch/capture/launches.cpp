@@ -1,0 +1,95 @@
+// The kernels that a CPU graph runs in place of torch's. See capture/backends/cpu_kernels.py.
+
+#include "capture/launches.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "current_stream.h"
+#include "moegraph/detail/attention.h"
+#include "moegraph/detail/small_operators.h"
+#include "tensors.h"
+
+namespace moegraph::python {
+namespace {
+
+class Recorder {
+ public:
+  Recorder() { stream.begin_recording(); }
+
+  TensorView operator()(nb::handle tensor) {
+    kept_.push_back(nb::borrow(tensor));
+    References checked;
+    return to_tensor(tensor, checked);
+  }
+
+  std::optional<Launches> finish(bool is_taken = true) {
+    if (!is_taken) return std::nullopt;
+    return Launches{stream.end_recording(), std::move(kept_)};
+  }
+
+  HostStream stream{current_stream(Device::cpu()).host().threads()};
+
+ private:
+  std::vector<nb::object> kept_;
+};
+
+auto pointwise(detail::Pointwise function, nb::handle out, nb::handle a, const nb::args& b) {
+  Recorder view;
+  const auto second = b.size() > 0 ? std::optional(view(b[0])) : std::nullopt;
+  return view.finish(detail::pointwise(function, view(a), second, view(out), view.stream));
+}
+
+auto copy_to_slice(nb::handle source, nb::handle index, nb::handle target) {
+  Recorder view;
+  return view.finish(detail::copy_to_slice(view(source), view(index), view(target), view.stream));
+}
+
+auto row_means(nb::handle x, nb::handle out) {
+  Recorder view;
+  return view.finish(detail::row_means(view(x), view(out), view.stream));
+}
+
+auto attend(nb::handle queries, nb::handle keys, nb::handle values, nb::handle mask,
+            nb::handle length, float scale, nb::handle out) {
+  Recorder view;
+  detail::attend(view(queries), {view(keys), view(values), view(mask), view(length)}, scale,
+                 view(out), view.stream);
+  return view.finish();
+}
+
+Launches joined(const std::vector<Launches>& parts) {
+  Launches all;
+  for (const Launches& part : parts) {
+    all.work.insert(all.work.end(), part.work.begin(), part.work.end());
+    all.kept.insert(all.kept.end(), part.kept.begin(), part.kept.end());
+  }
+  return all;
+}
+
+}  // namespace
+
+void bind_launches(nb::module_& module) {
+  nb::class_<Launches>(module, "Launches")
+      .def_static("joined", &joined)
+      .def("__call__", [](const Launches& launches) {
+        const nb::gil_scoped_release released;
+        for (const auto& launch : launches.work) launch();
+      });
+  using detail::Pointwise;
+  nb::enum_<Pointwise>(module, "Pointwise")
+      .value("COPY", Pointwise::kCopy)
+      .value("NEG", Pointwise::kNeg)
+      .value("RSQRT", Pointwise::kRsqrt)
+      .value("ADD", Pointwise::kAdd)
+      .value("SUB", Pointwise::kSub)
+      .value("MUL", Pointwise::kMul)
+      .value("DIV", Pointwise::kDiv);
+  module.def("pointwise", &pointwise);
+  module.def("copy_to_slice", &copy_to_slice);
+  module.def("row_means", &row_means);
+  module.def("attend", &attend);
+}
+
+}  // namespace moegraph::python
