@@ -34,6 +34,9 @@ nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moe
   ops/arguments.cpp
   ops/operands.cpp
   ops/operations.cpp
+  ops/products.cpp
+  ops/routing.cpp
+  ops/sampling.cpp
   places.cpp
   tensors.cpp
   tools/doctor.cpp
