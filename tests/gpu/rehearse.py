@@ -45,10 +45,9 @@ def shrink():
     replace(sampling, VOCABULARIES=(151936,), BATCHES=(1,))
     # Enough rows for some candidates to change the plan.
     replace(sweep, ROWS=(128,), BATCHES=(1,), _HIDDEN_SIZE=64)
-    for suite in routing, sampling, sweep:
-        replace(suite, rotation=lambda *_: 2)
-    # A counter cannot tell a call from the eviction before it.
     for suite in routing, sampling:
+        replace(suite, rotation=lambda *_: 2)
+        # A counter cannot tell a call from the eviction before it.
         replace(suite, warm_and_cold=lambda setup, case: [case])
     replace(experts, EXPERTS=16, HIDDEN=64, INTERMEDIATE=32, ROWS=(1, 16))
     replace(timing, CALLS_PER_GRAPH=2)

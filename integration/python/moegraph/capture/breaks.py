@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 import torch
 
 from moegraph._native import Frame, places
-from moegraph.capture.errors import Fault, refusal
+from moegraph.capture.errors import Fault, refusal, user_line
+from moegraph.capture.operators import Args, Kwargs
 from moegraph.capture.pytree import (
     Structure,
     Value,
@@ -50,30 +51,37 @@ class Returns(NamedTuple):
     whole: list[bool]
 
 
-class Break:
-    """One place where a step calls a break."""
+class BreakCall(NamedTuple):
+    """One place where a step calls a break, and what it passes."""
 
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        line: str,
-        arguments: Structure,
-        tensors: list[torch.Tensor],
-        returns: Returns | None = None,
-    ) -> None:
-        self.line = line
+    fn: Callable[..., Any]
+    line: str
+    arguments: Structure
+    values: list[Value]
+
+    @staticmethod
+    def of(fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> "BreakCall":
+        return BreakCall(fn, user_line(), *split((args, kwargs), copy=False))
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [value.tensor for value in self.values]
+
+
+class Break:
+    """Runs such a call, each time on the same tensors."""
+
+    def __init__(self, call: BreakCall, returns: Returns | None = None) -> None:
+        self.call = call
         self.returns = returns
-        self.tensors = tensors
-        self._fn = fn
-        self._arguments = arguments
+        self.line, self.tensors = call.line, call.tensors
+        self._fn = call.fn
         # A replay runs every break, so whatever can be is worked out once.
-        self._call = None if has_mutable_container(arguments) else join(arguments, tensors)
-        self._places = places(tensors)
+        is_rebuilt = has_mutable_container(call.arguments)
+        self._joined = None if is_rebuilt else join(call.arguments, self.tensors)
+        self._places = places(self.tensors)
         self._leaves_containers = False  # known after its first run
         self._returns_one_tensor = self._returns_none = False  # the usual results, once seen
-
-    def with_tensors(self, tensors: list[torch.Tensor]) -> "Break":
-        return Break(self._fn, self.line, self._arguments, tensors, self.returns)
 
     def run(self, frame: Frame) -> Results:
         try:
@@ -82,7 +90,7 @@ class Break:
             self.check_places()
 
     def run_unchecked(self, frame: Frame) -> Results:
-        args, kwargs = self._call or join(self._arguments, self.tensors)
+        args, kwargs = self._joined or join(self.call.arguments, self.tensors)
         state = scope.__dict__
         outer = state["in_segment"], state["in_break"]
         state["in_segment"], state["in_break"] = None, frame
@@ -108,8 +116,7 @@ class Break:
             raise reshaped("the break", "that it receives", self.line)
 
     def _split_result(self, returned: Any) -> list[Value]:
-        values: list[Value] = []
-        result = split(returned, values)
+        result, values = split(returned)
         if self.returns is None:
             self.returns = Returns(result, [value.whole for value in values])
         elif result != self.returns.structure:
@@ -126,11 +133,9 @@ class Break:
 
     def _check_containers(self, args: Any, kwargs: Any) -> None:
         """A container of tensors is rebuilt for each run, so a change to it would be lost."""
-        after: list[Value] = []
-        same_form = split((args, kwargs), after, copy=False) == self._arguments
-        if not same_form or any(
-            a.tensor is not b for a, b in zip(after, self.tensors, strict=True)
-        ):
+        form, after = split((args, kwargs), copy=False)
+        pairs = zip(after, self.tensors, strict=True)
+        if form != self.call.arguments or any(now.tensor is not given for now, given in pairs):
             raise refusal(
                 "the break changes a list or dict of tensors that it receives, but its arguments "
                 "are frozen at capture",

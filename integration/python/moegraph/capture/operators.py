@@ -20,6 +20,7 @@ _UNDECLARED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_s
 class Traits:
     composite: bool  # defined only in terms of other operators
     launches: bool  # false for views and queries, which touch no element
+    draws: bool  # random numbers
     written: tuple[tuple[int, str], ...]  # position and name of the arguments written in place
 
 
@@ -44,8 +45,45 @@ def traits_of(op: Operator, device_type: str) -> Traits:
         composite=has_kernel(COMPOSITE) and not own_kernel,
         launches=torch.Tag.inplace_view not in op.tags
         and (bool(written) or not (is_view or is_query)),
+        draws=torch.Tag.nondeterministic_seeded in op.tags,
         written=written,
     )
+
+
+class OpCall:
+    """An operator with its arguments."""
+
+    def __init__(self, op: Operator, args: Args, kwargs: Kwargs | None = None) -> None:
+        self.op, self.args, self.kwargs = op, args, kwargs or {}
+        self.name: str = op._opname
+        self.is_collective = "c10d" in op.namespace
+        traits = traits_of(op, "cpu")  # only `composite` depends on the device
+        self.launches, self.draws = traits.launches, traits.draws
+        self.inputs = tensors_in(args, *self.kwargs.values())
+        self.written = written_tensors(traits, args, self.kwargs)
+        self.changed = self.written  # also where the schema does not say so
+        if "batch_norm" in self.name and (named := self.by_name()).get("training"):
+            statistics = tensors_in(named.get("running_mean"), named.get("running_var"))
+            self.changed = self.written + statistics
+
+    def run(self) -> Any:
+        return self.op(*self.args, **self.kwargs)
+
+    def by_name(self) -> dict[str, Any]:
+        """The arguments. The dispatcher leaves out those that have their default."""
+        return dict(zip(_defaults(self.op), self.args, strict=False)) | self.kwargs
+
+    def with_defaults(self) -> dict[str, Any]:
+        """All of them by name, in the schema's order."""
+        return _defaults(self.op) | self.by_name()
+
+    def totals(self) -> list[torch.Tensor]:
+        """Those that a gate adds to. It overwrites all else that it writes."""
+        named = self.by_name() if self.op.namespace == "moegraph" else {}
+        return tensors_in(*(value for name, value in named.items() if name.startswith("totals_")))
+
+
+Launch: TypeAlias = Callable[[OpCall], Any]
 
 
 def tensors_in(*values: Any) -> list[torch.Tensor]:
@@ -91,24 +129,6 @@ def written_tensors(traits: Traits, args: Args, kwargs: Kwargs) -> list[torch.Te
     return tensors_in(*values)
 
 
-def changed_tensors(op: Operator, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
-    """The written ones, also where the schema does not say so."""
-    written = written_tensors(traits_of(op, "cpu"), args, kwargs)
-    if "batch_norm" in op._opname and (named := by_name(op, args, kwargs)).get("training"):
-        written += tensors_in(named.get("running_mean"), named.get("running_var"))
-    return written
-
-
-def totals_of(op: Operator, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
-    """Those that a gate adds to. It overwrites all else that it writes."""
-    named = by_name(op, args, kwargs) if op.namespace == "moegraph" else {}
-    return tensors_in(*(value for name, value in named.items() if name.startswith("totals_")))
-
-
-def is_collective(op: Operator) -> bool:
-    return "c10d" in op.namespace
-
-
 def extent_of(view: torch.Tensor) -> tuple[int, int]:
     """Its first byte and the one past its last, within its storage."""
     first = int(view.storage_offset())
@@ -120,23 +140,15 @@ def has_mask(indices: list[torch.Tensor | None]) -> bool:
     return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices)
 
 
-def by_name(op: Operator, args: Args, kwargs: Kwargs) -> dict[str, Any]:
-    return dict(zip(_parameters(op), args, strict=False)) | kwargs
-
-
-def with_defaults(op: Operator, args: Args, kwargs: Kwargs) -> dict[str, Any]:
-    """By name, in the schema's order. The dispatcher leaves out those that have their default."""
-    return _defaults(op) | by_name(op, args, kwargs)
-
-
 @functools.cache
 def _defaults(op: Operator) -> dict[str, Any]:
     return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 
-@functools.cache
-def _parameters(op: Operator) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator
 
 
 def fixed(storage: torch.UntypedStorage) -> torch.UntypedStorage:

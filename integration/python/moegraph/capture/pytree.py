@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch.utils._pytree import SUPPORTED_NODES
 
+from moegraph.capture.operators import Args, Kwargs
 from moegraph.results import Alignment
 
 _WHOLE = "_moegraph_whole"
@@ -98,16 +99,19 @@ _TENSOR = "tensor"
 _ATOMS = frozenset({type(None), bool, int, str})
 # Everything about a value but its tensors. It compares and hashes by value.
 Structure: TypeAlias = str | _Atom | _Constant | _Branch
+Flat: TypeAlias = tuple[Structure, list[Value]]  # a value, taken apart
 # These make a named tuple without the call of its constructor.
 _make: Callable[..., Structure] = tuple.__new__
 _make_value: Callable[..., Value] = tuple.__new__
 
 
-def split(node: Any, values: list[Value], pad: float = 0, *, copy: bool = True) -> Structure:
-    """Appends the tensors of `node` to `values`.
+def split(node: Any, *, copy: bool = True) -> Flat:
+    """With `copy=False`, a container without tensors is kept as the object that it is."""
+    values: list[Value] = []
+    return _split(node, values, 0, copy), values
 
-    With `copy=False`, a container without tensors is kept as the object that it is.
-    """
+
+def _split(node: Any, values: list[Value], pad: float, copy: bool = True) -> Structure:
     kind = type(node)
     if kind in _ATOMS:
         return _make(_Atom, (kind, node))
@@ -125,7 +129,7 @@ def split(node: Any, values: list[Value], pad: float = 0, *, copy: bool = True) 
     else:
         return _Constant(node)
     first = len(values)
-    children = tuple([split(item, values, pad, copy=copy) for item in items])
+    children = tuple([_split(item, values, pad, copy) for item in items])
     if kind is Alignment:
         for at in range(first, len(values)):
             if values[at].tensor is not node.slots:
@@ -135,16 +139,12 @@ def split(node: Any, values: list[Value], pad: float = 0, *, copy: bool = True) 
     return _make(branch, (kind, context, children))
 
 
-def split_call(
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    values: list[Value],
-    pads: dict[int | str, float],
-) -> Structure:
+def split_call(args: Args, kwargs: Kwargs, pads: dict[int | str, float]) -> Flat:
     """`split((args, kwargs))`, with a pad value for each position or keyword in `pads`."""
-    positional = tuple([split(arg, values, pads.get(at, 0)) for at, arg in enumerate(args)])
-    named = tuple([split(arg, values, pads.get(name, 0)) for name, arg in kwargs.items()])
-    return _call(positional, tuple(kwargs), named)
+    values: list[Value] = []
+    positional = tuple([_split(arg, values, pads.get(at, 0)) for at, arg in enumerate(args)])
+    named = tuple([_split(arg, values, pads.get(name, 0)) for name, arg in kwargs.items()])
+    return _call(positional, tuple(kwargs), named), values
 
 
 def _call(
@@ -152,12 +152,6 @@ def _call(
 ) -> Structure:
     halves = _make(_Branch, (tuple, None, positional)), _make(_Branch, (dict, names, named))
     return _make(_Branch, (tuple, None, halves))
-
-
-def has_tensors(node: Any) -> bool:
-    values: list[Value] = []
-    split(node, values)
-    return bool(values)
 
 
 def are_plain_tensors(nodes: tuple[Any, ...]) -> bool:

@@ -96,9 +96,8 @@ class Step(Generic[P, R]):
 
     def _bound_to(self, instance: object) -> "Step[..., R]":
         fn = types.MethodType(self._fn, instance)
-        step: Step[..., R] = Step(
-            dataclasses.replace(self._definition, fn=fn, keepers=set()), self._pool
-        )
+        definition = dataclasses.replace(self._definition, fn=fn, keepers=set())
+        step: Step[..., R] = Step(definition, self._pool)
         self._of_instances.add(step)
         return step
 
@@ -130,7 +129,8 @@ class Step(Generic[P, R]):
             versions = versions_of(given) if torch._C._any_requires_grad(*given) else None
         tensors, companion = _in_own_scope(manager.run, call, values, key, bucket, self._borrow)
         if companion.written:
-            increment_version([_tensor_of(values[at]) for at in companion.written])
+            written = [values[at] for at in companion.written]
+            increment_version(written if values is args else [value[0] for value in written])
         if versions:
             tensors = refusing_backward(tensors, given, versions)
         return join(companion.result, tensors), companion.padded_rows
@@ -145,8 +145,7 @@ class Step(Generic[P, R]):
             if self._pads:
                 values = [(arg, False, self._pads.get(at, 0)) for at, arg in enumerate(args)]
         else:
-            values = []
-            form = split_call(args, kwargs, values, self._pads)
+            form, values = split_call(args, kwargs, self._pads)
             device = values[0].tensor.device if values else torch.get_default_device()
             if len(values) == len(args) and form == positional_tensors(len(args)):
                 form = len(args)
@@ -158,11 +157,9 @@ class Step(Generic[P, R]):
         def run_pass(frame: _native.Frame) -> tuple[list[Value], Companion]:
             nonlocal runner
             if runner is None:
-                given: list[Value] = []
-                arguments = split_call(args, kwargs, given, {})
-                runner = Runner(
-                    Call(self._definition, backend, arguments, given, is_ahead, bucket is not None)
-                )
+                flat = split_call(args, kwargs, {})
+                call = Call(self._definition, backend, *flat, is_ahead, bucket is not None)
+                runner = Runner(call)
             return runner.run_pass(frame)
 
         return manager, run_pass, values, key
@@ -186,10 +183,6 @@ def _in_own_scope(method: Callable[..., R], *args: Any) -> R:
         raise with_line(error, scope.last_line) from error.__cause__
     finally:  # also after a Ctrl-C between a break's change of these and its `try`
         state["in_segment"], state["in_break"], state["observer"] = None, in_break, observer
-
-
-def _tensor_of(value: Any) -> Any:
-    return value if isinstance(value, torch.Tensor) else value[0]
 
 
 def _add_up(counts: list[dict[Any, Any]]) -> dict[Any, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from moegraph.capture.operators import Operator, storage_id
+from moegraph.capture.operators import OpCall, storage_id
 from moegraph.checking.subject import Batch
 
 _LOOKUPS = {"index", "gather", "index_select", "embedding", "take"}
@@ -31,28 +31,20 @@ class Flow:
     def begin_call(self, batch: Batch) -> None:
         self._batch, self.scratch, self._overwritten_first = batch, set(), {}
 
-    def follow_values(
-        self, op: Operator, line: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
-    ) -> None:
-        sources = inputs[:1] if op._opname in _LOOKUPS else inputs
-        width = max(map(self._width, sources), default=0) if op._opname not in _COUNTING else 0
+    def follow_values(self, call: OpCall, line: str, outputs: list[torch.Tensor]) -> None:
+        sources = call.inputs[:1] if call.name in _LOOKUPS else call.inputs
+        width = max(map(self._width, sources), default=0) if call.name not in _COUNTING else 0
         for at, tensor in enumerate(outputs):
             if tensor.is_floating_point():
                 self.precision = max(self.precision, torch.finfo(tensor.dtype).eps)
             # Of what our operations write, only the gate's first result holds expert ids.
-            elif op.namespace != "moegraph" or (at == 0 and op._opname in ("gate", "route")):
+            elif call.op.namespace != "moegraph" or (at == 0 and call.name in ("gate", "route")):
                 self.choices[tensor.untyped_storage()] = width, line
 
-    def follow_accesses(
-        self,
-        op: Operator,
-        inputs: list[torch.Tensor],
-        written: list[torch.Tensor],
-        totals: list[torch.Tensor],
-    ) -> None:
-        overwrites = op._opname in _OVERWRITING or not op._opname.endswith(_ADDING)
-        targets, added_to = set(map(storage_id, written)), set(map(storage_id, totals))
-        for storage in map(storage_id, inputs):
+    def follow_accesses(self, call: OpCall) -> None:
+        overwrites = call.name in _OVERWRITING or not call.name.endswith(_ADDING)
+        targets, added_to = set(map(storage_id, call.written)), set(map(storage_id, call.totals()))
+        for storage in map(storage_id, call.inputs):
             if storage in targets:
                 self._overwritten_first.setdefault(storage, overwrites and storage not in added_to)
             elif self._overwritten_first.setdefault(storage, False):

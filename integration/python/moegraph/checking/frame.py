@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from moegraph.capture.errors import user_line
+from moegraph.capture.breaks import BreakCall
 from moegraph.capture.operators import Args, Kwargs, is_plain
+from moegraph.capture.parameters import name_of
 from moegraph.capture.pytree import Value, has_rows, join, split, whole
 from moegraph.capture.scope import scope
 from moegraph.checking.text import shown
@@ -35,24 +36,19 @@ class EagerFrame:
         self._watcher = watcher
 
     def run_segments(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        returned = self._within(self, None, fn, args, kwargs)
-        values: list[Value] = []
-        split(returned, values)
-        self._note_choices(values)
+        returned = _within(self, None, fn, args, kwargs)
+        self._note_choices(split(returned)[1])
         return returned
 
     def run_break(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        name = f"the break {getattr(fn, '__name__', type(fn).__name__)}"
-        given: list[Value] = []
-        arguments = split((args, kwargs), given, copy=False)
-        event = Event(name, user_line(), is_break=True, constants=[shown(arguments)])
-        self._note_choices(given)
-        self.lent += [(value.tensor, event) for value in given if is_plain(value.tensor)]
+        call, name = BreakCall.of(fn, args, kwargs), f"the break {name_of(fn)}"
+        event = Event(name, call.line, is_break=True, constants=[shown(call.arguments)])
+        self._note_choices(call.values)
+        self.lent += [(tensor, event) for tensor in call.tensors if is_plain(tensor)]
         self._watcher.events.append(event)
         self._watcher.in_break = True
         try:
-            values: list[Value] = []
-            result = split(self._within(None, self, fn, args, kwargs), values)
+            result, values = split(_within(None, self, fn, args, kwargs))
             return join(result, [self._padded(value) for value in values])
         finally:
             self._watcher.in_break = False
@@ -72,13 +68,11 @@ class EagerFrame:
                 with _disable_current_modes():
                     self.choices.append(Choice(ids.to(torch.int64, copy=True), width, line))
 
-    @staticmethod
-    def _within(
-        segment: Any, frame: Any, fn: Callable[..., Any], args: Args, kwargs: Kwargs
-    ) -> Any:
-        outer = scope.in_segment, scope.in_break
-        scope.in_segment, scope.in_break = segment, frame
-        try:
-            return fn(*args, **kwargs)
-        finally:
-            scope.in_segment, scope.in_break = outer
+
+def _within(segment: Any, frame: Any, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+    outer = scope.in_segment, scope.in_break
+    scope.in_segment, scope.in_break = segment, frame
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        scope.in_segment, scope.in_break = outer

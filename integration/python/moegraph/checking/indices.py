@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moegraph.capture.operators import Args, Kwargs, Operator, by_name, has_mask
+from moegraph.capture.operators import OpCall, has_mask
 
 _ALONG_A_DIMENSION = {
     *("gather", "index_select", "index_add", "index_copy", "index_fill", "index_reduce"),
@@ -42,10 +42,10 @@ class OutOfRange(IndexError):
         self.line = line
 
 
-def indices_of(op: Operator, args: Args, kwargs: Kwargs) -> Iterator[Index]:
-    name = op._opname.strip("_")
+def indices_of(call: OpCall) -> Iterator[Index]:
+    op, name, args = call.op, call.name.strip("_"), call.args
     if op.namespace == "moegraph":
-        yield from _expert_ids(name, by_name(op, args, kwargs))
+        yield from _expert_ids(name, call.by_name())
     elif op.namespace != "aten":
         return
     elif name in _ALONG_A_DIMENSION and args[0].dim() > 0:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from moegraph.capture.operators import is_plain, storage_id
-from moegraph.capture.pytree import Structure, Value, alias, has_rows, join, split
+from moegraph.capture.pytree import Structure, alias, has_rows, join, split
 from moegraph.checking.frame import Choice, EagerFrame
 from moegraph.checking.snapshot import Snapshot
 from moegraph.checking.subject import Batch, Filling, Subject
@@ -147,8 +147,8 @@ class Runner:
     def _observe(
         self, batch: Batch, returned: Any, arguments: list[torch.Tensor], watcher: Watcher | None
     ) -> Outcome:
-        results: list[Value] = []
-        outcome = Outcome(batch, split(returned, results), {})
+        structure, results = split(returned)
+        outcome = Outcome(batch, structure, {})
 
         def keep(name: str, tensor: torch.Tensor, role: Literal["rows", "whole", "state"]) -> None:
             if not is_plain(tensor):

@@ -7,17 +7,24 @@ import pickle
 import random
 import sys
 import types
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from operator import is_
 from typing import Any
 
 import torch
 
-from moegraph.capture.operators import address_of, is_plain, storage_id
+from moegraph.capture.operators import address_of, default_generator, is_plain, storage_id
 from moegraph.capture.pytree import alias
 from moegraph.capture.tracing.reading.objects import in_cell
-from moegraph.capture.tracing.reading.values import generator_state, is_array, is_generator
+from moegraph.capture.tracing.reading.values import (
+    contents_of,
+    entries_of,
+    generator_state,
+    is_array,
+    is_generator,
+    refill,
+)
 from moegraph.capture.tracing.state import ABSENT
 from moegraph.checking.reachable_state import (
     Named,
@@ -52,8 +59,7 @@ class Snapshot:
         self._host_generators: list[Callable[[], object]] = []
 
         self.save_generator(torch.default_generator)
-        if device.type == "cuda":
-            self.save_generator(torch.cuda.default_generators[device.index])
+        self.save_generator(default_generator(device))
         self._save_host_generator(random.getstate, random.setstate)
         if numpy := sys.modules.get("numpy"):
             self._save_host_generator(numpy.random.get_state, numpy.random.set_state)
@@ -92,7 +98,7 @@ class Snapshot:
             if not is_plain(node):
                 continue
             first = self._tensors.get(name)
-            is_new = first is None or not _same_place(first, node)
+            is_new = first is None or _place_of(first) != _place_of(node)
             if is_new or self._was_written(storage_id(node)):
                 yield name, node
 
@@ -109,7 +115,7 @@ class Snapshot:
         if tensor is None or storage_id(tensor) not in self._storages:
             return tensor
         _, saved = self._storages[storage_id(tensor)]
-        return tensor.new_empty(0).set_(saved, *_layout(tensor))
+        return alias(tensor, storage=saved)
 
     def _was_written(self, storage: int) -> bool:
         pair = self._storages.get(storage)
@@ -133,7 +139,7 @@ class Snapshot:
         elif is_generator(node):
             self._save_host_generator(*generator_state(node))
         elif is_array(node) and node.flags.writeable:
-            self._undo.append(functools.partial(node.__setitem__, ..., node.copy()))
+            self._undo.append(functools.partial(refill, node, contents_of(node)))
         else:
             self._undo.extend(_undo_changes(node))
 
@@ -142,24 +148,18 @@ class Snapshot:
         self._undo.append(functools.partial(put, get()))
 
 
-def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.storage_offset(), tensor.shape, tensor.stride()
-
-
-def _same_place(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return storage_id(one) == storage_id(other) and _layout(one) == _layout(other)
+def _place_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _rebind(tensor: torch.Tensor, first: torch.Tensor) -> None:
-    if not _same_place(tensor, first):
+    if _place_of(tensor) != _place_of(first):
         tensor.data = first
 
 
 def _undo_changes(node: Any) -> Iterator[Undo]:
-    if isinstance(node, dict):
-        yield functools.partial(_refill_dict, node, _entries(node))
-    elif isinstance(node, list | deque | set | bytearray):
-        yield functools.partial(_refill, node, list(node))
+    if isinstance(node, dict | list | deque | set | bytearray):
+        yield functools.partial(_restore, node, contents_of(node))
     elif isinstance(node, types.CellType) and in_cell(node) is not ABSENT:
         yield functools.partial(setattr, node, "cell_contents", in_cell(node))
     elif isinstance(node, Variables):
@@ -167,7 +167,7 @@ def _undo_changes(node: Any) -> Iterator[Undo]:
     if has_own_state(node):
         yield functools.partial(_reclass, node, type(node))
         attributes = attributes_of(node)
-        yield functools.partial(_refill_dict, attributes, _entries(attributes))
+        yield functools.partial(_restore, attributes, contents_of(attributes))
         for name, value in slots_of(node).items():
             yield functools.partial(_refill_slot, node, name, value)
 
@@ -178,14 +178,10 @@ def _reclass(node: Any, kind: type) -> None:
         node.__class__ = kind
 
 
-def _same(now: Any, before: Any) -> bool:
-    return len(now) == len(before) and all(map(is_, now, before))
-
-
-def _refill(container: Any, items: list[Any]) -> None:
-    if not _same(container, items):
-        container.clear()
-        (container.update if isinstance(container, set) else container.extend)(items)
+def _restore(container: Any, contents: Any) -> None:
+    now, before = entries_of(contents_of(container)), entries_of(contents)
+    if len(now) != len(before) or not all(map(is_, now, before)):
+        refill(container, contents)
 
 
 def _refill_slot(node: Any, name: str, value: Any) -> None:
@@ -196,20 +192,6 @@ def _refill_slot(node: Any, name: str, value: Any) -> None:
             slot.__set__(node, value)
     else:
         object.__setattr__(node, name, value)
-
-
-def _entries(table: dict[Any, Any]) -> dict[Any, Any]:
-    """What it stores, in order. A subclass may list other keys, which it loads on demand."""
-    base: Any = OrderedDict if isinstance(table, OrderedDict) else dict
-    return {key: dict.__getitem__(table, key) for key in base.__iter__(table)}
-
-
-def _refill_dict(table: dict[Any, Any], before: dict[Any, Any]) -> None:
-    now = _entries(table)
-    if not (_same(now, before) and _same(now.values(), before.values())):
-        table.clear()
-        for key, value in before.items():
-            table[key] = value
 
 
 def _reassign(variables: Variables, before: dict[str, Any]) -> None:

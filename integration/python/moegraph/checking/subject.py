@@ -10,7 +10,7 @@ from moegraph.capture.errors import definition_line
 from moegraph.capture.operators import Args, Kwargs
 from moegraph.capture.parameters import body_of, name_of, pads_by_place, positional_names
 from moegraph.capture.pool import Pool
-from moegraph.capture.pytree import Value, has_rows, split, split_call
+from moegraph.capture.pytree import has_rows, split, split_call
 from moegraph.capture.step import Step
 from moegraph.capture.tracing.passes.call import Definition
 from moegraph.checking.reachable_state import Named
@@ -59,16 +59,14 @@ class Subject:
         self.name = name_of(fn)
         self.line = definition_line(body_of(fn))
 
-        self.examples: list[Value] = []
         pads = pads_by_place(fn, self.pad_values)
-        self.structure = split_call(args, kwargs, self.examples, pads)
+        self.structure, self.examples = split_call(args, kwargs, pads)
         self.names: list[str] = []
         self.roots: list[Named] = [("self", fn)]
         self._declared: list[bool] = []
         places = [*zip(positional_names(fn), range(len(args)), args, strict=False)]
         for name, place, argument in places + [(key, key, arg) for key, arg in kwargs.items()]:
-            values: list[Value] = []
-            split(argument, values)
+            _, values = split(argument)
             self.roots.append((name, argument))
             self._declared += [place in pads] * len(values)
             many = len(values) > 1

@@ -13,14 +13,12 @@ from moegraph.capture.operators import (
     COMPOSITE,
     Args,
     Kwargs,
+    OpCall,
     Operator,
-    by_name,
     is_plain,
     storage_id,
     tensors_in,
-    totals_of,
     traits_of,
-    written_tensors,
 )
 from moegraph.capture.scope import scope
 from moegraph.capture.tracing.passes.base import ObservedPass
@@ -87,35 +85,34 @@ class Watcher(DispatchMode):  # type: ignore[no-untyped-call]
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             # A step called from a break is recording. Work of ours would become part of its graph.
             return func(*args, **kwargs)
-        traits = traits_of(func, self._device.type)
-        if traits.composite:
+        if traits_of(func, self._device.type).composite:
             with self:
                 return func._op_dk(COMPOSITE, *args, **kwargs)
-        inputs = tensors_in(args, *kwargs.values())
-        written = written_tensors(traits, args, kwargs)
-        if not all(map(is_plain, inputs)):
-            return func(*args, **kwargs)
+        call = OpCall(func, args, kwargs)
+        if not all(map(is_plain, call.inputs)):
+            return call.run()
         if func is torch.ops.aten.lift_fresh.default:
-            self._made(inputs[0])
-        event = self._describe(func, args, kwargs, inputs)
-        self._save(event, written)
+            self._made(args[0])
+        event = self._describe(call)
+        self._save(event, call.written)
         if isinstance(scope.in_segment, ObservedPass):  # a step called from a break is capturing
-            return func(*args, **kwargs)
-        self._check(func, args, kwargs, event, written)
+            return call.run()
+        self._check(call, event)
 
-        result = func(*args, **kwargs)
+        result = call.run()
         made = [t for t in tensors_in(result) if is_plain(t) and storage_id(t) not in event.reads]
         for tensor in made:
             self._made(tensor)
-        if func._opname in UNINITIALISED and made:
+        if call.name in UNINITIALISED and made:
             self._fill(made[0], event.line)
-        if traits.launches:
-            self.flow.follow_values(func, event.line, inputs, made + written)
-            self.flow.follow_writes(written)
+        if call.launches:
+            outputs = made + call.written
+            self.flow.follow_values(call, event.line, outputs)
+            self.flow.follow_writes(call.written)
             if not self.in_break:
-                self.flow.follow_accesses(func, inputs, written, totals_of(func, args, kwargs))
+                self.flow.follow_accesses(call)
             if self._detailed:
-                event.digests = {storage_id(t): _digest(t, self._batch) for t in made + written}
+                event.digests = {storage_id(each): _digest(each, self._batch) for each in outputs}
         self.events.append(event)
         return result
 
@@ -123,25 +120,22 @@ class Watcher(DispatchMode):  # type: ignore[no-untyped-call]
         self._of_run.add(tensor.untyped_storage())
         self._of_call.add(tensor.untyped_storage())
 
-    def _describe(
-        self, op: Operator, args: Args, kwargs: Kwargs, inputs: list[torch.Tensor]
-    ) -> Event:
-        event = Event(op._schema.name.replace("::", ".").removeprefix("aten."), user_line())
-        event.in_break = self.in_break
-        event.is_random = torch.Tag.nondeterministic_seeded in op.tags
-        for name, value in by_name(op, args, kwargs).items():
+    def _describe(self, call: OpCall) -> Event:
+        label = call.op._schema.name.replace("::", ".").removeprefix("aten.")
+        event = Event(label, user_line(), in_break=self.in_break, is_random=call.draws)
+        for name, value in call.by_name().items():
             if isinstance(value, torch.Generator):
                 self._snapshot.save_generator(value)
                 event.outside.append(value)
             elif not tensors_in(value):
                 event.constants.append(f"{name}={shown(value)}")
-        for tensor in inputs:
+        for tensor in call.inputs:
             event.reads.append(storage_id(tensor))
             event.layouts.append((tuple(tensor.shape), tensor.stride(), tensor.storage_offset()))
             if tensor.untyped_storage() not in self._of_call:
                 event.outside.append(tensor.untyped_storage())
-        if op is torch.ops.aten.lift_fresh.default and inputs[0].dim() == 0:
-            event.constants.append(repr(inputs[0].item()))
+        if call.op is torch.ops.aten.lift_fresh.default and call.args[0].dim() == 0:
+            event.constants.append(repr(call.args[0].item()))
         return event
 
     def _save(self, event: Event, written: list[torch.Tensor]) -> None:
@@ -151,18 +145,16 @@ class Watcher(DispatchMode):  # type: ignore[no-untyped-call]
                 if not self.in_break:  # a break may be replaying the graphs of another step
                     self._snapshot.adopt(f"the tensor written at {event.line}", tensor)
 
-    def _check(
-        self, op: Operator, args: Args, kwargs: Kwargs, event: Event, written: list[torch.Tensor]
-    ) -> None:
-        for index in indices_of(op, args, kwargs):
+    def _check(self, call: OpCall, event: Event) -> None:
+        for index in indices_of(call):
             if (stray := index.stray()) is not None:
                 cause = f"{event.name} gets the id {stray}, outside [0, {index.size})"
                 raise OutOfRange(cause, event.line)
-            if written and index.picks_rows():
-                self.flow.scattered.add(written[0].untyped_storage())
-        if (op._opname, op._overloadname) in _DRAWS_BY_WEIGHT:
-            at, limit = _DRAWS_BY_WEIGHT[op._opname, op._overloadname]
-            if not ((args[at] >= 0) & (args[at] <= limit) & args[at].isfinite()).all():
+            if call.written and index.picks_rows():
+                self.flow.scattered.add(call.written[0].untyped_storage())
+        if domain := _DRAWS_BY_WEIGHT.get((call.name, call.op._overloadname)):
+            weights, limit = call.args[domain[0]], domain[1]
+            if not ((weights >= 0) & (weights <= limit) & weights.isfinite()).all():
                 raise ValueError(f"{event.name} gets weights outside its domain")
 
     def _fill(self, buffer: torch.Tensor, line: str) -> None:

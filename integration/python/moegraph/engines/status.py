@@ -16,22 +16,12 @@ class Part(NamedTuple):
     detail: str
 
 
-def table(
-    engine: str,
-    *,
-    gate: Part,
-    alignment: Part,
-    sampler: Part,
-    graphs: Part,
-    drafts: Part | None = None,
-) -> str:
-    """The table that each worker logs once. `drafts` is for a server that speculates."""
-    parts = {"gate": gate, "alignment": alignment, "sampler": sampler, "graphs": graphs}
-    if drafts is not None:
-        parts["drafts"] = drafts
+def table(engine: str, **parts: Part | None) -> str:
+    """What each worker logs once: of its gate, alignment, sampler, graphs, and any drafts."""
     rows = [
         f"  {name:<10} {'active' if part.active else 'inactive':<9} {part.detail}".rstrip()
         for name, part in parts.items()
+        if part is not None
     ]
     return "\n".join([f"moegraph in {engine}:", *rows])
 

@@ -13,11 +13,11 @@ from typing import Any, cast
 import torch
 
 from moegraph.capture.backends.base import Backend
-from moegraph.capture.backends.cuda_pool import GraphPool, Graphs, LastCall, end_graph, on_stream
+from moegraph.capture.backends.cuda_pool import GraphPool, Graphs, LastCall, on_stream
 from moegraph.capture.backends.cuda_turns import between_recordings, generator_turn, recording_turn
 from moegraph.capture.errors import refusal
 from moegraph.capture.modes import DispatchMode
-from moegraph.capture.operators import Args, Kwargs, Operator, fixed
+from moegraph.capture.operators import Args, Kwargs, Operator, default_generator, fixed
 from moegraph.capture.pytree import alias
 
 
@@ -123,55 +123,43 @@ class CudaBackend(Backend):
         """A capture of its own, which also holds back the kernels that no tracer sees."""
         graphs = Graphs(GraphPool(self.device, self._last_call))
         with recording_turn(self.device), graphs.pool.recording(0):
-            graphs.graphs.append(graphs.pool.begin_graph())
+            graphs.begin()
             try:
                 yield functools.partial(graphs.replay, 0)
             finally:
-                try:
-                    end_graph(graphs.graphs[0])
-                except RuntimeError:
-                    graphs.pool.recover(graphs.graphs.pop())
+                with suppress(RuntimeError):
+                    graphs.end()
 
     def begin_segment(self) -> None:
-        capture = self._capture
+        capture, pool = self._capture, self._capture.graphs.pool
         if is_first := capture.main is None:
             capture.draws = self._generator_offset() != capture.generator_offset
             self._has_drawn |= capture.draws
             capture.cleanup.enter_context(recording_turn(self.device))
             torch.cuda.empty_cache()  # while capturing, torch cannot do so to make room
             sides = len(capture.warm_up_streams - {self._last_call.stream})
-            capture.spare_streams = capture.cleanup.enter_context(
-                capture.graphs.pool.recording(sides)
-            )
+            capture.spare_streams = capture.cleanup.enter_context(pool.recording(sides))
             capture.main = torch.cuda.current_stream(self.device)
-        capture.graphs.graphs.append(capture.graphs.pool.begin_graph())
+        capture.graphs.begin()
         if is_first:
-            capture.graphs.pool.make_headroom()
+            pool.make_headroom()
 
     def _finish_segment(self) -> Callable[[], object] | None:
-        graphs = self._capture.graphs
         try:
-            if not end_graph(graphs.graphs[-1]):
-                return None
+            replay = self._capture.graphs.end()
         except RuntimeError:
-            self._recover()
+            self._pool = lambda: None
             raise
-        replay = functools.partial(graphs.replay, len(graphs.graphs) - 1)
-        if self._capture.draws:
+        if replay and self._capture.draws:
             return functools.partial(_replay_in_turn, replay, self.device)
         return replay
-
-    def _recover(self) -> None:
-        graphs = self._capture.graphs
-        graphs.pool.recover(graphs.graphs.pop())
-        self._pool = lambda: None
 
     def _discard_segment(self) -> None:
         with suppress(RuntimeError):  # the error that caused the abort is the one to report
             self._finish_segment()
 
     def _generator_offset(self) -> int:
-        return torch.cuda.default_generators[self.device.index].get_offset()
+        return default_generator(self.device).get_offset()
 
 
 def _replay_in_turn(replay: Callable[[], None], device: torch.device) -> None:

@@ -6,10 +6,11 @@ at will. A stream that only ever records into one pool has neither fault: its wo
 that pool, and stays mapped as long as the pool does.
 """
 
+import functools
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,7 +50,7 @@ class GraphPool:
 
     def __init__(self, device: torch.device, last_call: LastCall) -> None:
         self._device = device
-        self._id = torch.cuda.graph_pool_handle()
+        self.id = torch.cuda.graph_pool_handle()
         self._held = _Held(last_call)
         self._size = 0  # when the last capture began
         self._growths: list[int] = []  # by the captures since it last got headroom
@@ -59,7 +60,7 @@ class GraphPool:
         # torch 2.11's `memory_snapshot` drops a reference to each of its arguments, even to the
         # defaults, and the process crashes in the end.
         segments = torch.cuda.memory._snapshot()["segments"]
-        return sum(each["total_size"] for each in segments if each["segment_pool_id"] == self._id)
+        return sum(each["total_size"] for each in segments if each["segment_pool_id"] == self.id)
 
     @contextmanager
     def recording(self, side_streams: int) -> Iterator[list[torch.cuda.Stream]]:
@@ -68,7 +69,7 @@ class GraphPool:
         while len(streams) <= side_streams:
             streams.append(_take_stream(self._device))
             with _in_turn(streams[-1], caller):
-                self._held.anchors.append(_empty_graph(self._id))
+                self._held.anchors.append(_empty_graph(self.id))
         with _in_turn(streams[0], caller):
             yield streams[1:]
 
@@ -88,9 +89,6 @@ class GraphPool:
             size = self.nbytes()
         self._size = size
 
-    def begin_graph(self) -> torch.cuda.CUDAGraph:
-        return _begin_graph(self._id)
-
     def recover(self, graph: torch.cuda.CUDAGraph) -> None:
         """Does what `capture_end` skips when CUDA has invalidated the capture.
 
@@ -98,8 +96,8 @@ class GraphPool:
         """
         _broken_graphs.append(graph)
         with suppress(RuntimeError):  # later releases of torch have done it
-            torch._C._cuda_endAllocateToPool(self._device.index, self._id)
-            torch._C._cuda_releasePool(self._device.index, self._id)
+            torch._C._cuda_endAllocateToPool(self._device.index, self.id)
+            torch._C._cuda_releasePool(self._device.index, self.id)
         # Only a capture that ends well takes the generator out of its capturing state.
         with suppress(RuntimeError):
             self._held.anchors.append(_empty_graph(torch.cuda.graph_pool_handle()))
@@ -110,14 +108,26 @@ class Graphs:
 
     def __init__(self, pool: GraphPool) -> None:
         self.pool = pool
-        self.graphs: list[torch.cuda.CUDAGraph] = []
-        weakref.finalize(self, release_when_safe, self.graphs.clear).atexit = False
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        weakref.finalize(self, release_when_safe, self._graphs.clear).atexit = False
+
+    def begin(self) -> None:
+        self._graphs.append(_begin_graph(self.pool.id))
+
+    def end(self) -> Callable[[], None] | None:
+        """Gives what replays that graph, unless it is empty. If this raises, the pool is spoilt."""
+        try:
+            has_work = _end_graph(self._graphs[-1])
+        except RuntimeError:
+            self.pool.recover(self._graphs.pop())
+            raise
+        return functools.partial(self.replay, len(self._graphs) - 1) if has_work else None
 
     def replay(self, index: int) -> None:
-        self.graphs[index].replay()
+        self._graphs[index].replay()
 
 
-def end_graph(graph: torch.cuda.CUDAGraph) -> bool:
+def _end_graph(graph: torch.cuda.CUDAGraph) -> bool:
     """Whether it holds any work. Only torch can tell, since Triton's launches pass no operator."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -176,5 +186,5 @@ def _begin_graph(pool_id: Any) -> torch.cuda.CUDAGraph:
 
 def _empty_graph(pool_id: Any) -> torch.cuda.CUDAGraph:
     graph = _begin_graph(pool_id)
-    end_graph(graph)
+    _end_graph(graph)
     return graph

@@ -1,9 +1,8 @@
 """Notices when anything that a graph's segments read has changed."""
 
-import functools
 import weakref
 from collections import defaultdict
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 
@@ -86,19 +85,10 @@ class Guard:
         return [self._state, *(self._by_segment[at] for at in segments if at)]
 
 
-def refuse_change_in_break(source: Source) -> NoReturn:
-    raise refusal(
-        f"a break replaced {source.name}, which is read here, and the graph would read the old one",
-        "let the break return it, or update a tensor in place",
-        Fault.STALE_ADDRESS,
-        source.line,
-    )
-
-
 def _kernel_switches() -> object:
-    """A graph keeps the kernels that these chose. Equal settings give the same object."""
+    """A graph keeps the kernels that these chose."""
     c: Any = torch._C
-    return _canonical(
+    return (
         c._get_fp32_precision_getter("cuda", "matmul"),
         c._get_fp32_precision_getter("cuda", "conv"),
         c._get_cublas_allow_fp16_reduced_precision_reduction(),
@@ -110,11 +100,6 @@ def _kernel_switches() -> object:
         c._get_cudnn_sdp_enabled(),
         c._get_deterministic_algorithms(),
     )
-
-
-@functools.cache
-def _canonical(*values: object) -> object:
-    return values
 
 
 def _is_implied(fact: Fact, others: dict[Fact, Any]) -> bool:

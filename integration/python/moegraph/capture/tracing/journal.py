@@ -19,12 +19,11 @@ class Journal:
         self._generators: set[int] = set()
 
     def can_save(self, tensors: list[torch.Tensor]) -> bool:
-        return all(map(is_plain, tensors)) and sum(each.nbytes for each in tensors) <= self._room
+        is_possible = self.is_complete and all(map(is_plain, tensors))
+        return is_possible and sum(each.nbytes for each in tensors) <= self._room
 
     def save(self, tensors: list[torch.Tensor]) -> None:
-        """Before they are written to."""
-        if not self.can_save(tensors):
-            self.give_up()
+        """Before they are written to. If it cannot save them, it must have given up."""
         for tensor in tensors if self.is_complete else ():
             target = _without_repeats(alias(tensor))
             self._undos.append(functools.partial(target.copy_, target.clone()))

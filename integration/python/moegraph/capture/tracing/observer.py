@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from moegraph._native import PaddedRows
 from moegraph.capture.errors import Fault, refusal
 from moegraph.capture.modes import DispatchMode, never_compiled
 from moegraph.capture.operators import (
     COMPOSITE,
     Args,
     Kwargs,
-    Operator,
-    changed_tensors,
-    is_collective,
+    Launch,
+    OpCall,
+    default_generator,
     is_plain,
     tensors_in,
     traits_of,
@@ -23,9 +24,9 @@ from moegraph.capture.operators import (
 from moegraph.capture.tracing.journal import Journal
 from moegraph.capture.tracing.ledger import Block, Kind, Ledger
 from moegraph.capture.tracing.padding.counts import READERS
-from moegraph.capture.tracing.padding.narrowing import Launch
 from moegraph.capture.tracing.padding.watch import RowWatch, Serve
 from moegraph.capture.tracing.reading.libraries import is_ours
+from moegraph.capture.tracing.rules import checked_function
 from moegraph.capture.tracing.script import Script
 
 aten = torch.ops.aten
@@ -45,27 +46,28 @@ class Observer:
         self.rows: RowWatch | None = None
         self.collectives = 0  # so many have run
         self.is_paused = False
-        self._device = device
+        self.device = device
 
-    def run(self, op: Operator, args: Args, kwargs: Kwargs, launch: Launch) -> Any:
+    @property
+    def verdict(self) -> PaddedRows:
+        return self.rows.verdict if self.rows else PaddedRows.HARMLESS
+
+    def run(self, call: OpCall, launch: Launch) -> Any:
         """Calls `launch`, perhaps with other arguments."""
-        launches = traits_of(op, self._device.type).launches
-        if op is aten.lift_fresh.default:
-            self.ledger[args[0]] = Block(Kind.MADE)
-        entry = None
-        if not self.ledger.in_break:
-            entry = self.script.add_operator(op, args, kwargs, launches)
+        if call.op is aten.lift_fresh.default:
+            self.ledger[call.args[0]] = Block(Kind.MADE)
+        entry = None if self.ledger.in_break else self.script.add_operator(call)
 
-        def noting(op: Operator, args: Args, kwargs: Kwargs) -> Any:
-            result, outputs = self._launch(op, args, kwargs, launch)
+        def noting(call: OpCall) -> Any:
+            result, outputs = self._launch(call, launch)
             if entry:
                 self.script.credit(outputs)
             return result
 
         if not self.rows:
-            return noting(op, args, kwargs)
+            return noting(call)
         narrowed = self.rows.narrowed
-        result = self.rows.run(op, args, kwargs, noting)
+        result = self.rows.run(call, noting)
         if entry:
             entry.is_narrowed = self.rows.narrowed > narrowed
         return result
@@ -77,6 +79,9 @@ class Observer:
             return self.rows.run_step(serve, args, kwargs) if self.rows else serve(args, kwargs)[0]
         finally:
             self.is_paused = False
+
+    def is_host_constant(self, tensor: torch.Tensor) -> bool:
+        return tensor.device != self.device and self.ledger[tensor].kind is Kind.MADE
 
     def take_charge(self) -> None:
         if self.rows:
@@ -113,26 +118,21 @@ class Observer:
         elif kind is Kind.ARGUMENT:
             self.ledger[tensor].is_exposed = True
 
-    def _launch(
-        self, op: Operator, args: Args, kwargs: Kwargs, launch: Launch
-    ) -> tuple[Any, list[torch.Tensor]]:
+    def _launch(self, call: OpCall, launch: Launch) -> tuple[Any, list[torch.Tensor]]:
         """Also gives the tensors that the operator has made or written to."""
-        inputs = tensors_in(args, *kwargs.values())
-        written = changed_tensors(op, args, kwargs)
+        op, inputs, written = call.op, call.inputs, call.changed
         blocks = [self.ledger[tensor] for tensor in written]
-        if traits_of(op, self._device.type).launches:
+        if call.launches:
             self.check_twins(inputs, blocks)
-            if self.rows and any(
-                block.kind is Kind.MADE and block.pitch is None for block in blocks
-            ):
+            if self.rows and any(each.kind is Kind.MADE and each.pitch is None for each in blocks):
                 self.rows.before_lasting_effect()  # a cache may have been filled with it just now
-            self._save(op, kwargs, [t for t in written if self.ledger[t].kind is Kind.STATE])
+            self._save(call)
             for tensor in inputs:
                 self.ledger.touch(tensor, writes=any(tensor is each for each in written))
-        result = launch(op, args, kwargs)
+        result = launch(call)
 
         for tensor, block in zip(written, blocks, strict=True):
-            if block.kind is Kind.MADE and not op._opname.startswith("set_"):
+            if block.kind is Kind.MADE and not call.name.startswith("set_"):
                 self.ledger[tensor] = block  # as `out=`, it may have got new memory
         given = [self.ledger[tensor] for tensor in inputs]
         made = [tensor for tensor in tensors_in(result) if self.ledger[tensor] not in given]
@@ -142,15 +142,15 @@ class Observer:
                 self.ledger[tensor].origin = given[0].origin
         return result, inputs + made if op is aten.lift_fresh.default else written + made
 
-    def _save(self, op: Operator, kwargs: Kwargs, state: list[torch.Tensor]) -> None:
-        self.collectives += is_collective(op)
-        if is_collective(op) or (
-            state and not (self.journal.is_complete and self.journal.can_save(state))
-        ):
+    def _save(self, call: OpCall) -> None:
+        state = [tensor for tensor in call.changed if self.ledger[tensor].kind is Kind.STATE]
+        self.collectives += call.is_collective
+        if call.is_collective or (state and not self.journal.can_save(state)):
             self.before_lasting_effect()
         self.journal.save(state)
-        if torch.Tag.nondeterministic_seeded in op.tags and self.journal.is_complete:
-            self.journal.save_generator(kwargs.get("generator") or _generator_of(self._device))
+        if call.draws and self.journal.is_complete:
+            generator = call.kwargs.get("generator") or default_generator(self.device)
+            self.journal.save_generator(generator)
 
 
 class ObservedOperators(DispatchMode):  # type: ignore[no-untyped-call]
@@ -158,10 +158,9 @@ class ObservedOperators(DispatchMode):  # type: ignore[no-untyped-call]
 
     supports_higher_order_operators = True
 
-    def __init__(self, observer: Observer, device: torch.device) -> None:
+    def __init__(self, observer: Observer) -> None:
         super().__init__()
         self._observer = observer
-        self._device_type = device.type
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -174,27 +173,31 @@ class ObservedOperators(DispatchMode):  # type: ignore[no-untyped-call]
         kwargs = kwargs or {}
         if self._observer.is_paused or not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs)
-        is_dense = all(map(is_plain, tensors_in(args, *kwargs.values())))
-        if is_dense and traits_of(func, self._device_type).composite:
+        call, device = OpCall(func, args, kwargs), self._observer.device
+        if traits_of(func, device.type).composite and all(map(is_plain, call.inputs)):
             with self:
                 return func._op_dk(COMPOSITE, *args, **kwargs)
         with torch._C.DisableTorchFunction():
-            return self._observer.run(func, args, kwargs, call_operator)
+            return self._observer.run(call, OpCall.run)
 
 
 class ObservedFunctions(TorchFunctionMode):
-    """For what reaches no operator: sizes and addresses."""
+    """For what reaches no operator: sizes and addresses. A pass that `is_traced` has rules too."""
 
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: Observer, is_traced: bool) -> None:
         super().__init__()
+        self._is_traced = is_traced
         self._observer = observer
 
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if not (torch.compiler.is_compiling() or self._observer.is_paused):
+        kwargs, observer = kwargs or {}, self._observer
+        if not (torch.compiler.is_compiling() or observer.is_paused):
             self._note(func, args)
+            if self._is_traced and not observer.ledger.in_break:
+                is_constant = observer.is_host_constant
+                func = checked_function(func, args, kwargs, observer.device, is_constant)
         return func(*args, **kwargs)
 
     @never_compiled
@@ -213,18 +216,8 @@ class ObservedFunctions(TorchFunctionMode):
                 self._observer.rows.on_count_read(name, args, frame)
 
 
-def call_operator(op: Operator, args: Args, kwargs: Kwargs) -> Any:
-    return op(*args, **kwargs)
-
-
 def _caller() -> FrameType:
     frame = sys._getframe(2)
     while frame.f_code.co_name in _GO_BETWEENS and frame.f_back:
         frame = frame.f_back
     return frame
-
-
-def _generator_of(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    return torch.cuda.default_generators[device.index]

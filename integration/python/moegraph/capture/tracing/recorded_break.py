@@ -3,7 +3,6 @@
 import enum
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 
 import torch
 
@@ -11,7 +10,7 @@ from moegraph._native import Frame
 from moegraph.capture.breaks import Break, Results
 from moegraph.capture.errors import Fault, refusal
 from moegraph.capture.pytree import Value, alias
-from moegraph.capture.tracing.guard import Guard, refuse_change_in_break
+from moegraph.capture.tracing.guard import Guard
 from moegraph.capture.tracing.reading.objects import Source
 from moegraph.capture.tracing.retained_tensors import RetainedTensors
 from moegraph.capture.tracing.state import State
@@ -50,9 +49,15 @@ class RecordedBreak:
         if retention is Retention.BEYOND:
             self._run = functools.partial(_run_on_copies, work, lent)
 
-    def run_under(self, context: Callable[[], AbstractContextManager[object]]) -> None:
-        """One that the segment's Python has put around the break."""
-        self._run = functools.partial(_run_under, context, self._run)
+    def run_under_autocast(self, device_type: str, dtype: torch.dtype, enabled: bool) -> None:
+        """The one that the segment's Python has put around the break."""
+        run = self._run
+
+        def run_autocast(frame: Frame) -> Results:
+            with torch.autocast(device_type, dtype, enabled):
+                return run(frame)
+
+        self._run = run_autocast
 
     def watch_arguments(self, aliases: list[tuple[int, torch.Tensor]], written: set[int]) -> None:
         """`aliases` are of the step's arguments, by place. A write adds that to `written`."""
@@ -74,7 +79,13 @@ class RecordedBreak:
         try:
             results = self._run(frame)
             if source := self._afterwards.first_change():
-                refuse_change_in_break(source)
+                raise refusal(
+                    f"a break replaced {source.name}, which is read here, and the graph would "
+                    "read the old one",
+                    "let the break return it, or update a tensor in place",
+                    Fault.STALE_ADDRESS,
+                    source.line,
+                )
         except BaseException:
             self._is_settled = False
             if not self._work.is_in_place():
@@ -104,18 +115,9 @@ class RecordedBreak:
 def _run_on_copies(work: Break, lent: dict[int, Value], frame: Frame) -> Results:
     copies = {at: alias(value.tensor.clone(), value.whole) for at, value in lent.items()}
     versions = [copy._version for copy in copies.values()]
-    tensors = [copies.get(at, tensor) for at, tensor in enumerate(work.tensors)]
-    results = work.with_tensors(tensors).run(frame)
+    values = [Value(copies.get(at, v.tensor), v.whole) for at, v in enumerate(work.call.values)]
+    results = Break(work.call._replace(values=values), work.returns).run(frame)
     for (at, copy), version in zip(copies.items(), versions, strict=True):
         if copy._version != version:
             lent[at].tensor.copy_(copy)
     return results
-
-
-def _run_under(
-    context: Callable[[], AbstractContextManager[object]],
-    run: Callable[[Frame], Results],
-    frame: Frame,
-) -> Results:
-    with context():
-        return run(frame)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moegraph.capture.operators import Args, Operator, has_mask
+from moegraph.capture.operators import Args, OpCall, Operator, has_mask
 from moegraph.capture.tracing.waits import isin_waits
 
 aten = torch.ops.aten
@@ -23,7 +23,7 @@ _UPLOADING = {
 }
 
 
-def without_uploads(op: Operator, args: Args, device: torch.device) -> Args:
+def without_uploads(call: OpCall, device: torch.device) -> Args:
     """Makes host scalars on the device by a fill, which has the value as a kernel argument."""
 
     def filled(value: Any) -> Any:
@@ -33,8 +33,8 @@ def without_uploads(op: Operator, args: Args, device: torch.device) -> Args:
             return torch.full((), value.item(), dtype=value.dtype, device=device)
         return value
 
-    name = op._opname.strip("_")
-    if device.type == "cpu" or op.namespace != "aten" or name not in _UPLOADING:
+    name, args = call.name.strip("_"), call.args
+    if device.type == "cpu" or call.op.namespace != "aten" or name not in _UPLOADING:
         return args
     if name.startswith("index_put") and has_mask(args[1]):  # torch makes this one a fill itself
         return args

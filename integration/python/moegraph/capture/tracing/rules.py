@@ -8,23 +8,22 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from moegraph._native import CaptureError
 from moegraph.capture.errors import USE_A_BREAK, Fault, refusal
-from moegraph.capture.operators import Args, Kwargs, Operator, has_mask, tensors_in
+from moegraph.capture.operators import Args, Kwargs, OpCall, has_mask, tensors_in
 from moegraph.capture.tracing.waits import waits_on_cuda
 
 _INDEXED_WRITES = {"aten::index_put", "aten::index_put_", "aten::_index_put_impl_"}
 _HOST_READERS = {"tolist", "numpy", "__array__", "__repr__", "__format__", "__reduce_ex__"}
 
 
-def check_operator(op: Operator, args: Args, kwargs: Kwargs, device: torch.device) -> None:
+def check_operator(call: OpCall, device: torch.device) -> None:
     """Raises if this call, in a step on `device`, cannot be replayed."""
-    name = op._schema.name
+    op, args, name = call.op, call.args, call.op._schema.name
     if torch.Tag.data_dependent_output in op.tags:
         raise _reads_on_host("item(), or the use of a tensor as a Python number or condition,")
-    if waits_on_cuda(op, args, kwargs, device):
+    if waits_on_cuda(call, device):
         raise _reads_on_host(str(op))
     if name == "aten::lift_fresh" and (args[0].dim() > 0 or args[0].is_cuda):
         raise _uploads("building a tensor from a Python list or an array")
@@ -34,7 +33,7 @@ def check_operator(op: Operator, args: Args, kwargs: Kwargs, device: torch.devic
     elif name in _INDEXED_WRITES and has_mask(args[1]) and not _is_masked_fill(*args[1:4]):
         cause = "assignment through a mask counts the mask on the host"
         raise refusal(cause, "use torch.where", Fault.HOST_READ)
-    elif torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None:
+    elif torch.Tag.dynamic_output_shape in op.tags and call.kwargs.get("output_size") is None:
         raise _shape_from_values(str(op))
 
 
@@ -65,44 +64,30 @@ def _is_masked_fill(
     return alone and not accumulate and values.numel() == 1 and values.is_cpu
 
 
-class FunctionRules(TorchFunctionMode):
-    """The rules for torch functions that do their work without calling an operator."""
-
-    def __init__(self, device: torch.device, is_constant: Callable[[torch.Tensor], bool]) -> None:
-        super().__init__()
-        self._device = device
-        self._is_constant = is_constant
-        self.suspended = False
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if self.suspended:
-            return func(*args, **kwargs)
-        name = getattr(func, "__name__", "")
-        if name in _HOST_READERS and not self._is_constant(args[0]):
-            raise _reads_on_host(f"{name}()")
-        if name == "tensor_split" and not all(map(self._is_constant, _split_points(args, kwargs))):
+def checked_function(
+    func: Any, args: Args, kwargs: Kwargs, device: torch.device, is_constant: Callable[[Any], bool]
+) -> Any:
+    """The rules for torch functions that work without an operator. Gives the function to call."""
+    name = getattr(func, "__name__", "")
+    if name in _HOST_READERS and not is_constant(args[0]):
+        raise _reads_on_host(f"{name}()")
+    if name == "tensor_split":
+        points = tensors_in(args[1:], kwargs.get("tensor_indices_or_sections"))
+        if not all(map(is_constant, points)):
             raise _reads_on_host("tensor_split() at a tensor of positions")
-        if name in ("tensor", "as_tensor", "new_tensor") and self._is_upload(name, args, kwargs):
-            raise _uploads(f"{name}()")
-        if func is torch.nn.functional.one_hot:
-            return _one_hot(*args, **kwargs)
-        return func(*args, **kwargs)
-
-    def _is_upload(self, name: str, args: Args, kwargs: Kwargs) -> bool:
-        device = kwargs.get("device")
-        if name == "new_tensor":
-            device, args = device or args[0].device, args[1:]
-        data = args[0] if args else kwargs.get("data")
-        if device is None or isinstance(data, torch.Tensor):
-            return False
-        return torch.device(device).type == self._device.type
+    if name in ("tensor", "as_tensor", "new_tensor") and _is_upload(name, args, kwargs, device):
+        raise _uploads(f"{name}()")
+    return _one_hot if func is torch.nn.functional.one_hot else func
 
 
-def _split_points(args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
-    return tensors_in(args[1:], kwargs.get("tensor_indices_or_sections"))
+def _is_upload(name: str, args: Args, kwargs: Kwargs, device: torch.device) -> bool:
+    target = kwargs.get("device")
+    if name == "new_tensor":
+        target, args = target or args[0].device, args[1:]
+    data = args[0] if args else kwargs.get("data")
+    if target is None or isinstance(data, torch.Tensor):
+        return False
+    return torch.device(target).type == device.type
 
 
 def _one_hot(input: torch.Tensor, num_classes: int = -1) -> torch.Tensor:

@@ -8,15 +8,13 @@ import torch
 
 from moegraph.capture.errors import user_line
 from moegraph.capture.operators import (
-    Args,
-    Kwargs,
+    OpCall,
     Operator,
     address_of,
     is_plain,
     map_leaves,
     on_meta,
     tensors_in,
-    with_defaults,
 )
 from moegraph.capture.tracing.ledger import Kind, Ledger
 
@@ -59,15 +57,14 @@ class Script:
         self.entries: list[Entry] = []
         self._ledger = ledger
 
-    def add_operator(
-        self, op: Operator, args: Args, kwargs: Kwargs, launches: bool
-    ) -> Entry | None:
+    def add_operator(self, call: OpCall) -> Entry | None:
         """Leaves out what torch itself calls only for some sizes."""
+        op, args = call.op, call.args
         if op is aten.lift_fresh.default:
             return self.add(op, {"self": args[0].tolist()})
-        if not (launches or op._opname in PICKS):
+        if not (call.launches or call.name in PICKS):
             return None
-        named = with_defaults(op, args, kwargs)
+        named = call.with_defaults()
         if op is aten.slice.Tensor and not named["start"] and named["step"] == 1:
             return None
         if op is aten.clone.default and self._ledger[args[0]].kind is not Kind.STATE:
@@ -106,14 +103,13 @@ def first_difference(
             return one.address == other.address
         return one.origin == matches.get(other.origin, other.origin)
 
+    def has_same_inputs(one: Entry, other: Entry) -> bool:
+        is_alike = one.op is other.op and len(one.sources) == len(other.sources)
+        return is_alike and all(map(is_same, one.sources, other.sources))
+
     for at, entry in enumerate(later.entries):
         for index, candidate in candidates:
-            is_alike = candidate.op is entry.op and len(candidate.sources) == len(entry.sources)
-            if (
-                is_alike
-                and all(map(is_same, candidate.sources, entry.sources))
-                and agree(candidate, entry)
-            ):
+            if has_same_inputs(candidate, entry) and agree(candidate, entry):
                 matches[at] = index
                 break
             if not may_skip(candidate):

@@ -1,14 +1,12 @@
 """Sees every operator of a step's two passes: applies the rules, and follows the tensors."""
 
-import functools
 import gc
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from moegraph._native import unfollowed
 from moegraph.capture.errors import USE_A_BREAK, Fault, refusal, user_line
@@ -17,56 +15,45 @@ from moegraph.capture.operators import (
     COMPOSITE,
     Args,
     Kwargs,
+    OpCall,
     Operator,
     tensors_in,
     traits_of,
-    written_tensors,
 )
 from moegraph.capture.tracing.guard import Guard
-from moegraph.capture.tracing.ledger import Block, Kind, Ledger
-from moegraph.capture.tracing.observer import Observer, call_operator
+from moegraph.capture.tracing.ledger import Block, Kind
+from moegraph.capture.tracing.observer import Observer
 from moegraph.capture.tracing.rewrites import REWRITES, without_uploads
-from moegraph.capture.tracing.rules import FunctionRules, check_operator, reshaped
+from moegraph.capture.tracing.rules import check_operator, reshaped
 
 
 class Tracer(DispatchMode):  # type: ignore[no-untyped-call]
-    """One pass over a step's function. `launch` gets the operators that do work on `device`."""
+    """One pass over a step's function. `launch` gets the operators that do work on the device."""
 
     def __init__(
         self,
-        device: torch.device,
         launch: Callable[[Operator, Args, Kwargs], Any],
         observer: Observer,
         guard: Guard | None = None,
     ) -> None:
         super().__init__()
-        self._device = device
+        self._device = observer.device
         self._launch = launch
         self._observer = observer
         self._ledger = observer.ledger
         self._guard = guard
-        self._is_host_constant = functools.partial(_is_host_constant, self._ledger, device)
-        self._function_rules = FunctionRules(device, self._is_host_constant)
         self._seen: dict[int, tuple[weakref.ref[torch.Tensor], str]] = {}  # with their lines
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            # A cast that autocast cached in the warm-up would be missing from the graph.
-            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-            torch.set_autocast_cache_enabled(False)
-            with self._function_rules, self:
-                yield
-
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
-        """For the length of a break."""
-        self._function_rules.suspended = True
+        # A cast that autocast cached in the warm-up would be missing from the graph.
+        caches_casts = torch.is_autocast_cache_enabled()
         try:
-            with _disable_current_modes():
+            torch.set_autocast_cache_enabled(False)
+            with self:
                 yield
         finally:
-            self._function_rules.suspended = False
+            torch.set_autocast_cache_enabled(caches_casts)
 
     def adopt(self, tensor: torch.Tensor) -> None:
         """Notes a tensor object that arose in this pass."""
@@ -83,17 +70,14 @@ class Tracer(DispatchMode):  # type: ignore[no-untyped-call]
 
     def kept_line(self, *kinds: Kind) -> str | None:
         """Where a tensor of these kinds arose that is still alive. Garbage does not count."""
-        if self._living_line(kinds):
+        if any(block.kind in kinds and line for block, line in self._living()):
             gc.collect()
-        return self._living_line(kinds)
+        return next((line for block, line in self._living() if block.kind in kinds), None)
 
     def keeps_written_tensor(self) -> bool:
         """One that the pass made."""
         self.kept_line(Kind.MADE)
-        living = (
-            tensor for reference, _ in self._seen.values() if (tensor := reference()) is not None
-        )
-        blocks = map(self._ledger.__getitem__, living)
+        blocks = (block for block, _ in self._living())
         return any(b.kind is Kind.MADE and b.last_write >= 0 and b.pitch is None for b in blocks)
 
     @never_compiled
@@ -101,67 +85,63 @@ class Tracer(DispatchMode):  # type: ignore[no-untyped-call]
         self, func: Operator, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        traits = traits_of(func, self._device.type)
-        if traits.composite:  # these arrive whole only in inference mode
+        if traits_of(
+            func, self._device.type
+        ).composite:  # these arrive whole only in inference mode
             with self:
                 return func._op_dk(COMPOSITE, *args, **kwargs)
-        inputs = tensors_in(args, *kwargs.values())
-        if func in REWRITES and any(tensor.device == self._device for tensor in inputs):
+        if func in REWRITES and self._has_input_on_device(OpCall(func, args, kwargs)):
             with self:
                 if (result := REWRITES[func](*args, **kwargs)) is not None:
                     return result
         with torch._C.DisableTorchFunction():
             if func.namespace in ("aten", "moegraph", "moegraph_transformers"):
-                return unfollowed(self._run, func, args, kwargs, inputs)
+                return unfollowed(self._run, func, args, kwargs)
             # A CUDA graph freezes what the Python of a custom operator reads.
-            return self._run(func, args, kwargs, inputs)
+            return self._run(func, args, kwargs)
 
-    def _run(self, op: Operator, args: Args, kwargs: Kwargs, inputs: list[torch.Tensor]) -> Any:
-        traits = traits_of(op, self._device.type)
+    def _run(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
+        call = OpCall(op, args, kwargs)
         is_literal = op is torch.ops.aten.lift_fresh.default
         if is_literal:
-            self._ledger[inputs[0]] = Block(Kind.MADE)
-            self.adopt(inputs[0])
-        on_device = self._check(op, args, kwargs, inputs, written_tensors(traits, args, kwargs))
-        launch = self._on_device if on_device and (traits.launches or is_literal) else call_operator
-        result = self._observer.run(op, args, kwargs, launch)
+            self._ledger[args[0]] = Block(Kind.MADE)
+            self.adopt(args[0])
+        works_on_device = self._check(call) and (call.launches or is_literal)
+        result = self._observer.run(call, self._on_device if works_on_device else OpCall.run)
         for tensor in tensors_in(result):
             if not _is_dense(tensor):
                 raise refusal(f"{op} gives a sparse or nested tensor")
-            if not any(tensor is other for other in inputs):
+            if not any(tensor is other for other in call.inputs):
                 self.adopt(tensor)
         return result
 
-    def _on_device(self, op: Operator, args: Args, kwargs: Kwargs) -> Any:
-        return self._launch(op, without_uploads(op, args, self._device), kwargs)
+    def _on_device(self, call: OpCall) -> Any:
+        return self._launch(call.op, without_uploads(call, self._device), call.kwargs)
 
-    def _check(
-        self,
-        op: Operator,
-        args: Args,
-        kwargs: Kwargs,
-        inputs: list[torch.Tensor],
-        written: list[torch.Tensor],
-    ) -> bool:
+    def _has_input_on_device(self, call: OpCall) -> bool:
+        return any(tensor.device == self._device for tensor in call.inputs)
+
+    def _check(self, call: OpCall) -> bool:
         """Raises unless a replay can do without this call's Python. False for host arithmetic."""
+        op, inputs = call.op, call.inputs
         for tensor in inputs:
             if not _is_dense(tensor):
                 raise refusal(f"{op} takes a sparse or nested tensor")
-            if tensor.device != self._device and not self._is_host_constant(tensor):
+            if tensor.device != self._device and not self._observer.is_host_constant(tensor):
                 raise refusal(f"{op} reads a tensor on {tensor.device} in a step on {self._device}")
             self.read(tensor)
-        reshapes = torch.Tag.inplace_view in op.tags and op._opname != "detach_"
-        if reshapes and self._is_by_closure(args[0]):
+        reshapes = torch.Tag.inplace_view in op.tags and call.name != "detach_"
+        if reshapes and self._is_by_closure(call.args[0]):
             raise reshaped(str(op), "made outside the step", user_line())
 
-        target = kwargs.get("device") or (written[0].device if written else None)
+        target = call.kwargs.get("device") or (call.written[0].device if call.written else None)
         arrives = target is not None and _names(target, self._device)
-        if not arrives and all(tensor.device != self._device for tensor in inputs):
-            if torch.Tag.nondeterministic_seeded in op.tags:
+        if not arrives and not self._has_input_on_device(call):
+            if call.draws:
                 cause = f"{op} draws on the host, so every replay would get the same numbers"
                 raise refusal(cause, "draw on the step's device", Fault.HOST_DRAW)
             return not inputs and target is None
-        check_operator(op, args, kwargs, self._device)
+        check_operator(call, self._device)
         if (target is not None and not arrives) or any(
             tensor.device != self._device and tensor.dim() > 0 for tensor in inputs
         ):
@@ -175,16 +155,11 @@ class Tracer(DispatchMode):  # type: ignore[no-untyped-call]
     def _is_by_closure(self, tensor: torch.Tensor) -> bool:
         return not self._has_seen(tensor) and self._ledger[tensor].kind is Kind.STATE
 
-    def _living_line(self, kinds: tuple[Kind, ...]) -> str | None:
+    def _living(self) -> Iterator[tuple[Block, str]]:
+        """Of the tensors that arose in this pass and are still alive: the memory and the line."""
         for reference, line in self._seen.values():
-            tensor = reference()
-            if tensor is not None and self._ledger[tensor].kind in kinds:
-                return line
-        return None
-
-
-def _is_host_constant(ledger: Ledger, device: torch.device, tensor: torch.Tensor) -> bool:
-    return tensor.device != device and ledger[tensor].kind is Kind.MADE
+            if (tensor := reference()) is not None:
+                yield self._ledger[tensor], line
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

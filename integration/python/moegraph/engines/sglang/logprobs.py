@@ -9,7 +9,8 @@ from sglang.srt.runtime_context import get_exec
 from sglang.srt.sampling.sampling_batch_info import SamplingFacts
 from torch import Tensor
 
-_MAX_TOP_LOGPROBS = 32
+from moegraph._native import MAX_TOP_LOGPROBS
+
 _FLOOR = torch.finfo(torch.float32).min  # JSON has no -Inf.
 
 
@@ -27,7 +28,7 @@ def keywords(
         (facts.truncates and not are_raw(facts))
         or facts.watermark
         or any(ids is not None for ids in token_ids or [])
-        or top > _MAX_TOP_LOGPROBS
+        or top > MAX_TOP_LOGPROBS
         # These may leave fewer tokens than places, which moegraph would all give to token 0.
         or (top and (facts.grammar or facts.custom_logit_processor))
         # There they must equal the logprobs of a prefill, bit for bit.

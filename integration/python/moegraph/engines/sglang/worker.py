@@ -1,9 +1,8 @@
 """Puts moegraph into an SGLang process, and logs what each worker then runs."""
 
-import contextlib
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -88,23 +87,6 @@ def _initialize(original: Callable[[ModelRunner], None], runner: ModelRunner) ->
     original(runner)
 
 
-def _routers(runner: ModelRunner) -> list[TopK]:
-    return [layer for layer in runner.model.modules() if isinstance(layer, TopK)]
-
-
-@contextlib.contextmanager
-def _monitored_afterwards(runner: ModelRunner) -> Iterator[None]:
-    """Graphs that are captured within hold the counting; what runs within is not counted."""
-    routers = [] if runner.is_draft_worker else _routers(runner)
-    monitor = Monitor(len(routers), runner.device, _logger)
-    for layer, router in enumerate(routers):
-        router.topk_config.moegraph_totals_for = functools.partial(monitor.totals_in_engine, layer)
-    yield
-    monitor.reset()
-    if isinstance(runner.sampler, Sampler) and not runner.is_draft_worker:
-        runner.sampler.monitor = monitor
-
-
 class _Report:
     def __init__(self, live_rows: LiveRows, aligner: Aligner) -> None:
         self._live_rows = live_rows
@@ -115,18 +97,26 @@ class _Report:
         self, capture: Callable[..., Any], runner: ModelRunner, *args: Any, **kwargs: Any
     ) -> Any:
         """Around `ModelRunner.init_cuda_graphs`, which shows what the model really calls."""
-        with _monitored_afterwards(runner):
-            result = capture(runner, *args, **kwargs)
-        if not runner.is_draft_worker:
-            phases = _captured_phases(runner)
-            gate, alignment = self._gate_part(runner, phases), self._alignment_part(phases)
-            graphs = graphs_part("SGLang", " and ".join(phases), gate.active or alignment.active)
-            parts = {"gate": gate, "alignment": alignment, "sampler": _sampler_part(runner)}
-            _logger.info("%s", table(ENGINE, **parts, graphs=graphs, drafts=self.drafts))
+        if runner.is_draft_worker:
+            return capture(runner, *args, **kwargs)
+        routers = [layer for layer in runner.model.modules() if isinstance(layer, TopK)]
+        monitor = Monitor(len(routers), runner.device, _logger)
+        for layer, router in enumerate(routers):  # first, so that the graphs hold the counting
+            totals_for = functools.partial(monitor.totals_in_engine, layer)
+            router.topk_config.moegraph_totals_for = totals_for
+        result = capture(runner, *args, **kwargs)
+        monitor.reset()
+        if isinstance(runner.sampler, Sampler):
+            runner.sampler.monitor = monitor
+
+        phases = _captured_phases(runner)
+        gate, alignment = self._gate_part(routers, phases), self._alignment_part(phases)
+        graphs = graphs_part("SGLang", " and ".join(phases), gate.active or alignment.active)
+        parts = {"gate": gate, "alignment": alignment, "sampler": _sampler_part(runner)}
+        _logger.info("%s", table(ENGINE, **parts, graphs=graphs, drafts=self.drafts))
         return result
 
-    def _gate_part(self, runner: ModelRunner, phases: list[str]) -> Part:
-        routers = _routers(runner)
+    def _gate_part(self, routers: list[TopK], phases: list[str]) -> Part:
         if not routers:
             return Part(False, "this worker has none of SGLang's TopK layers")
         if self._live_rows.is_ours():

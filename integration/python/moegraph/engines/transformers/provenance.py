@@ -10,7 +10,6 @@ import inspect
 import logging
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import cache, partial
 from itertools import pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -20,6 +19,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from moegraph.capture.tracing.reading.objects import in_cell
 from moegraph.engines.transformers.hub_kernels import kernel_of
 
 _LIBRARIES = {"transformers", "torch", "moegraph", "peft"}
@@ -73,9 +73,7 @@ def _parts(value: object) -> Iterator[Any]:
         elif isinstance(part, nn.Module) and hasattr(part, "kernel_layer_name"):
             inner = [type(part).forward]  # a function that can get a kernel from the hub
         elif isinstance(part, FunctionType):
-            for cell in part.__closure__ or ():
-                with suppress(ValueError):  # an empty cell
-                    inner.append(cell.cell_contents)
+            inner = list(map(in_cell, part.__closure__ or ()))
         pending += filter(callable, inner)
 
 

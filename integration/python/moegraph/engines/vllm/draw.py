@@ -14,6 +14,7 @@ from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from moegraph import ops
+from moegraph._native import MAX_TOP_LOGPROBS
 from moegraph.engines.vllm import bias, logprobs
 from moegraph.engines.vllm.rows import gather
 
@@ -111,7 +112,7 @@ class Draw:
         self, wanted: tuple[int, int], slots: NDArray[np.integer], is_edited: bool
     ) -> bool:
         sampler, (top, named) = self._sampler, wanted
-        if named or top > logprobs.MAX_TOP_LOGPROBS or sampler.trace_replay_state is not None:
+        if named or top > MAX_TOP_LOGPROBS or sampler.trace_replay_state is not None:
             return False
         if envs.VLLM_BATCH_INVARIANT:  # The two ways round differently, and the batch picks one.
             return False

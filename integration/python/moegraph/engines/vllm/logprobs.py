@@ -6,7 +6,7 @@ from torch import Tensor
 from vllm.triton_utils import tl, triton
 from vllm.v1.outputs import LogprobsTensors
 
-MAX_TOP_LOGPROBS = 32
+from moegraph._native import MAX_TOP_LOGPROBS
 
 
 def laid_out(drawn: Any, logits: Tensor, top: int) -> LogprobsTensors:

@@ -24,8 +24,7 @@ _logger = init_logger("vllm.moegraph")
 
 def attach(worker: WorkerBase) -> None:
     """Called when a worker has been made, before it has a device or a model."""
-    platform = worker.current_platform
-    verify_device(ENGINE, platform.device_name)
+    verify_device(ENGINE, worker.current_platform.device_name)
     adapter = _Adapter(worker)
     worker.load_model = _followed_by(worker.load_model, adapter.install)
     worker.compile_or_warm_up_model = _followed_by(worker.compile_or_warm_up_model, adapter.report)
@@ -42,25 +41,20 @@ def _followed_by(method: Callable[..., Any], sequel: Callable[[], None]) -> Call
 
 
 class _Adapter:
-    _monitor: Monitor  # once the model is loaded
-
     def __init__(self, worker: WorkerBase) -> None:
         self._worker = worker
         self._aligner = Aligner(_custom_ops.moe_align_block_size)
-        # Each is what was installed, or else the reason why not.
-        self._gates: list[Gate | str] = []
-        self._sampler: Sampler | str = "the model has not been loaded"
-        self._drafts: Part | None = None  # if there are any
 
     def install(self) -> None:
         """Runs when the backends have been chosen, and nothing is compiled or captured yet."""
         _custom_ops.moe_align_block_size = self._aligner
         layers = self._worker.compilation_config.static_forward_context.values()
+        # Each is what was installed, or else the reason why not.
         self._gates = [_install_gate(layer) for layer in layers if isinstance(layer, MoERunner)]
         runner = self._worker.model_runner
         self._sampler = _install_sampler(runner)
-        if self._worker.speculative_config is not None and runner.sampler is not None:
-            self._drafts = _install_verifier(runner)
+        has_drafts = self._worker.speculative_config is not None and runner.sampler is not None
+        self._drafts = _install_verifier(runner) if has_drafts else None
         self._monitor = Monitor(len(self._gates), runner.device, _logger)
         for layer, gate in enumerate(self._gates):
             if isinstance(gate, Gate):
@@ -70,14 +64,16 @@ class _Adapter:
         # The warm-up has routed tokens, and sampled from logits, that mean nothing.
         self._monitor.reset()
         worker = self._worker
-        if isinstance(self._sampler, Sampler):
-            self._sampler.monitor = self._monitor
+        if self._sampler.active:
+            worker.model_runner.sampler.monitor = self._monitor
         # The sampler polls, unless vLLM draws in some steps.
-        if isinstance(self._sampler, str) or (self._drafts and not self._drafts.active):
+        if not self._sampler.active or (self._drafts and not self._drafts.active):
             worker.execute_model = _followed_by(worker.execute_model, self._monitor.poll)
         gate, alignment = self._gate_part(), self._alignment_part()
-        graphs = self._graphs_part(gate.active or alignment.active)
-        parts = {"gate": gate, "alignment": alignment, "sampler": self._sampler_part()}
+        mode = worker.compilation_config.cudagraph_mode
+        captured = None if mode is None or mode.name == "NONE" else mode.name
+        graphs = graphs_part("vLLM", captured, gate.active or alignment.active)
+        parts = {"gate": gate, "alignment": alignment, "sampler": self._sampler}
         _logger.info("%s", table(ENGINE, **parts, graphs=graphs, drafts=self._drafts))
 
     def _is_used(self, hook: Gate | Aligner) -> bool:
@@ -106,16 +102,6 @@ class _Adapter:
             return Part(True, f"{ALIGNS.detail}; {kept}")
         return Part(False, f"no expert backend called for a plain one during the warm-up; {kept}")
 
-    def _sampler_part(self) -> Part:
-        if isinstance(self._sampler, str):
-            return Part(False, self._sampler)
-        return Part(True, "launched directly, since the logits have no fixed address")
-
-    def _graphs_part(self, holds_moegraph: bool) -> Part:
-        mode = self._worker.compilation_config.cudagraph_mode
-        captured = None if mode is None or mode.name == "NONE" else mode.name
-        return graphs_part("vLLM", captured, holds_moegraph)
-
 
 def _install_gate(layer: MoERunner) -> Gate | str:
     try:
@@ -126,15 +112,15 @@ def _install_gate(layer: MoERunner) -> Gate | str:
     return gate
 
 
-def _install_sampler(runner: Any) -> Sampler | str:
+def _install_sampler(runner: Any) -> Part:
     if runner.sampler is None:
-        return "this worker samples no tokens"
+        return Part(False, "this worker samples no tokens")
     try:
-        runner.sampler = sampler = Sampler(runner.sampler)
+        runner.sampler = Sampler(runner.sampler)
     except ValueError as reason:
-        return str(reason)
-    sampler.warm_up(runner.input_buffers, runner.model_config.head_dtype)
-    return sampler
+        return Part(False, str(reason))
+    runner.sampler.warm_up(runner.input_buffers, runner.model_config.head_dtype)
+    return Part(True, "launched directly, since the logits have no fixed address")
 
 
 def _install_verifier(runner: Any) -> Part:

@@ -5,17 +5,17 @@ import importlib
 import json
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import torch
 
-from moegraph import _native
 from moegraph.tools.bench import harness, machine, plot, report, sweep
 from moegraph.tools.bench.cases import Case, Setup, Tier
 from moegraph.tools.bench.outcomes import Outcome
 from moegraph.tools.bench.timing import LEAST_ROUNDS, Stopwatch, record_cuda_graph
-from moegraph.tools.usage import UsageError, at_least
+from moegraph.tools.usage import DTYPES, UsageError, add_count, device_for
 
 # Modules of this package. Each has `cases(setup)`, and imports an engine only to build a case.
 SUITES = (
@@ -54,19 +54,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--strict", action="store_true", help="exit with 1 also if a peer could not be timed")
     add("--list", action="store_true", help="print the cases' names and run nothing")
     add("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
-    add(
-        "--dtype",
-        choices=("float32", "bfloat16", "float16"),
-        help="default: bfloat16 on a GPU, else float32",
-    )
-    add("--threads", type=at_least(1), metavar="N", help="default: torch's")
-    add(
-        "--rounds",
-        type=at_least(LEAST_ROUNDS),
-        default=Stopwatch.rounds,
-        metavar="N",
-        help="turns that a side gets at most (default: %(default)s)",
-    )
+    add("--dtype", choices=DTYPES, help="default: bfloat16 on a GPU, else float32")
+    add_count(parser, "--threads", None, "default: torch's")
+    add_count(parser, "--rounds", Stopwatch.rounds, "turns that a side gets at most", LEAST_ROUNDS)
     add(
         "--model",
         default=Setup.model,
@@ -91,7 +81,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     """Returns 1 if moegraph itself failed or was wrong in a case, or as `--strict` says."""
-    setup = _setup(options)
+    device = device_for(options.device)
+    dtype = getattr(torch, options.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
+    setup = Setup(device, dtype, options.model, options.granite)
     if options.sweep and (options.only or options.list or not setup.on_gpu):
         raise UsageError("--sweep needs a GPU, and takes neither --only nor --list")
     cases = _select(setup, options)
@@ -107,9 +99,7 @@ def run(options: argparse.Namespace) -> int:
 
     stopwatch = Stopwatch(options.rounds)
     if setup.on_gpu:
-        stopwatch = Stopwatch(
-            options.rounds, synchronize=torch.cuda.synchronize, record=record_cuda_graph
-        )
+        stopwatch = replace(stopwatch, synchronize=torch.cuda.synchronize, record=record_cuda_graph)
     facts = machine.describe(setup)
     if options.sweep:
         _sweep(setup, stopwatch, facts, options.out)
@@ -132,16 +122,6 @@ def run(options: argparse.Namespace) -> int:
     if options.strict:
         return int(any(side.status != "ok" for outcome in outcomes for side in outcome.sides))
     return int(any(outcome.ours.status in ("failed", "wrong") for outcome in outcomes))
-
-
-def _setup(options: argparse.Namespace) -> Setup:
-    has_gpu = torch.cuda.is_available() and _native.WITH_CUDA
-    if options.device == "cuda" and not has_gpu:
-        reason = "torch finds no GPU" if _native.WITH_CUDA else "moegraph was built without CUDA"
-        raise UsageError(f"--device is cuda, but {reason}")
-    device = options.device or ("cuda" if has_gpu else "cpu")
-    dtype = getattr(torch, options.dtype or ("bfloat16" if device == "cuda" else "float32"))
-    return Setup(torch.device(device), dtype, options.model, options.granite)
 
 
 def _matches(name: str, words: str) -> bool:

@@ -70,14 +70,18 @@ def _probed(sampler: Sampler, filters: Filters, setup: Setup) -> Run:
     return run
 
 
+def rotated_logits(setup: Setup, kind: str, rows: int, vocabulary: int) -> list[Tensor]:
+    copies = rotation(setup, rows * vocabulary * setup.dtype.itemsize)
+    return [logits.make(setup, kind, rows, vocabulary) for _ in range(copies)]
+
+
 def trial(setup: Setup, filters: Filters, kind: str, vocabulary: int, batch: int) -> Trial:
-    size = batch * vocabulary * setup.dtype.itemsize
-    inputs = [logits.make(setup, kind, batch, vocabulary) for _ in range(rotation(setup, size))]
+    inputs = rotated_logits(setup, kind, batch, vocabulary)
     sides = [
         Side(name, partial(_probed, sampler, filters, setup))
         for name, sampler in _samplers(setup).items()
     ]
-    return Trial(sides, inputs, partial(check_tokens, filters), size + 8 * batch)
+    return Trial(sides, inputs, partial(check_tokens, filters), inputs[0].nbytes + 8 * batch)
 
 
 def verify_trial(setup: Setup, filters: Filters, vocabulary: int, requests: int) -> Trial:
@@ -86,10 +90,7 @@ def verify_trial(setup: Setup, filters: Filters, vocabulary: int, requests: int)
     parents = torch.where(rows % _CHAIN > 0, rows - 1, -1)
     settings: dict[str, Any] = {"seeds": rows // _CHAIN, "positions": rows % _CHAIN}
     settings |= filters._asdict()
-    size = len(rows) * vocabulary * setup.dtype.itemsize
-    inputs = [
-        logits.make(setup, "peaked", len(rows), vocabulary) for _ in range(rotation(setup, size))
-    ]
+    inputs = rotated_logits(setup, "peaked", len(rows), vocabulary)
     drafts = {id(each): each.argmax(1).roll(1) for each in inputs}
 
     def verify(logits: Tensor) -> Any:
@@ -106,7 +107,7 @@ def verify_trial(setup: Setup, filters: Filters, vocabulary: int, requests: int)
         Side(OURS, lambda: verify),
         Side(SAMPLE, lambda: partial(moegraph.sample, **settings), aside=True),
     ]
-    return Trial(sides, inputs, check, size + 8 * len(rows))
+    return Trial(sides, inputs, check, inputs[0].nbytes + 8 * len(rows))
 
 
 def _targets(setup: Setup, filters: Filters, vocabulary: int, batch: int) -> list[Target]:

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 import moegraph
 from moegraph import _native
-from moegraph.tools.bench import logits, report, routing, sampling
-from moegraph.tools.bench.cases import Run, Setup, require, rotation
+from moegraph.tools.bench import report, routing, sampling
+from moegraph.tools.bench.cases import Run, Setup, require
 from moegraph.tools.bench.timing import Stopwatch
 
 # A candidate must gain this much over the shapes that it changes, or noise would move the table.
@@ -41,8 +41,7 @@ def shapes(setup: Setup, operation: str) -> Iterator[Shape]:
     if operation == "sample":
         for vocabulary in sampling.VOCABULARIES:
             for batch in BATCHES:
-                copies = rotation(setup, batch * vocabulary * setup.dtype.itemsize)
-                inputs = [logits.make(setup, "peaked", batch, vocabulary) for _ in range(copies)]
+                inputs = sampling.rotated_logits(setup, "peaked", batch, vocabulary)
                 for filters in sampling.FILTERS.values():
                     yield Shape(_seeded(filters._asdict()), inputs, (operation, batch, vocabulary))
         return

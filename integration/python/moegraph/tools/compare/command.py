@@ -11,7 +11,7 @@ from moegraph.tools.child_server import ServerError
 from moegraph.tools.compare.engines import ENGINES
 from moegraph.tools.compare.server import Server
 from moegraph.tools.compare.workload import Measurement, greedy_tokens, measure
-from moegraph.tools.usage import at_least
+from moegraph.tools.usage import add_count
 
 _TABLE_LINE = re.compile(
     r"moegraph in .*:$|  (?:gate|alignment|sampler|drafts|graphs) +(?:in)?active.*"
@@ -21,13 +21,9 @@ _TABLE_LINE = re.compile(
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("engine", choices=ENGINES)
     parser.add_argument("model", metavar="NAME_OR_PATH")
-    for option, default, meaning in (
-        ("--requests", 32, "requests sent at once"),
-        ("--new-tokens", 128, "tokens of each request"),
-        ("--timeout", 1800, "seconds for a server to start, or to answer"),
-    ):
-        text = f"{meaning} (default: {default})"
-        parser.add_argument(option, type=at_least(1), default=default, metavar="N", help=text)
+    add_count(parser, "--requests", 32, "requests sent at once")
+    add_count(parser, "--new-tokens", 128, "tokens of each request")
+    add_count(parser, "--timeout", 1800, "seconds for a server to start, or to answer")
     parser.add_argument(
         "--server-args",
         nargs=argparse.REMAINDER,

@@ -22,6 +22,11 @@ class Request:
     top_p: float = 1.0
     seed: int | None = None
 
+    def settings(self) -> dict[str, Any]:
+        """Those that the engines spell alike."""
+        filters = {"top_k": self.top_k, "top_p": self.top_p}
+        return {"temperature": self.temperature, **filters, "ignore_eos": True}
+
 
 @dataclass(frozen=True)
 class Engine:
@@ -52,16 +57,8 @@ def _switch_vllm_on(arguments: list[str]) -> list[str]:
 
 
 def _vllm_body(request: Request) -> dict[str, Any]:
-    return {
-        "prompt": request.prompt,
-        "max_tokens": request.new_tokens,
-        "temperature": request.temperature,
-        "top_k": request.top_k,
-        "top_p": request.top_p,
-        "seed": request.seed,
-        "ignore_eos": True,
-        "return_token_ids": True,
-    }
+    own = {"max_tokens": request.new_tokens, "seed": request.seed, "return_token_ids": True}
+    return {"prompt": request.prompt, **request.settings(), **own}
 
 
 def _switch_sglang_on(arguments: list[str]) -> list[str]:
@@ -71,15 +68,8 @@ def _switch_sglang_on(arguments: list[str]) -> list[str]:
 
 
 def _sglang_body(request: Request) -> dict[str, Any]:
-    settings = {
-        "max_new_tokens": request.new_tokens,
-        "temperature": request.temperature,
-        "top_k": request.top_k,
-        "top_p": request.top_p,
-        "sampling_seed": request.seed,
-        "ignore_eos": True,
-    }
-    return {"text": request.prompt, "sampling_params": settings}
+    own = {"max_new_tokens": request.new_tokens, "sampling_seed": request.seed}
+    return {"text": request.prompt, "sampling_params": request.settings() | own}
 
 
 # By the name of the engine's Python package.

@@ -4,7 +4,7 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from moegraph.tools.usage import UsageError, at_least
+from moegraph.tools.usage import DTYPES, UsageError, add_count
 
 _PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
 
@@ -17,10 +17,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         help="a hub name or a folder (default: a small random Qwen3-MoE, built in memory)",
     )
     add("--prompt", help="what to ask the checkpoint")
-    add("--new-tokens", type=at_least(1), default=64, metavar="N", help="at most (default: 64)")
+    add_count(parser, "--new-tokens", 64, "at most")
     add(
         "--dtype",
-        choices=("float32", "bfloat16", "float16"),
+        choices=DTYPES,
         default="float32",
         help="differing tokens are a failure in float32 only (default: float32)",
     )

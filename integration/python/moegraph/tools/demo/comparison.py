@@ -13,6 +13,7 @@ from torch import Tensor
 import moegraph
 from moegraph.engines.transformers import checkpoints
 from moegraph.engines.transformers.models.parts import check_is_mixture
+from moegraph.tools.usage import device_for
 
 _DEFAULT_PROMPT = "In two sentences, why is the sky blue?"
 _GREEDY = {"do_sample": False, "num_beams": 1}
@@ -30,12 +31,10 @@ class Subject:
 
 
 def load(name: str | None, prompt: str | None, dtype: str, device: str | None) -> Subject:
-    if device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device is cuda, but torch finds no GPU")
-    precision = getattr(torch, dtype)
+    target, precision = device_for(device), getattr(torch, dtype)
     subject = _random_subject(precision) if name is None else _checkpoint(name, prompt, precision)
     check_is_mixture(subject.model)
-    subject.model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
+    subject.model.to(target).eval()
     if subject.model.use_kernels:
         _fetch_kernels(subject.model)
     return subject

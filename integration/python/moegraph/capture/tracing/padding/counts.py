@@ -4,12 +4,13 @@ import dis
 import functools
 import inspect
 import itertools
-from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
-from moegraph.capture.operators import Args, Kwargs, tensors_in
+from moegraph.capture.breaks import BreakCall
+from moegraph.capture.operators import Args, tensors_in
 from moegraph.capture.parameters import body_of
+from moegraph.capture.pytree import join
 from moegraph.capture.tracing.padding.fates import QUERIES, Fate, fates_in
 from moegraph.capture.tracing.padding.labels import TANGLED, Labels, Rows
 
@@ -43,12 +44,13 @@ class CountReads:
                 self.in_segments = True
                 self.compared |= _compared_numbers(frame.f_code)
 
-    def will_compute_with_it(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> bool:
+    def will_compute_with_it(self, call: BreakCall) -> bool:
         """Whether a break's own code says so, of one of its parameters."""
-        body = inspect.unwrap(body_of(fn))
+        body = inspect.unwrap(body_of(call.fn))
         if not hasattr(body, "__code__"):
             return False
         names = body.__code__.co_varnames[inspect.ismethod(body) : body.__code__.co_argcount]
+        args, kwargs = join(call.arguments, call.tensors)
         given = dict(zip(names, args, strict=False)) | kwargs
         return any(
             fate is Fate.COMPUTED_WITH

@@ -1,12 +1,9 @@
 """moegraph's own operations, which can be told how many of their rows are live."""
 
-from typing import Any
-
 import torch
 
-from moegraph.capture.operators import Args, Operator, storage_id, with_defaults
+from moegraph.capture.operators import Launch, OpCall, storage_id
 from moegraph.capture.tracing.padding.labels import Labels, Rows
-from moegraph.capture.tracing.padding.narrowing import Launch
 
 aten = torch.ops.aten
 
@@ -18,32 +15,28 @@ _NO_LIMIT = 2**63 - 1
 
 
 def with_live_count(
-    op: Operator, args: Args, labels: Labels, live: torch.Tensor, launch: Launch
-) -> Args | None:
-    """The arguments with `num_valid` at most `live`. None unless it is over the step's rows."""
-    named = with_defaults(op, args, {})
+    call: OpCall, labels: Labels, live: torch.Tensor, launch: Launch
+) -> OpCall | None:
+    """The call with `num_valid` at most `live`. None unless it is over the step's rows."""
+    named = call.with_defaults()
     if "num_valid" not in named:
         return None
-    subject = named["tokens"] if op._opname == "remember" else args[0]
+    subject = named["tokens"] if call.name == "remember" else call.args[0]
     rows = labels.rows_of(subject)
     if not rows or not subject.dim() or rows != Rows(0, rows.inner):
         return None
     given, limit = named["num_valid_tensor"], named["num_valid"]
     if given is not None and storage_id(given) == storage_id(live):
-        return args
+        return call
     if limit < 0 or (given is not None and not _is_count(given, live)):
         return None  # for the operation to refuse
-
-    def call(step: Operator, *operands: Any) -> Any:
-        return launch(step, operands, {})
-
     if len(subject) != labels.count:
-        live = call(aten.mul.Tensor, live, len(subject) // labels.count)
+        live = launch(OpCall(aten.mul.Tensor, (live, len(subject) // labels.count)))
     if given is not None:
-        live = call(aten.minimum.default, given.view(1), live)
+        live = launch(OpCall(aten.minimum.default, (given.view(1), live)))
     elif limit != _NO_LIMIT:
-        live = call(aten.clamp_max.default, live, min(limit, len(subject)))
-    return tuple((named | {"num_valid_tensor": live}).values())
+        live = launch(OpCall(aten.clamp_max.default, (live, min(limit, len(subject)))))
+    return OpCall(call.op, tuple((named | {"num_valid_tensor": live}).values()))
 
 
 def _is_count(given: torch.Tensor, live: torch.Tensor) -> bool:

@@ -1,15 +1,12 @@
 """Runs an operator on the live rows alone, in a padded pass that cannot start over."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from moegraph.capture.operators import Args, Kwargs, Operator, map_leaves, on_meta, tensors_in
+from moegraph.capture.operators import Launch, OpCall, map_leaves, on_meta, tensors_in
 from moegraph.capture.tracing.ledger import Block, Kind
 from moegraph.capture.tracing.padding.labels import Labels
-
-Launch = Callable[[Operator, Args, Kwargs], Any]
 
 
 class Narrowing:
@@ -36,17 +33,14 @@ class Narrowing:
         self._labels.label(padded, dim, inner)
         return padded
 
-    def run(self, op: Operator, args: Args, kwargs: Kwargs, launch: Launch) -> Any:
+    def run(self, call: OpCall, launch: Launch) -> Any:
         """A result gets its padded rows back if they lie along one dimension."""
-        narrowed = map_leaves(self.narrow, (args, kwargs))
-        result = launch(op, *narrowed)
-        if op.is_view or op._opname == "cat":  # which may be appending to a cache
+        narrowed = OpCall(call.op, *map_leaves(self.narrow, (call.args, call.kwargs)))
+        result = launch(narrowed)
+        if call.op.is_view or call.name == "cat":  # which may be appending to a cache
             return result
-        pairs = zip(
-            *(tensors_in(a, *k.values()) for a, k in (narrowed, (args, kwargs))), strict=True
-        )
-        given = {id(narrow): padded for narrow, padded in pairs}
-        shapes = iter(_padded_shapes(op, args, kwargs))
+        given = dict(zip(map(id, narrowed.inputs), call.inputs, strict=True))
+        shapes = iter(_padded_shapes(call))
 
         def restore(leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
@@ -66,9 +60,9 @@ class Narrowing:
         return self.widen(tensor, dims[0], inner) if fits else tensor
 
 
-def _padded_shapes(op: Operator, args: Args, kwargs: Kwargs) -> list[torch.Size]:
-    meta_args, meta_kwargs = map_leaves(on_meta, (args, kwargs))
+def _padded_shapes(call: OpCall) -> list[torch.Size]:
+    meta_args, meta_kwargs = map_leaves(on_meta, (call.args, call.kwargs))
     try:
-        return [tensor.shape for tensor in tensors_in(op(*meta_args, **meta_kwargs))]
+        return [tensor.shape for tensor in tensors_in(call.op(*meta_args, **meta_kwargs))]
     except (RuntimeError, ValueError, IndexError):  # they depend on values, or there are none
         return []

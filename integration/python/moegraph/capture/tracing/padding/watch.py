@@ -12,29 +12,18 @@ from typing import Any
 import torch
 
 from moegraph._native import PaddedRows
+from moegraph.capture.breaks import BreakCall
 from moegraph.capture.errors import user_line
-from moegraph.capture.operators import (
-    Args,
-    Kwargs,
-    Operator,
-    by_name,
-    changed_tensors,
-    is_collective,
-    is_plain,
-    tensors_in,
-    totals_of,
-    traits_of,
-    with_defaults,
-)
+from moegraph.capture.operators import Args, Kwargs, Launch, OpCall, is_plain, tensors_in
 from moegraph.capture.parameters import names_mentioned
-from moegraph.capture.pytree import Structure, Value, atoms_of, has_rows, join, split
+from moegraph.capture.pytree import Value, atoms_of, has_rows, join, split
 from moegraph.capture.tracing.journal import Journal
 from moegraph.capture.tracing.ledger import Kind
 from moegraph.capture.tracing.padding.counts import CountReads
 from moegraph.capture.tracing.padding.fates import Fate
 from moegraph.capture.tracing.padding.labels import TANGLED, Labels, Rows
 from moegraph.capture.tracing.padding.live_count import COUNTING, ROW_OUTPUTS, with_live_count
-from moegraph.capture.tracing.padding.narrowing import Launch, Narrowing
+from moegraph.capture.tracing.padding.narrowing import Narrowing
 from moegraph.capture.tracing.padding.rules import Call, rule_of
 from moegraph.results import Status
 
@@ -101,57 +90,54 @@ class RowWatch:
             self.mix()
             self.before_lasting_effect()
 
-    def for_break(
-        self, fn: Callable[..., Any], arguments: Structure, values: list[Value]
-    ) -> list[Value]:
+    def for_break(self, call: BreakCall) -> BreakCall:
         """A break runs only once, so one that will compute with its count gets the live rows."""
-        self.is_trusted |= mentions_live_rows(fn)
-        self.counts.begin_break(atoms_of(arguments))
-        tensors = [value.tensor for value in values]
-        if self.is_trusted or not self.counts.will_compute_with_it(fn, *join(arguments, tensors)):
-            return values
-        if not (self.needs_narrowing and all(map(self.narrowing.can_narrow, tensors))):
+        self.is_trusted |= mentions_live_rows(call.fn)
+        self.counts.begin_break(atoms_of(call.arguments))
+        if self.is_trusted or not self.counts.will_compute_with_it(call):
+            return call
+        if not (self.needs_narrowing and all(map(self.narrowing.can_narrow, call.tensors))):
             self.mix()  # and so the call starts over, if it is padded
-            return values
+            return call
         self.mix(leaks=False)
         self.narrowed += 1
-        return [value._replace(tensor=self.narrowing.narrow(value.tensor)) for value in values]
+        values = [each._replace(tensor=self.narrowing.narrow(each.tensor)) for each in call.values]
+        return call._replace(values=values)
 
-    def run(self, op: Operator, args: Args, kwargs: Kwargs, launch: Launch) -> Any:
-        inputs = () if op._opname.startswith("new_") else tensors_in(args, *kwargs.values())
+    def run(self, call: OpCall, launch: Launch) -> Any:
+        op = call.op
+        inputs = () if call.name.startswith("new_") else call.inputs
         found = {id(each): rows for each in inputs if (rows := self.labels.rows_of(each))}
-        if self.counts.in_break and self._uses_count(op, args, kwargs):
+        if self.counts.in_break and self._uses_count(call):
             self.mix()
         if not found:
-            return self._run_without_rows(op, args, kwargs, launch)
+            return self._run_without_rows(call, launch)
         if op.namespace == "moegraph":
-            self._run_ours(op, args, found, launch)
+            self._run_ours(call, found, launch)
             return None
-        if not traits_of(op, "cpu").launches and torch.Tag.data_dependent_output not in op.tags:
-            return self._run_view(op, args, kwargs, launch)
-        written = changed_tensors(op, args, kwargs)
-        if not (op._schema.returns or written):  # an assertion
-            return launch(op, args, kwargs)
-        rows = self._rows_after(op, args, kwargs, found)
-        if rows is None or any(map(self._outlasts_the_rows, written)):
-            return self._run_mixing(op, args, kwargs, launch)
+        if not call.launches and torch.Tag.data_dependent_output not in op.tags:
+            return self._run_view(call, launch)
+        if not (op._schema.returns or call.changed):  # an assertion
+            return launch(call)
+        rows = self._rows_after(call, found)
+        if rows is None or any(map(self._outlasts_the_rows, call.changed)):
+            return self._run_mixing(call, launch)
         try:
-            result = launch(op, args, kwargs)
+            result = launch(call)
         except RuntimeError:
             if not (self.narrowed and self.needs_narrowing):
                 raise
             # Another input comes from a narrowed operator, and has the live rows alone.
-            return self._run_mixing(op, args, kwargs, launch)
+            return self._run_mixing(call, launch)
         # Further results, such as a normalisation's statistics, do no harm unless they are used.
-        fits = [self.labels.label(each, *rows[:2]) for each in tensors_in(result, written)]
+        fits = [self.labels.label(each, *rows[:2]) for each in tensors_in(result, call.changed)]
         if not fits or not fits[0]:
             self.mix()
         return result
 
     def run_step(self, serve: Serve, args: Args, kwargs: Kwargs) -> Any:
         """For a step that a break calls. It pads for itself, so it can be given the live rows."""
-        given: list[Value] = []
-        arguments = split((args, kwargs), given)
+        arguments, given = split((args, kwargs))
         has_our_rows = [self.labels.rows_of(value.tensor) for value in given]
         is_by_rows = has_our_rows == [Rows(0) if has_rows(value) else None for value in given]
         narrows = is_by_rows and self.needs_narrowing and self.labels.count > 1
@@ -163,21 +149,16 @@ class RowWatch:
             return returned
         if verdict != PaddedRows.HARMLESS or not is_by_rows:
             self.mix(leaks=not narrows)
-        values: list[Value] = []
-        result = split(returned, values)
-        tensors = (self._as_rows(value.tensor, narrows) for value in values)
-        return join(result, tensors)
+        result, values = split(returned)
+        return join(result, (self._as_rows(value.tensor, narrows) for value in values))
 
     def _as_rows(self, result: torch.Tensor, is_narrow: bool) -> torch.Tensor:
         if result.shape[:1] != (self.narrowing.live if is_narrow else self.labels.count,):
             return result
         return self.narrowing.widen(result)
 
-    def check_results(self, values: list[Value], line: str, *, of_break: bool) -> list[Value]:
+    def check_result(self, value: Value, line: str, of_break: bool) -> torch.Tensor:
         """The manager keeps the first rows of each result, and all of one that is whole."""
-        return [value._replace(tensor=self._result(value, line, of_break)) for value in values]
-
-    def _result(self, value: Value, line: str, of_break: bool) -> torch.Tensor:
         tensor, count = value.tensor, self.labels.count
         rows = self.labels.rows_of(tensor)
         if not has_rows(value):
@@ -197,27 +178,24 @@ class RowWatch:
             self.mix(line)
         return tensor
 
-    def _run_without_rows(self, op: Operator, args: Args, kwargs: Kwargs, launch: Launch) -> Any:
-        result = launch(op, args, kwargs)
-        if op._opname == "arange" and len(result) == self.labels.count:
-            named = with_defaults(op, args, kwargs)
+    def _run_without_rows(self, call: OpCall, launch: Launch) -> Any:
+        result = launch(call)
+        if call.name == "arange" and len(result) == self.labels.count:
+            named = call.with_defaults()
             counts_up = named.get("start", 0) == 0 and named.get("step", 1) == 1
             self.labels.ledger[result].numbers_rows = counts_up
         # An extension allocates its result so, and then fills it unseen.
-        self._has_unseen_rows |= (
-            op._opname.startswith("empty") and self.labels.count in result.shape
-        )
+        self._has_unseen_rows |= call.name.startswith("empty") and self.labels.count in result.shape
         return result
 
-    def _run_view(self, op: Operator, args: Args, kwargs: Kwargs, launch: Launch) -> Any:
-        result = launch(op, args, kwargs)
-        if self.labels.count == 1 or all(
-            self._has_all_rows(view, args[0]) for view in tensors_in(result)
-        ):
+    def _run_view(self, call: OpCall, launch: Launch) -> Any:
+        result = launch(call)
+        base, views = call.args[0], tensors_in(result)
+        if self.labels.count == 1 or all(self._has_all_rows(view, base) for view in views):
             return result
         # With fewer rows, `x[-1]` is another row, and `x[3:]` may be none.
-        result = self._run_mixing(op, args, kwargs, launch)
-        self.labels.ledger[args[0]].is_cut = True
+        result = self._run_mixing(call, launch)
+        self.labels.ledger[base].is_cut = True
         return result
 
     def _has_all_rows(self, view: torch.Tensor, base: torch.Tensor) -> bool:
@@ -226,19 +204,19 @@ class RowWatch:
         dim = (self.labels.rows_of(base) or TANGLED).dim
         return view.dim() == base.dim() and view.shape[dim] == base.shape[dim]
 
-    def _run_ours(self, op: Operator, args: Args, found: dict[int, Rows], launch: Launch) -> None:
+    def _run_ours(self, call: OpCall, found: dict[int, Rows], launch: Launch) -> None:
         counted, in_break = None, self.labels.ledger.in_break
-        totals = totals_of(op, args, {})
-        counts = bool(totals) or op._opname in COUNTING
+        totals = call.totals()
+        counts = bool(totals) or call.name in COUNTING
         if not in_break or (counts and not self.is_in_charge):
-            counted = with_live_count(op, args, self.labels, self._live_rows, launch)
+            counted = with_live_count(call, self.labels, self._live_rows, launch)
         if in_break and counted:  # its replays are not followed, so they would lack the count
             self.mix(leaks=False)
-        written = set(map(id, changed_tensors(op, args, {})))
+        written = set(map(id, call.changed))
         outputs = [
             tensor
-            for name, tensor in by_name(op, args, {}).items()
-            if id(tensor) in written and name in ROW_OUTPUTS and op._opname != "dispatch"
+            for name, tensor in call.by_name().items()
+            if id(tensor) in written and name in ROW_OUTPUTS and call.name != "dispatch"
         ]
         rows = next(iter(found.values()))
         if (
@@ -246,57 +224,55 @@ class RowWatch:
             or (counts and counted is None)
             or any(map(self._outlasts_the_rows, outputs))
         ):
-            self._run_mixing(op, counted or args, {}, launch)
+            self._run_mixing(counted or call, launch)
             return
-        launch(op, counted or args, {})
+        launch(counted or call)
         if totals:  # Even with a count, padded rows show in them.
             self.mix(leaks=not self.needs_narrowing)
         if totals and self.needs_narrowing:
-            padding = len(args[0]) - self.narrowing.live * rows.inner
-            launch(torch.ops.aten.sub_.Scalar, (totals[0][Status.PADDED.value], padding), {})
+            padding = len(call.args[0]) - self.narrowing.live * rows.inner
+            launch(OpCall(torch.ops.aten.sub_.Scalar, (totals[0][Status.PADDED.value], padding)))
         for output in outputs:
             if not self.labels.label(output, 0, rows.inner):
                 self.mix()
 
-    def _run_mixing(self, op: Operator, args: Args, kwargs: Kwargs, launch: Launch) -> Any:
-        inputs = tensors_in(args, *kwargs.values())
-        can_narrow = not is_collective(op) and all(map(self.narrowing.can_narrow, inputs))
+    def _run_mixing(self, call: OpCall, launch: Launch) -> Any:
+        can_narrow = not call.is_collective and all(map(self.narrowing.can_narrow, call.inputs))
         # What a break has done with a padded count that it handed on cannot be found out.
         if self.needs_narrowing and can_narrow and self.counts.in_break < Fate.HANDED_ON:
             self.mix(leaks=False)
             self.narrowed += 1
-            return self.narrowing.run(op, args, kwargs, launch)
+            return self.narrowing.run(call, launch)
         self.mix()
-        return launch(op, args, kwargs)
+        return launch(call)
 
-    def _rows_after(
-        self, op: Operator, args: Args, kwargs: Kwargs, found: dict[int, Rows]
-    ) -> Rows | None:
+    def _rows_after(self, call: OpCall, found: dict[int, Rows]) -> Rows | None:
         if self.labels.count == 1:
             return Rows(0)
         inners = {rows.inner for rows in found.values()}
         if len(inners) > 1 or TANGLED in found.values():
             return None
         dims = {key: rows.dim for key, rows in found.items()}
-        call = Call.of(
-            op, with_defaults(op, args, kwargs), dims, lambda t: self.labels.ledger[t].numbers_rows
-        )
-        dim = rule_of(op)(call) if any(call.inputs()) else next(iter(dims.values()))
+        rowed = Call.of(call.op, call.with_defaults(), dims, self._numbers_rows)
+        dim = rule_of(call.op)(rowed) if any(rowed.inputs()) else next(iter(dims.values()))
         return None if dim is None else Rows(dim, inners.pop())
+
+    def _numbers_rows(self, tensor: torch.Tensor) -> bool:
+        return self.labels.ledger[tensor].numbers_rows
 
     def _outlasts_the_rows(self, written: torch.Tensor) -> bool:
         block = self.labels.ledger[written]
         return block.kind is not Kind.MADE and block.pitch is None
 
-    def _uses_count(self, op: Operator, args: Args, kwargs: Kwargs) -> bool:
+    def _uses_count(self, call: OpCall) -> bool:
         """In a break: as a number, or as the length of the part of some state that it writes."""
-        if torch.Tag.pointwise in op.tags and self.counts.may_be_among(args):
+        if torch.Tag.pointwise in call.op.tags and self.counts.may_be_among(call.args):
             return True
         return any(
             self.labels.ledger[each].kind is Kind.STATE
             and self.labels.count in each.shape
             and each.nbytes < each.untyped_storage().nbytes()
-            for each in filter(is_plain, changed_tensors(op, args, kwargs))
+            for each in filter(is_plain, call.changed)
         )
 
 

@@ -1,24 +1,18 @@
 """What all passes do: give the function its arguments, and follow what it does with them."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from moegraph import _native
-from moegraph.capture.errors import definition_line, user_line
+from moegraph.capture.breaks import BreakCall
+from moegraph.capture.errors import definition_line
 from moegraph.capture.operators import Args, Kwargs
 from moegraph.capture.parameters import body_of
-from moegraph.capture.pytree import (
-    Structure,
-    Value,
-    alias,
-    atoms_of,
-    has_rows,
-    has_tensors,
-    join,
-    split,
-)
+from moegraph.capture.pytree import Flat, Structure, Value, alias, atoms_of, has_rows, join, split
 from moegraph.capture.scope import scope
 from moegraph.capture.tracing.ledger import Block, Kind
 from moegraph.capture.tracing.observer import ObservedFunctions, Observer
@@ -69,24 +63,22 @@ class ObservedPass:
             block = Block(Kind.ARGUMENT, origin=-2 - len(self.arguments))
             self.arguments.append(self._receive(given._replace(tensor=tensor), block))
 
-    def run_function(self) -> tuple[Structure, list[Value]]:
+    def run_function(self) -> Flat:
         fn = self.call.definition.fn
         args, kwargs = join(self.call.arguments, self.arguments)
+        run, given = functools.partial(fn, *args, **kwargs), (*args, *kwargs.values())
         before = _native.places(self.arguments)
         outer = scope.in_segment, scope.observer
         scope.in_segment, scope.observer = self, self.observer
         try:
-            with ObservedFunctions(self.observer):
-                returned = (
-                    self.reads.follow(fn, args, kwargs) if self.reads else fn(*args, **kwargs)
-                )
+            with ObservedFunctions(self.observer, is_traced=self.tracer is not None):
+                returned = self.reads.follow(fn, run, given) if self.reads else run()
         finally:
             scope.in_segment, scope.observer = outer
             if _native.places(self.arguments) != before:
                 raise reshaped("the step", "argument", definition_line(fn))
         scope.last_line = definition_line(fn)
-        values: list[Value] = []
-        return split(returned, values), values
+        return split(returned)
 
     def note_results(self, result: Structure, values: list[Value]) -> None:
         self._note("results", result, values).line = self.line
@@ -94,16 +86,13 @@ class ObservedPass:
     def run_break(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         if self.reads:
             # A container of tensors is taken apart and frozen, so the break does not get that one.
-            self.reads.on_break(
-                [each for each in (*args, *kwargs.values()) if not has_tensors(each)]
-            )
-        with self.outside_segments():
-            values: list[Value] = []
-            arguments = split((args, kwargs), values, copy=False)
-            self._note("arguments", arguments, values)
+            self.reads.on_break([each for each in (*args, *kwargs.values()) if not split(each)[1]])
+        with _disable_current_modes():
+            call = BreakCall.of(fn, args, kwargs)
+            self._note("arguments", call.arguments, call.values)
             self.ledger.time += 1
             try:
-                structure, results = self.reach_break(fn, user_line(), arguments, values)
+                structure, results = self.reach_break(call)
             finally:
                 self.ledger.time += 1
             origin = len(self.observer.script.entries) - 1
@@ -113,21 +102,14 @@ class ObservedPass:
                 original.twins.append(block)
             return join(structure, list(map(self._receive, results, blocks)))
 
-    def outside_segments(self) -> Any:
-        assert self.tracer
-        return self.tracer.suspended()
-
-    def reach_break(
-        self, fn: Callable[..., Any], line: str, arguments: Structure, values: list[Value]
-    ) -> tuple[Structure, list[Value]]:
+    def reach_break(self, call: BreakCall) -> Flat:
         """Gives the break's result."""
         raise NotImplementedError
 
     def is_ours(self, tensor: torch.Tensor) -> bool:
         """Whether its memory is an argument's or an intermediate's."""
-        return (
-            tensor.device == self.call.backend.device and self.ledger[tensor].kind is not Kind.STATE
-        )
+        is_on_device = tensor.device == self.call.backend.device
+        return is_on_device and self.ledger[tensor].kind is not Kind.STATE
 
     def _note(self, name: str, structure: Structure, values: list[Value]) -> Any:
         tensors = [value.tensor for value in values]

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from moegraph._native import CaptureError
 from moegraph.capture.breaks import Returns
 from moegraph.capture.errors import Fault, refusal
-from moegraph.capture.pytree import Structure, Value
+from moegraph.capture.pytree import Flat, Value
 from moegraph.capture.tracing.passes.base import ObservedPass
-from moegraph.capture.tracing.passes.call import Call
+from moegraph.capture.tracing.passes.real import RealPass
 from moegraph.capture.tracing.recorded_break import Retention
 from moegraph.capture.tracing.streams import StreamRules
+from moegraph.capture.tracing.tracer import Tracer
 
 
 @dataclass
@@ -23,12 +24,15 @@ class WarmBreak:
 
 
 class DryPass(ObservedPass):
-    def __init__(self, call: Call, count: int, breaks: list[WarmBreak]) -> None:
-        super().__init__(call, count)
+    tracer: Tracer
+
+    def __init__(self, warm_up: RealPass, count: int, breaks: list[WarmBreak]) -> None:
+        super().__init__(warm_up.call, count)
+        self.warm_up = warm_up
+        self.observer.journal.give_up()
         self._breaks_to_come = iter(breaks)
 
-    def run_traced(self, streams: StreamRules) -> tuple[Structure, list[Value]]:
-        assert self.tracer
+    def run_traced(self, streams: StreamRules) -> Flat:
         self._streams = streams
         with streams.applied(), self.tracer.tracing():
             result, values = self.run_function()

@@ -3,17 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils._python_dispatch import _disable_current_modes
-
 from moegraph import _native
-from moegraph.capture.breaks import Break
-from moegraph.capture.errors import definition_line, user_line
+from moegraph.capture.breaks import Break, BreakCall
+from moegraph.capture.errors import definition_line
 from moegraph.capture.operators import Args, Kwargs
-from moegraph.capture.pytree import Structure, Value, alias, join, split
+from moegraph.capture.pytree import Flat, Value, alias, join, split
 from moegraph.capture.scope import scope
 from moegraph.capture.tracing.companion import Companion
 from moegraph.capture.tracing.observer import ObservedOperators
-from moegraph.capture.tracing.passes.base import static_arguments
 from moegraph.capture.tracing.passes.call import Call
 from moegraph.capture.tracing.passes.real import RealPass
 
@@ -42,13 +39,11 @@ class _PlainPass:
         finally:
             scope.in_segment = None
         scope.last_line = definition_line(fn)
-        values: list[Value] = []
-        return values, Companion(split(returned, values))
+        result, values = split(returned)
+        return values, Companion(result)
 
     def run_break(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
-        values: list[Value] = []
-        arguments = split((args, kwargs), values, copy=False)
-        work = Break(fn, user_line(), arguments, [value.tensor for value in values])
+        work = Break(BreakCall.of(fn, args, kwargs))
         results = self._frame.eager(work.run)
         assert work.returns
         return join(work.returns.structure, map(alias, results, work.returns.whole))
@@ -59,23 +54,14 @@ class _PaddedPass(RealPass):
 
     def __init__(self, call: Call, frame: _native.Frame) -> None:
         super().__init__(call, frame)
-        self.receive(static_arguments(call, frame), frame.live_rows, watch=True)
+        self.receive(self.buffers, frame.live_rows, watch=True)
         if call.definition.debug:  # it is there to show the padded rows
             self.observer.take_charge()
 
-    def run_observed(self) -> tuple[Structure, list[Value]]:
-        with ObservedOperators(self.observer, self.call.backend.device):
+    def run_observed(self) -> Flat:
+        with ObservedOperators(self.observer):
             result, values = self.run_function()
         return result, self.checked(values, self.line, of_break=False)
 
-    def outside_segments(self) -> Any:
-        return _disable_current_modes()
-
-    def reach_break(
-        self, fn: Callable[..., Any], line: str, arguments: Structure, values: list[Value]
-    ) -> tuple[Structure, list[Value]]:
-        values = self.before_break(fn, arguments, values)
-        work = Break(fn, line, arguments, [value.tensor for value in values])
-        results = self.run_first_time(fn, work)
-        assert work.returns
-        return work.returns.structure, results
+    def reach_break(self, call: BreakCall) -> Flat:
+        return self.run_first_time(Break(self.before_break(call)))

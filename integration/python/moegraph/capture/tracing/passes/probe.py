@@ -1,38 +1,33 @@
 """Runs a step that reads its row count at other counts, to see what depends on it."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from moegraph._native import CaptureError
+from moegraph.capture.breaks import BreakCall
 from moegraph.capture.errors import Fault, interrupt_behind, refusal_of, user_line
-from moegraph.capture.operators import Args, Kwargs, Operator, changed_tensors, is_collective
-from moegraph.capture.pytree import Structure, Value, has_rows
+from moegraph.capture.operators import Args, Kwargs, OpCall, Operator
+from moegraph.capture.pytree import Flat, Value, has_rows
 from moegraph.capture.tracing.ledger import Kind, Ledger
 from moegraph.capture.tracing.padding.resizing import agree_but_for_rows
-from moegraph.capture.tracing.passes.base import ObservedPass
 from moegraph.capture.tracing.passes.dry import DryPass, WarmBreak
+from moegraph.capture.tracing.passes.real import RealPass
 from moegraph.capture.tracing.reading.reads import Reads
 from moegraph.capture.tracing.script import Entry, first_difference
 from moegraph.capture.tracing.streams import StreamRules
 from moegraph.capture.tracing.tracer import Tracer
 
 
-def first_dependence_on_count(
-    warm_up: ObservedPass,
-    arguments: list[torch.Tensor],
-    live: torch.Tensor,
-    breaks: list[WarmBreak],
-) -> str | None:
+def first_dependence_on_count(warm_up: RealPass, breaks: list[WarmBreak]) -> str | None:
     """The line of an operator that would be another for some call of this bucket."""
     assert warm_up.observer.rows
     bucket, compared = warm_up.count, warm_up.observer.rows.counts.compared
     fewest = 1 + max((size for size in warm_up.call.definition.buckets if size < bucket), default=0)
 
     def probe(count: int) -> str | None:
-        return _Probe(warm_up, count, arguments, live, breaks).first_difference()
+        return _Probe(warm_up, count, breaks).first_difference()
 
     served = range(fewest, bucket)
     counts = {warm_up.call.live, fewest, *compared, *(number + 1 for number in compared)}
@@ -47,45 +42,34 @@ def first_dependence_on_count(
 
 
 class _Probe(DryPass):
-    def __init__(
-        self,
-        warm_up: ObservedPass,
-        count: int,
-        arguments: list[torch.Tensor],
-        live: torch.Tensor,
-        breaks: list[WarmBreak],
-    ) -> None:
-        super().__init__(warm_up.call, count, breaks)
-        self._warm_up = warm_up
-        self.observer.journal.give_up()
+    reads: Reads
+
+    def __init__(self, warm_up: RealPass, count: int, breaks: list[WarmBreak]) -> None:
+        super().__init__(warm_up, count, breaks)
         launch = functools.partial(_launch_sparing_state, self.ledger)
-        self.tracer = Tracer(self.call.backend.device, launch, self.observer)
+        self.tracer = Tracer(launch, self.observer)
         self.reads = Reads()
+        live = warm_up.frame.live_rows
         rows = torch.arange(count, device=live.device) % warm_up.count
-        pairs = zip(self.call.values, arguments, strict=True)
+        pairs = zip(self.call.values, warm_up.buffers, strict=True)
         copies = [each[rows] if has_rows(given) else each.clone() for given, each in pairs]
         self.receive(copies, live, watch=False)
 
     def first_difference(self) -> str | None:
-        assert self.reads
-        assert self.tracer
         with self.call.backend.dry_run() as compute:
             line = self._run()
-        self.reads.effects.undo(self.reads.objects)
+        self.reads.effects.undo()
         if self.tracer.kept_line(Kind.MADE):  # by a cache, which will hand it out again
             compute()
-        scripts = self._warm_up.observer.script, self.observer.script
+        scripts = self.warm_up.observer.script, self.observer.script
         entry = first_difference(*scripts, self._agree, lambda entry: not entry.writes_state)
         return entry.line if entry else line
 
-    def reach_break(
-        self, fn: Callable[..., Any], line: str, arguments: Structure, values: list[Value]
-    ) -> tuple[Structure, list[Value]]:
-        first = self.next_break(line)
+    def reach_break(self, call: BreakCall) -> Flat:
+        first = self.next_break(call.line)
         return first.returns.structure, list(map(self._zeros_like, first.results))
 
     def _run(self) -> str | None:
-        assert self.reads
         try:
             _, values = self.run_traced(StreamRules(self.call.backend.device))
         except CaptureError as error:
@@ -106,23 +90,22 @@ class _Probe(DryPass):
             return agree_but_for_rows(padded, probed)
         if padded.constants() != probed.constants():
             return False
-        return all(
-            other.shape == ((self.count, *one.shape[1:]) if has else one.shape)
-            for one, other, has in zip(
-                padded.tensors(), probed.tensors(), self._with_rows, strict=True
-            )
-        )
+        triples = zip(padded.tensors(), probed.tensors(), self._with_rows, strict=True)
+        return all(other.shape == self._resized(one, has) for one, other, has in triples)
+
+    def _resized(self, tensor: torch.Tensor, has_rows: bool) -> tuple[int, ...]:
+        return (self.count, *tensor.shape[1:]) if has_rows else tensor.shape
 
     def _zeros_like(self, value: Value) -> Value:
-        like = value.tensor
-        shape = (self.count, *like.shape[1:]) if has_rows(value) else like.shape
-        zeros = torch.zeros(shape, dtype=like.dtype, device=self.call.backend.device)
+        shape = self._resized(value.tensor, has_rows(value))
+        zeros = torch.zeros(shape, dtype=value.tensor.dtype, device=self.call.backend.device)
         return value._replace(tensor=zeros)
 
 
 def _launch_sparing_state(ledger: Ledger, op: Operator, args: Args, kwargs: Kwargs) -> Any:
-    written = changed_tensors(op, args, kwargs)
-    if is_collective(op):
+    call = OpCall(op, args, kwargs)
+    written = call.changed
+    if call.is_collective:
         raise CaptureError("the other ranks do not probe")
     if kwargs.get("generator"):
         kwargs = kwargs | {"generator": None}

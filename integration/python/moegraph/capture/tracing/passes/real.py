@@ -1,21 +1,20 @@
 """A pass that serves a call from padded arguments, and can often be taken back."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from moegraph import _native
 from moegraph._native import PaddedRows
-from moegraph.capture.breaks import Break, Results
+from moegraph.capture.breaks import Break, BreakCall, Results
 from moegraph.capture.errors import interrupt_behind, refusal, user_line
-from moegraph.capture.pytree import Structure, Value, split
+from moegraph.capture.pytree import Flat, Value, split
 from moegraph.capture.tracing.companion import Companion
 from moegraph.capture.tracing.ledger import Block
 from moegraph.capture.tracing.observer import ObservedOperators
 from moegraph.capture.tracing.padding.watch import RowWatch, StartOver
-from moegraph.capture.tracing.passes.base import ObservedPass
+from moegraph.capture.tracing.passes.base import ObservedPass, static_arguments
 from moegraph.capture.tracing.passes.call import Call
 from moegraph.capture.tracing.reading.of_breaks import BreakReads
 
@@ -24,6 +23,7 @@ class RealPass(ObservedPass):
     def __init__(self, call: Call, frame: _native.Frame) -> None:
         super().__init__(call, frame.rows)
         self.frame = frame
+        self.buffers = static_arguments(call, frame)
         self.break_reads = BreakReads(call.definition.fn)
         self.written: set[int] = set()
 
@@ -36,39 +36,40 @@ class RealPass(ObservedPass):
             if not (rows and self._may_be_due_to_padding(error, rows)):
                 raise
             rows.mix(user_line(error))
-            return [], Companion(split(None, []), PaddedRows.LEAKED, undo=self._undo)
+            return [], Companion(split(None)[0], PaddedRows.LEAKED, undo=self._undo)
         for at, (tensor, version) in enumerate(zip(self.arguments, versions, strict=True)):
             block = self.ledger[tensor]
             if tensor._version != version or block.last_write >= 0 or block.is_exposed:
                 self.frame.mark_written(at)
                 self.written.add(at)
-        verdict = rows.verdict if rows else PaddedRows.HARMLESS
+        verdict = self.observer.verdict
         if verdict == PaddedRows.LEAKED:
             values.clear()
         return values, Companion(result, verdict, self.ledger.footprint, self.written, self._undo)
 
-    def run_observed(self) -> tuple[Structure, list[Value]]:
+    def run_observed(self) -> Flat:
         raise NotImplementedError
 
     def checked(self, values: list[Value], line: str, *, of_break: bool) -> list[Value]:
-        rows = self.observer.rows
-        return rows.check_results(values, line, of_break=of_break) if rows else values
+        if not (rows := self.observer.rows):
+            return values
+        return [each._replace(tensor=rows.check_result(each, line, of_break)) for each in values]
 
-    def before_break(
-        self, fn: Callable[..., Any], arguments: Structure, values: list[Value]
-    ) -> list[Value]:
-        """Gives the tensors that it is to receive."""
+    def before_break(self, call: BreakCall) -> BreakCall:
+        """Gives the call with the tensors that it is to receive."""
         if rows := self.observer.rows:
-            values = rows.for_break(fn, arguments, values)
+            call = rows.for_break(call)
         self.observer.before_lasting_effect()
-        return values
+        return call
 
-    def run_first_time(self, fn: Callable[..., Any], work: Break) -> list[Value]:
+    def run_first_time(self, work: Break) -> Flat:
         originals: list[Block] = []
 
         def run(frame: _native.Frame) -> Results:
-            with ObservedOperators(self.observer, self.call.backend.device):
-                values: Any = self.break_reads.follow(fn, functools.partial(work.run, frame))
+            with ObservedOperators(self.observer):
+                values: Any = self.break_reads.follow(
+                    work.call.fn, functools.partial(work.run, frame)
+                )
             originals.extend(self.ledger[value.tensor] for value in values)
             return self.checked(values, work.line, of_break=True)
 
@@ -77,28 +78,26 @@ class RealPass(ObservedPass):
             self.observer.rows.counts.begin_break([])
             self.originals = originals
         assert work.returns
-        return list(map(Value, buffers, work.returns.whole))
+        return work.returns.structure, list(map(Value, buffers, work.returns.whole))
 
     def _may_be_due_to_padding(self, error: BaseException, rows: RowWatch) -> bool:
         """Then the exact rows get their turn. A table may be shorter than the bucket, for one."""
-        if isinstance(error, _native.CaptureError | torch.OutOfMemoryError) or interrupt_behind(
-            error
-        ):
+        is_unrelated = isinstance(error, _native.CaptureError | torch.OutOfMemoryError)
+        if is_unrelated or interrupt_behind(error):
             return False
         if isinstance(error, StartOver):
             return True
         if rows.is_in_charge or not rows.is_padded:
             return False
-        can_start_over = self.observer.journal.is_complete and not (
-            self.call.is_ahead or self.call.is_forced
-        )
+        needs_bucket = self.call.is_ahead or self.call.is_forced
+        can_start_over = self.observer.journal.is_complete and not needs_bucket
         return can_start_over or bool(rows.leaks_at or rows.narrowed)
 
     def _undo(self) -> bool:
         with torch.inference_mode():  # in which any tensor can be written to
             is_undone = self.observer.journal.undo()
         if self.reads and is_undone:
-            is_undone = self.reads.effects.undo(self.reads.objects)
+            is_undone = self.reads.effects.undo()
         self.reads = None  # it holds some of what the function had
         # A cache that was filled and then written to would get that write twice.
         is_undone = is_undone and not (self.tracer and self.tracer.keeps_written_tensor())

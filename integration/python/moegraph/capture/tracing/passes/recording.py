@@ -8,10 +8,10 @@ import torch
 
 from moegraph import _native
 from moegraph.capture.backends.base import Backend
-from moegraph.capture.breaks import Break
+from moegraph.capture.breaks import Break, BreakCall
 from moegraph.capture.errors import Fault, refusal
 from moegraph.capture.operators import Args, Kwargs, Operator, fixed
-from moegraph.capture.pytree import Structure, Value, alias
+from moegraph.capture.pytree import Flat, Value, alias
 from moegraph.capture.tracing.companion import Companion
 from moegraph.capture.tracing.guard import Guard
 from moegraph.capture.tracing.ledger import Kind
@@ -27,23 +27,19 @@ from moegraph.capture.tracing.tracer import Tracer
 
 class Recording(DryPass):
     def __init__(self, warm_up: WarmUp, frame: _native.Frame) -> None:
-        super().__init__(warm_up.call, frame.rows, warm_up.breaks)
-        self._warm_up = warm_up
+        super().__init__(warm_up, frame.rows, warm_up.breaks)
+        self._cannot_replay = warm_up.cannot_replay
         self._frame = frame
         self._guard = Guard()
         self._breaks: list[RecordedBreak] = []
         self._callers_autocast = self._autocast()
         self._written = set(warm_up.written)
-        self.observer.journal.give_up()
         backend = self.call.backend
         self._streams = StreamRules(backend.device)
         launch = functools.partial(_record, backend, self._streams)
-        self.tracer = Tracer(backend.device, launch, self.observer, self._guard)
-        self.reads = (
-            None
-            if self.call.definition.is_bare
-            else Reads(self.tracer.read, warm_up.break_reads.found)
-        )
+        self.tracer = Tracer(launch, self.observer, self._guard)
+        if not self.call.definition.is_bare:
+            self.reads = Reads(self.tracer.read, warm_up.break_reads.found)
         self.receive(static_arguments(self.call, frame), frame.live_rows, watch=True)
         if self.observer.rows:
             self.observer.rows.is_padded = False  # nothing runs, so nothing can leak
@@ -53,45 +49,40 @@ class Recording(DryPass):
             result, values = self.run_traced(self._streams)
         except BaseException:
             if self.reads:
-                self.reads.effects.undo(self.reads.objects)
+                self.reads.effects.undo()
             raise
         for at, tensor in enumerate(self.arguments):
             if self.ledger[tensor].last_write >= 0:
                 self._frame.mark_written(at)
                 self._written.add(at)
-        held = [value._replace(tensor=self._hold(value)) for value in values]
+        held = [self._hold(value) for value in values]
         self.call.backend.check_after_segment(self._finish)
-        rows = self._warm_up.observer.rows
         return held, Companion(
             result,
-            rows.verdict if rows else _native.PaddedRows.HARMLESS,
-            self._warm_up.ledger.footprint + self.ledger.footprint,
+            self.warm_up.observer.verdict,
+            self.warm_up.ledger.footprint + self.ledger.footprint,
             self._written,
             guard=self._guard,
             after_replay=self._chain_retention_checks(),
         )
 
-    def reach_break(
-        self, fn: Callable[..., Any], line: str, arguments: Structure, values: list[Value]
-    ) -> tuple[Structure, list[Value]]:
-        first = self.next_break(line)
+    def reach_break(self, call: BreakCall) -> Flat:
+        first = self.next_break(call.line)
         claims = first.retention in (Retention.CALL, Retention.UNKNOWN)
-        held = [value._replace(tensor=self._hold(value, claims)) for value in values]
-        blocks = [self.ledger[value.tensor] for value in values]
-        lent = {at: held[at] for at, value in enumerate(values) if self.is_ours(value.tensor)}
-        work = Break(fn, line, arguments, [value.tensor for value in held], first.returns)
-        recorded = RecordedBreak(
-            work, lent, first.retention, self._guard, self.call.definition.keepers
-        )
+        held = [self._hold(value, claims) for value in call.values]
+        lent = {at: held[at] for at, tensor in enumerate(call.tensors) if self.is_ours(tensor)}
+        work = Break(call._replace(values=held), first.returns)
+        keepers = self.call.definition.keepers
+        recorded = RecordedBreak(work, lent, first.retention, self._guard, keepers)
         aliases = [
-            (at, value.tensor)
-            for value, block in zip(held, blocks, strict=True)
+            (at, tensor)
+            for tensor, given in zip(work.tensors, call.tensors, strict=True)
             for at, argument in enumerate(self.arguments)
-            if block is self.ledger[argument]
+            if self.ledger[given] is self.ledger[argument]
         ]
         recorded.watch_arguments(aliases, self._written)
         if (autocast := self._autocast()) != self._callers_autocast:
-            recorded.run_under(functools.partial(torch.autocast, *autocast))
+            recorded.run_under_autocast(*autocast)
         self._breaks.append(recorded)
         buffers = self._frame.eager(recorded.run)
         return first.returns.structure, list(map(Value, buffers, first.returns.whole))
@@ -100,18 +91,17 @@ class Recording(DryPass):
         kind = self.call.backend.device_type
         return kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
-    def _hold(self, value: Value, claim: bool = False) -> torch.Tensor:
+    def _hold(self, value: Value, claim: bool = False) -> Value:
         """What a graph keeps of a result or a break's argument: the memory, not the object.
 
         Without a `claim`, later operators and other graphs of the pool may reuse that memory.
         """
-        assert self.tracer
         tensor = value.tensor
         self.tracer.read(tensor)
         if not claim and self.tracer.has_made(tensor):
-            return self.call.backend.pin(tensor, value.whole)
+            return value._replace(tensor=self.call.backend.pin(tensor, value.whole))
         storage = fixed(tensor.untyped_storage()) if self.is_ours(tensor) else None
-        return alias(tensor, value.whole, storage)
+        return value._replace(tensor=alias(tensor, value.whole, storage))
 
     def _chain_retention_checks(self) -> Callable[[], None] | None:
         """Checks each break as soon as it should have let go. Gives the check for the end."""
@@ -129,9 +119,9 @@ class Recording(DryPass):
             self._check_nothing_kept(Kind.MADE, *([Kind.ARGUMENT] if cause else []))
         except _native.CaptureError:
             if reads:
-                reads.effects.undo(reads.objects)
+                reads.effects.undo()
             raise
-        if reads and cause and not reads.effects.undo(reads.objects):
+        if reads and cause and not reads.effects.undo():
             raise refusal(
                 f"{cause} changes from one run of the step to the next, and cannot be put back",
                 "pass it as an argument, or use it in a break",
@@ -139,7 +129,7 @@ class Recording(DryPass):
                 self.line,
             )
         guard.seal(reads)
-        if cause := cause or self._warm_up.cannot_replay:
+        if cause := cause or self._cannot_replay:
             guard.spoil(cause)
         for segment, each in enumerate(self._breaks, 1):
             each.watch_afterwards(guard.take_state_of(segment))
@@ -147,25 +137,18 @@ class Recording(DryPass):
     def _find_unrepeatable_python(self, reads: Reads) -> str | None:
         """What would be different in the next run, though a replay repeats this one."""
         reads.objects.let_go(everywhere=True)
-        if cause := reads.effects.first_dependence(reads.objects):
+        if cause := reads.effects.first_dependence():
             return cause
-        first, second = self._warm_up.observer, self.observer
+        first, second = self.warm_up.observer, self.observer
         may_set_up = not reads.effects.has_iterated
-        if entry := first_difference(
-            first.script, second.script, are_identical, lambda _: may_set_up
-        ):
+        scripts = first.script, second.script
+        if entry := first_difference(*scripts, are_identical, lambda _: may_set_up):
             return f"a value at {entry.line}"
-        if (
-            first.rows
-            and second.rows
-            and second.rows.mixes_at
-            and first.rows.verdict == _native.PaddedRows.HARMLESS
-        ):
+        if second.rows and second.rows.mixes_at and first.verdict == _native.PaddedRows.HARMLESS:
             return f"the work at {second.rows.mixes_at}"
         return "the trace function, which a debugger sets," if reads.was_displaced else None
 
     def _check_nothing_kept(self, *kinds: Kind) -> None:
-        assert self.tracer
         self.arguments.clear()
         if self.reads and self.tracer.kept_line(*kinds):
             self.reads.objects.forget_doubtful()  # they may be garbage in a cycle

@@ -1,18 +1,13 @@
 """A graph's first call, which runs for real and finds out what the recording must know."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
-
-import torch
 
 from moegraph import _native
-from moegraph.capture.breaks import Break
+from moegraph.capture.breaks import Break, BreakCall
 from moegraph.capture.operators import fixed, on_meta, storage_id
 from moegraph.capture.parameters import names_mentioned
-from moegraph.capture.pytree import Structure, Value, alias
+from moegraph.capture.pytree import Flat, Value, alias
 from moegraph.capture.tracing.ledger import Block, Kind
-from moegraph.capture.tracing.passes.base import static_arguments
 from moegraph.capture.tracing.passes.call import Call
 from moegraph.capture.tracing.passes.dry import WarmBreak
 from moegraph.capture.tracing.passes.probe import first_dependence_on_count
@@ -35,71 +30,68 @@ class _Retained:
 
 
 class WarmUp(RealPass):
+    tracer: Tracer
+
     def __init__(self, call: Call, frame: _native.Frame) -> None:
         super().__init__(call, frame)
         self.breaks: list[WarmBreak] = []
         self.cannot_replay: str | None = None  # what only an eager run gets right
         self._retained: list[_Retained] = []
-        self._buffers = static_arguments(call, frame)
-        self.tracer = Tracer(call.backend.device, call.backend.warm_up, self.observer)
+        self.tracer = Tracer(call.backend.warm_up, self.observer)
         # Copies, since a break may keep one. And the probes want the arguments as they came.
-        self.receive([each.clone() for each in self._buffers], frame.live_rows, watch=True)
+        self.receive([each.clone() for each in self.buffers], frame.live_rows, watch=True)
         rows, storages = self.observer.rows, {storage_id(value.tensor) for value in call.values}
         if (rows and rows.is_padded and not rows.is_trusted) or len(storages) < len(call.values):
             self.reads = Reads()  # it may have to start over
 
-    def run_observed(self) -> tuple[Structure, list[Value]]:
-        assert self.tracer
+    def run_observed(self) -> Flat:
         with self.tracer.tracing():
             result, values = self.run_function()
         self.note_results(result, values)
         values = self.checked(values, self.line, of_break=False)
         self._settle_retention()
         rows = self.observer.rows
-        if rows and rows.needs_probing:
-            live = self.frame.live_rows
-            if line := first_dependence_on_count(self, self._buffers, live, self.breaks):
-                rows.mix(line)
-        for buffer, copy in zip(self._buffers, self.arguments, strict=True):
+        if rows and rows.needs_probing and (line := first_dependence_on_count(self, self.breaks)):
+            rows.mix(line)
+        for buffer, copy in zip(self.buffers, self.arguments, strict=True):
             buffer.copy_(copy)
         return result, values
 
-    def reach_break(
-        self, fn: Callable[..., Any], line: str, arguments: Structure, values: list[Value]
-    ) -> tuple[Structure, list[Value]]:
-        tensors = [self._lend(value) for value in self.before_break(fn, arguments, values)]
-        lent = list(filter(self.is_ours, tensors))
+    def reach_break(self, call: BreakCall) -> Flat:
+        call = self.before_break(call)
+        work = Break(call._replace(values=[self._lend(value) for value in call.values]))
+        lent = list(filter(self.is_ours, work.tensors))
         blocks = [self.ledger[tensor] for tensor in lent]
         versions = [tensor._version for tensor in lent]
         collectives = self.observer.collectives
-        work, retained = Break(fn, line, arguments, tensors), RetainedTensors(lent)
+        retained = RetainedTensors(lent)
         retained.begin()
-        results = self.run_first_time(fn, work)
+        structure, results = self.run_first_time(work)
         assert work.returns
 
-        may_bypass = not _BYPASSES.isdisjoint(names_mentioned(fn))
+        may_bypass = not _BYPASSES.isdisjoint(names_mentioned(call.fn))
         for at, block in enumerate(blocks):
             block.is_exposed |= may_bypass and block.kind is Kind.ARGUMENT
             if lent[at]._version != versions[at]:
                 block.last_write = self.ledger.time
         layouts = [value._replace(tensor=on_meta(value.tensor)) for value in results]
-        first = WarmBreak(line, work.returns, layouts, Retention.NONE)
+        first = WarmBreak(call.line, work.returns, layouts, Retention.NONE)
         self.breaks.append(first)
         if self.observer.collectives > collectives:
             first.retention = Retention.UNKNOWN
-        elif line in self.call.definition.keepers or retained.is_outstanding():
+        elif call.line in self.call.definition.keepers or retained.is_outstanding():
             first.retention = Retention.CALL
-            holders = work, tensors, lent
+            holders = work, lent
             self._retained.append(_Retained(first, retained, blocks, self.ledger.time, holders))
-        return work.returns.structure, results
+        return structure, results
 
-    def _lend(self, value: Value) -> torch.Tensor:
+    def _lend(self, value: Value) -> Value:
         """With a storage object of its own, whose users are then all the break's."""
         if not self.is_ours(value.tensor):
-            return alias(value.tensor, value.whole)
+            return value._replace(tensor=alias(value.tensor, value.whole))
         tensor = alias(value.tensor, value.whole, fixed(value.tensor.untyped_storage()))
         self.ledger[tensor] = self.ledger[value.tensor]
-        return tensor
+        return value._replace(tensor=tensor)
 
     def _settle_retention(self) -> None:
         definition = self.call.definition

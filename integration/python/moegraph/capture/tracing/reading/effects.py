@@ -14,18 +14,15 @@ from moegraph.capture.tracing.reading.objects import Fact, Node, Objects, Source
 from moegraph.capture.tracing.reading.values import (
     ATOMS,
     UNKNOWN,
+    contents_of,
+    entries_of,
     generator_state,
     is_array,
     is_mutable,
     item_of,
+    refill,
 )
-from moegraph.capture.tracing.state import (
-    ABSENT,
-    attributes_of,
-    find_attribute,
-    items_of,
-    module_tables,
-)
+from moegraph.capture.tracing.state import ABSENT, attributes_of, find_attribute, module_tables
 
 # By the `id` of an object: the keys and attributes that were read of it, with `...` for all.
 Touched = dict[int, set[Any]]
@@ -77,17 +74,18 @@ class Store:
 class Effects:
     """A replay runs the breaks, but not the Python that sets what they read: `by_breaks`."""
 
-    def __init__(self, by_breaks: Touched) -> None:
+    def __init__(self, objects: Objects, by_breaks: Touched) -> None:
+        self._objects = objects
         self.by_breaks = by_breaks
         self.has_iterated = False  # over something that outlives the call
-        self._cause: str | None = None  # the first that is known at once
+        self._causes: list[str] = []  # of a dependence, as far as they are known at once
         self._rewinders: dict[int, Callable[[], object]] = {}
         self._context = contextvars.copy_context()
         self._stores_for_breaks: list[Store] = []
         self._containers_for_breaks: list[Node] = []
 
     def on_draw(self, generator: Any, line: str) -> None:
-        self._cause = self._cause or f"the generator of random numbers at {line}"
+        self._causes.append(f"the generator of random numbers at {line}")
         if id(generator) not in self._rewinders:
             get, put = generator_state(generator)
             self._rewinders[id(generator)] = functools.partial(put, get())
@@ -95,7 +93,7 @@ class Effects:
     def on_iteration(self, source: Source, *, is_used: bool) -> None:
         self.has_iterated = True
         if is_used:
-            self._cause = self._cause or str(source)
+            self._causes.append(str(source))
 
     def on_store(self, node: Node, fact: Fact, before: Any, source: Source) -> Store:
         key = fact.arguments[0]
@@ -113,7 +111,7 @@ class Effects:
         """Of a container or an array, by a method or at a key that is not known."""
         if not node.is_lasting or node.contents_before is not None:
             return
-        node.contents_before = contents = _copy_of(node.value)
+        node.contents_before = contents = contents_of(node.value)
         for key, store in node.stored.items():  # what it holds there now may be an intermediate
             if store.fact.watch is facts.item and store.before is ABSENT and type(contents) is dict:
                 contents.pop(key, None)
@@ -139,20 +137,16 @@ class Effects:
         for node in self._containers_for_breaks:
             if _has_other_contents(node):
                 node.facts.setdefault(Fact(facts.contents, ()), (Source(node.name, ""), {0}))
-                self._cause = (
-                    self._cause or f"`{node.name}`, changed for the break at {user_line()},"
-                )
+                self._causes.append(f"`{node.name}`, changed for the break at {user_line()},")
         for variable, value in contextvars.copy_context().items():
             if self._context.get(variable, ABSENT) is not value and id(variable) in self.by_breaks:
-                self._cause = (
-                    self._cause or f"`{variable.name}`, set for the break at {user_line()},"
-                )
+                self._causes.append(f"`{variable.name}`, set for the break at {user_line()},")
 
-    def first_dependence(self, objects: Objects) -> str | None:
+    def first_dependence(self) -> str | None:
         """State by which this run would shape the next, such as a counter."""
         self.on_break()  # that of the next call
-        if self._cause:
-            return self._cause
+        if self._causes:
+            return self._causes[0]
         for store in self._stores_for_breaks:
             if store.node.value is ABSENT:
                 continue
@@ -164,21 +158,21 @@ class Effects:
             store.node.facts.setdefault(store.fact, (store.source, {0}))
         changed = (
             source
-            for node in objects
+            for node in self._objects
             for fact, (source, _) in node.facts.items()
             if _has_changed(node, fact)
         )
         return next(map(str, changed), None)
 
-    def undo(self, objects: Objects) -> bool:
+    def undo(self) -> bool:
         """Whether all of it could be. What is only written, such as a log, is left as it is."""
         for rewind in self._rewinders.values():
             rewind()
         is_complete = not self.has_iterated
-        for node in objects:
+        for node in self._objects:
             is_read = any(fact.watch is not facts.attribute for fact in node.facts)
             if _has_other_contents(node) and (is_read or is_array(node.value)):
-                _refill(node.value, node.contents_before)
+                refill(node.value, node.contents_before)
             for store in node.stored.values():
                 # Otherwise the run may have made the object.
                 if (node.is_lasting or store.follows_read) and store.has_changed():
@@ -211,26 +205,11 @@ def _token(value: Any) -> Any:
     return repr(value) if type(value) in ATOMS else id(value)
 
 
-def _copy_of(container: Any) -> Any:
-    if is_array(container):
-        return container.copy()
-    return dict(dict.items(container)) if isinstance(container, dict) else items_of(container)
-
-
 def _has_other_contents(node: Node) -> bool:
     def tokens(contents: Any) -> Any:
         if is_array(contents):
             return contents.tobytes()
-        keys = dict.keys(contents) if isinstance(contents, dict) else ()
-        return list(map(_token, (*keys, *items_of(contents))))
+        return list(map(_token, entries_of(contents)))
 
     is_known = node.contents_before is not None and node.value is not ABSENT
-    return is_known and tokens(node.contents_before) != tokens(node.value)
-
-
-def _refill(container: Any, contents: Any) -> None:
-    if is_array(container):
-        container[...] = contents
-        return
-    container.clear()
-    (container.update if isinstance(container, dict | set) else container.extend)(contents)
+    return is_known and tokens(node.contents_before) != tokens(contents_of(node.value))

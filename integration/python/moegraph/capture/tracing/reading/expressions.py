@@ -8,7 +8,7 @@ import torch
 from moegraph.capture.tracing.reading import facts
 from moegraph.capture.tracing.reading.bytecode import LOOKUP_METHODS, Constant, Path, Step, Use
 from moegraph.capture.tracing.reading.notes import WRITERS, Notes
-from moegraph.capture.tracing.reading.objects import Fact, Node
+from moegraph.capture.tracing.reading.objects import Node
 from moegraph.capture.tracing.reading.values import (
     UNKNOWN,
     containers_behind,
@@ -64,11 +64,9 @@ class Expressions:
                 return UNKNOWN
         value = self._look_through(value, name, lasting, id(path))
         if path.use is Use.LENGTH and isinstance(value, CONTAINERS):
-            node = self._notes.objects.node(value, name, lasting)
-            self._notes.note(node, Fact(facts.length, ()), self._notes.source(name))
+            self._notes.note(self._notes.objects.node(value, name, lasting), name, facts.length)
         elif path.use is Use.TRUTH and type(value) in CONTAINERS and value:
-            node = self._notes.objects.node(value, name, lasting)
-            self._notes.note(node, Fact(facts.truth, ()), self._notes.source(name))
+            self._notes.note(self._notes.objects.node(value, name, lasting), name, facts.truth)
         elif path.use in (Use.WHOLE, Use.LENGTH, Use.TRUTH):
             self._notes.use(value, name, lasting, id(path))
         elif path.use in (Use.IDENTITY, Use.UPDATE):
@@ -83,17 +81,10 @@ class Expressions:
         return target_of(value)
 
     def _note_flag(self, value: Any, step: Step, name: str) -> None:
-        if (
-            isinstance(value, torch.Tensor)
-            and isinstance(step.key, Constant)
-            and step.key.value in _TENSOR_FLAGS
-        ):
-            fact = Fact(facts.computed, (step.key[0],))
-            self._notes.note(
-                self._notes.objects.node(value, name),
-                fact,
-                self._notes.source(f"{name}.{step.key[0]}"),
-            )
+        key = step.key.value if isinstance(step.key, Constant) else None
+        if isinstance(value, torch.Tensor) and key in _TENSOR_FLAGS:
+            node = self._notes.objects.node(value, name)
+            self._notes.note(node, f"{name}.{key}", facts.computed, key)
 
     def _value_of(self, expression: Constant | Path) -> Any:
         return expression.value if isinstance(expression, Constant) else self.read(expression)
@@ -140,20 +131,20 @@ class Expressions:
             if value is ABSENT and isinstance(owner, dict):  # as with `__getattr__ = dict.get`
                 self._notes.use(owner, node.name, node.is_lasting, site)
             if type(owner).__module__.startswith("torch.backends") and not callable(value):
-                self._notes.note(node, Fact(facts.computed, (key,)), self._notes.source(name))
+                self._notes.note(node, name, facts.computed, key)
             return (UNKNOWN if value is ABSENT else value), name
         if is_array(owner) and use in (Use.STORE, Use.UPDATE):
             self._notes.effects.on_mutation(node)
         elif is_array(owner) and kind == "item" and is_key(key):
             name = f"{node.name}[{key!r}]"
-            self._notes.note(node, Fact(facts.element, (key,)), self._notes.source(name))
+            self._notes.note(node, name, facts.element, key)
             return UNKNOWN, name
         if kind == "attribute":
             self._notes.frames[-1].reads_any_attribute = True
         elif is_key(key) and is_container(owner):
             name = f"{node.name}[{key!r}]"
             if kind == "contains" and isinstance(owner, dict | set):
-                self._notes.note(node, Fact(facts.presence, (key,)), self._notes.source(name))
+                self._notes.note(node, name, facts.presence, key)
                 return UNKNOWN, name
             if kind != "contains" and (value := item_of(owner, key)) is not UNKNOWN:
                 if not isinstance(owner, tuple):

@@ -9,9 +9,7 @@ from typing import Any
 
 from moegraph.capture.tracing.state import CONTAINERS, State, find_attribute, weak
 
-
-def attribute(state: State, owner: Any, key: str, name: object) -> None:
-    state.watch_attribute(owner, key, name)
+attribute = State.watch_attribute
 
 
 def member(state: State, owner: Any, key: str, name: object) -> None:

@@ -56,7 +56,7 @@ class Notes:
 
     def __init__(self, on_tensor: Callable[[torch.Tensor], object], by_breaks: Touched) -> None:
         self.objects = Objects()
-        self.effects = Effects(by_breaks)
+        self.effects = Effects(self.objects, by_breaks)
         self.segment = 0
         self.frames: list[Activation] = []
         self.frame: Any = None  # of the line at hand
@@ -71,7 +71,7 @@ class Notes:
         for node, (source, _, segments) in self._inner.items():
             is_seen_to = node.is_named or id(node.value) in self.effects.by_breaks
             if node.value is not ABSENT and not is_seen_to:
-                self.note(node, Fact(facts.contents, ()), source, segments)
+                _note_contents(node, source, segments)
         self._inner.clear()
         self._spread_so_far.clear()
 
@@ -102,9 +102,9 @@ class Notes:
                 return  # the step's own scratch, which other graphs may set otherwise
             store.follows_read = True
         if use is Use.IS_NONE and value is not None and value is not ABSENT:
-            self.note(node, Fact(facts.not_none, (watch, key)), self.source(name))
+            self.note(node, name, facts.not_none, watch, key)
         else:
-            self.note(node, Fact(watch, (key,)), self.source(name))
+            self.note(node, name, watch, key)
 
     def meet(self, value: Any, name: str, lasting: bool) -> Node | None:
         """Makes a node if it has state, and looks through what only wraps a function."""
@@ -118,12 +118,12 @@ class Notes:
             self.known_codes.add(id(value.__code__))
             for key in ("__code__", "__defaults__", "__kwdefaults__"):
                 if getattr(value, key) is not None:
-                    self.note(node, Fact(facts.member, (key,)), self.source(name))
+                    self.note(node, name, facts.member, key)
         for part in parts_of(value) if is_new else ():
             self.meet(part, name, lasting)
         if is_new and type(value) is functools.partial:
             keywords = self.objects.node(value.keywords, f"{name}.keywords", lasting)
-            self.note(keywords, Fact(facts.contents, ()), self.source(keywords.name))
+            self.note(keywords, keywords.name, facts.contents)
         return node
 
     def use(self, value: Any, name: str, lasting: bool, site: int) -> None:
@@ -141,7 +141,7 @@ class Notes:
         if current.line in current.summary.mutating_lines:
             self.effects.on_any_change(node, self.source(name))
         if type(value) is functools._lru_cache_wrapper:
-            self.note(node, Fact(facts.memo, ()), self.source(name))
+            self.note(node, name, facts.memo)
         if is_container(value) or is_opaque_state(value):
             uses = current.uses.setdefault(node, _Uses(self.source(name), set(), set()))
             uses.sites.add(site)
@@ -150,10 +150,8 @@ class Notes:
             current.reads_any_attribute = True
         elif node.is_lasting and hasattr(type(value), "__next__"):
             if not hasattr(type(value), "write"):
-                is_used = (
-                    current.line not in current.summary.branching_lines | current.summary.idle_lines
-                )
-                self.effects.on_iteration(self.source(name), is_used=is_used)
+                unused = current.summary.branching_lines | current.summary.idle_lines
+                self.effects.on_iteration(self.source(name), is_used=current.line not in unused)
         elif _has_call_method(value):
             self.attribute(node, "__call__")
         if current.loose or current.reads_any_attribute:
@@ -179,7 +177,7 @@ class Notes:
                 self.spread(inner, current)
 
     def read_in_full(self, node: Node, source: Source, segments: set[int]) -> None:
-        self.note(node, Fact(facts.contents, ()), source, segments)
+        _note_contents(node, source, segments)
         waiting = [node]
         while waiting:
             outer = waiting.pop()
@@ -189,11 +187,10 @@ class Notes:
                     if self._read_within(inner, source._replace(name=f"`{inner.name}`"), segments):
                         waiting.append(inner)
 
-    def note(
-        self, node: Node, fact: Fact, source: Source, segments: set[int] | None = None
-    ) -> None:
-        if fact.watch is not facts.contents or not isinstance(node.value, tuple):
-            node.facts.setdefault(fact, (source, set()))[1].update(segments or [self.segment])
+    def note(self, node: Node, name: str, watch: Callable[..., None], *arguments: Any) -> None:
+        """The segment relies on one of the `facts`. `name` is how the line at hand spells it."""
+        _, segments = node.facts.setdefault(Fact(watch, arguments), (self.source(name), set()))
+        segments.add(self.segment)
 
     def source(self, name: str) -> Source:
         frame = self.frame
@@ -206,6 +203,11 @@ class Notes:
         is_news = not segments <= known
         known |= segments
         return is_news
+
+
+def _note_contents(node: Node, source: Source, segments: set[int]) -> None:
+    if not isinstance(node.value, tuple):
+        node.facts.setdefault(Fact(facts.contents, ()), (source, set()))[1].update(segments)
 
 
 def _has_call_method(value: Any) -> bool:

@@ -48,6 +48,9 @@ class Objects:
     """Holds an object no longer than the step does, or it would keep intermediates in the pool."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self._nodes: dict[int, Node] = {}
         self._doubtful: list[Node] = []
         # A frame shows the values of its closure, but not the cells.

@@ -22,11 +22,11 @@ class BreakReads:
         if not self._reads:
             return run()
         try:
-            return self._reads.follow_within(fn, run)
+            return self._reads.follow(fn, run)
         finally:
             for node in self._reads.objects:
                 keys = self.found.setdefault(id(node.value), set())
                 for fact in node.facts:
                     if not (fact.watch is facts.attribute and is_container(node.value)):
                         keys.add(fact.arguments[-1] if fact.arguments else ...)
-            self._reads.forget()
+            self._reads.objects.clear()

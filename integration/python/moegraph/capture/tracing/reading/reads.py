@@ -4,7 +4,6 @@ Each line's expressions, from `bytecode`, are looked up in its frame. That runs 
 own code: where a property or a call stands in the way, its frame is followed in its turn.
 """
 
-import functools
 import gc
 import itertools
 import sys
@@ -16,16 +15,13 @@ import torch
 
 from moegraph import _native
 from moegraph.capture.modes import never_compiled
+from moegraph.capture.operators import Args
 from moegraph.capture.tracing.reading import libraries
 from moegraph.capture.tracing.reading.bytecode import Path
-from moegraph.capture.tracing.reading.effects import Effects, Touched
+from moegraph.capture.tracing.reading.effects import Touched
 from moegraph.capture.tracing.reading.expressions import Expressions
 from moegraph.capture.tracing.reading.notes import Activation, Notes
-from moegraph.capture.tracing.reading.objects import Objects
-from moegraph.capture.tracing.reading.values import (
-    has_state,
-    is_container,
-)
+from moegraph.capture.tracing.reading.values import has_state, is_container
 from moegraph.capture.tracing.state import ABSENT, find_attribute, items_of
 
 _EVENTS_A_SWEEP = 8
@@ -41,57 +37,40 @@ class Reads:
         self._notes = Notes(on_tensor, by_breaks or {})
         self._expressions = Expressions(self._notes)
         self._events = itertools.count()
+        self.objects, self.effects = self._notes.objects, self._notes.effects
 
-    @property
-    def objects(self) -> Objects:
-        return self._notes.objects
-
-    @property
-    def effects(self) -> Effects:
-        return self._notes.effects
-
-    def follow(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def follow(self, fn: Callable[..., Any], run: Callable[[], Any], arguments: Args = ()) -> Any:
+        """`run` calls `fn`. Those of its `arguments` that are objects count as state."""
         with torch._C.DisableTorchFunction():
-            for argument in (*args, *kwargs.values()):
+            for argument in arguments:
                 if not is_container(argument) and not isinstance(argument, torch.Tensor):
                     self._notes.meet(argument, type(argument).__name__.lower(), True)
-        return self.follow_within(fn, functools.partial(fn, *args, **kwargs))
-
-    def follow_within(self, fn: Callable[..., Any], run: Callable[[], Any]) -> Any:
-        """`run` calls `fn`."""
-        with torch._C.DisableTorchFunction():
             self._notes.meet(fn, getattr(fn, "__name__", "self"), True)
         try:
             return _native.follow(self, run)
         finally:
             self._notes.finish()
 
-    def forget(self) -> None:
-        self._notes.objects = Objects()
-        self._notes.effects = Effects({})
-
     def on_break(self, values: list[Any]) -> None:
         """What a break receives is the break's to read."""
         if self._notes.frames:
             self._hand_over(values, self._notes.frames[-1], self._notes.segment)
         self._notes.segment += 1
-        self._notes.effects.on_break()
+        self.effects.on_break()
         # The rest of each line that is under way belongs to the next segment.
         frames = self._notes.frames
         try:
             for depth, current in enumerate(frames, 1):
                 self._notes.frames = frames[:depth]
-                self._in_frame(
-                    current.frame, self._read_from, current.line, current.frame.f_lasti + 1
-                )
+                frame = current.frame
+                self._in_frame(frame, self._read_from, current.line, frame.f_lasti + 1)
         finally:
             self._notes.frames = frames
 
     @never_compiled
     def interest_in(self, frame: types.FrameType) -> _native.Interest:
-        self._notes.known_codes.update(
-            id(c) for c in frame.f_code.co_consts if isinstance(c, types.CodeType)
-        )
+        inner = (each for each in frame.f_code.co_consts if isinstance(each, types.CodeType))
+        self._notes.known_codes.update(map(id, inner))
         return libraries.interest_in(frame)
 
     @never_compiled
@@ -123,7 +102,7 @@ class Reads:
                 self._expressions.locals.clear()
             self._notes.frame = self._expressions.locals = None
         if next(self._events) % _EVENTS_A_SWEEP == 0:
-            self._notes.objects.let_go()
+            self.objects.let_go()
 
     def _enter(self, caller: Activation | None) -> None:
         code = self._notes.frame.f_code
@@ -139,13 +118,10 @@ class Reads:
         # Python itself has looked up a special method, or one of a base class.
         is_method = named and "." in code.co_qualname and has_state(named[0])
         if is_method and find_attribute(named[0], code.co_name) is not ABSENT:
-            self._notes.attribute(
-                self._notes.objects.node(named[0], code.co_varnames[0]), code.co_name
-            )
+            self._notes.attribute(self.objects.node(named[0], code.co_varnames[0]), code.co_name)
         if is_method and "super" in code.co_names:
-            self._notes.spread(
-                self._notes.objects.node(named[0], code.co_varnames[0]), self._notes.frames[-1]
-            )
+            instance = self.objects.node(named[0], code.co_varnames[0])
+            self._notes.spread(instance, self._notes.frames[-1])
         for name in code.co_consts if "globals" in code.co_names else ():
             if type(name) is str:
                 self._expressions.read(Path("global", name, (), 0, 0))
@@ -159,7 +135,7 @@ class Reads:
         for value in values:
             if is_container(value):
                 caller.handovers[id(value)].add(site)
-                self._notes.objects.node(value, "an argument").is_named = True
+                self.objects.node(value, "an argument").is_named = True
 
     def _read_lines(self, last: int, line: int) -> None:
         current = self._notes.frames[-1]
@@ -184,12 +160,12 @@ class Reads:
         if code.co_name in _LOOKUP_HOOKS and code.co_argcount == 2:
             owner, key = (self._expressions.locals.get(name) for name in code.co_varnames[:2])
             if type(key) is str and has_state(owner):
-                self._notes.attribute(self._notes.objects.node(owner, code.co_varnames[0]), key)
+                self._notes.attribute(self.objects.node(owner, code.co_varnames[0]), key)
         self._notes.frames.pop()
         for node, (source, sites, segments) in current.uses.items():
             handovers = current.handovers[id(node.value)]
             if node.value is not ABSENT and len(sites) > len(handovers):
                 self._notes.read_in_full(node, source, segments)
         is_lookup = code.co_name in _LOOKUP_HOOKS  # the caller's expression has seen to it
-        if self._notes.frames and not (is_lookup and self._notes.objects.find(value)):
+        if self._notes.frames and not (is_lookup and self.objects.find(value)):
             self._notes.use(value, f"{code.co_name}()", False, id(code))

@@ -10,7 +10,7 @@ import random
 import sys
 import types
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -90,6 +90,33 @@ def item_of(container: Any, key: Any) -> Any:
     return UNKNOWN
 
 
+def contents_of(container: Any) -> Any:
+    """A shallow copy for `refill`. Of a dict, without the keys that a subclass loads on demand."""
+    if is_array(container) or isinstance(container, bytearray):
+        return container.copy()
+    if not isinstance(container, dict):
+        return items_of(container)
+    base: Any = OrderedDict if isinstance(container, OrderedDict) else dict
+    return {key: dict.__getitem__(container, key) for key in base.__iter__(container)}
+
+
+def entries_of(contents: Any) -> list[Any]:
+    """Of what `contents_of` gives: the items, or the keys and the values."""
+    return [*contents, *contents.values()] if isinstance(contents, dict) else list(contents)
+
+
+def refill(container: Any, contents: Any) -> None:
+    if is_array(container):
+        container[...] = contents
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in contents.items():
+            container[key] = value
+    else:
+        (container.update if isinstance(container, set) else container.extend)(contents)
+
+
 def length_of(value: Any) -> Any:
     is_known = type(value) in (*CONTAINERS, tuple) or (is_plain(value) and value.dim())
     return len(value) if is_known else UNKNOWN
@@ -132,12 +159,8 @@ def held_by(value: Any) -> list[Any]:
 def is_generator(value: Any) -> bool:
     """Of random numbers."""
     numpy = sys.modules.get("numpy.random")
-    kinds = (
-        random.Random,
-        torch.Generator,
-        *((numpy.RandomState, numpy.Generator) if numpy else ()),
-    )
-    return issubclass(type(value), kinds)
+    of_numpy = (numpy.RandomState, numpy.Generator) if numpy else ()
+    return issubclass(type(value), (random.Random, torch.Generator, *of_numpy))
 
 
 def generator_state(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
