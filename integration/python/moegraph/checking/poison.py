@@ -68,9 +68,8 @@ def padding_findings(comparison: Comparison, also_unpadded: bool) -> Iterator[Fi
         if difference and poison in excused:
             comparison.note(f"attention's mask would not stop {poison} in the padded rows")
         elif difference:
-            leaks = list(
-                _leak(comparison, runner.eager(batches, poison, detailed=True), difference, when)
-            )
+            detailed = runner.eager(batches, poison, detailed=True)
+            leaks = list(_leak(comparison, detailed, difference, when))
             yield from leaks
 
     # Padded rows can also count by their mere number. Random draws depend on it by right.

@@ -79,7 +79,7 @@ def has_own_state(node: Any) -> bool:
 
 def attributes_of(node: Any) -> dict[str, Any]:
     try:
-        attributes = vars(node) if has_own_state(node) else None
+        attributes = vars(node)
     except TypeError:
         return {}
     # A stand-in for a class, such as list[int], answers with that class's read-only table.

@@ -66,10 +66,8 @@ class State:
         if isinstance(inherited, types.MemberDescriptorType):  # a slot
             self.watch_call(getattr, (owner, attribute), name)
         elif isinstance(owner, threading.local):
-            is_plain_value = not hasattr(inherited, "__get__")
-            self.watch_call(
-                getattr if is_plain_value else _in_this_thread, (owner, attribute), name
-            )
+            read = _in_this_thread if hasattr(inherited, "__get__") else getattr
+            self.watch_call(read, (owner, attribute), name)
         elif (own := attributes_of(owner)) is not None:
             self._table(owner, "", name).keys.setdefault(attribute, name)
             if attribute not in own and inherited is ABSENT:

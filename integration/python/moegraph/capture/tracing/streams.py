@@ -35,13 +35,16 @@ class StreamRules:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        with _hooks.reporting_to(self):
-            try:
-                yield
-            except BaseException:
-                self._join()
-                raise
+        _report_to(self)
+        try:
+            yield
+        except BaseException:
+            self._join()
+            raise
+        else:
             self.end_segment()
+        finally:
+            stop_reporting()
 
     def note_operator(self) -> None:
         stream = self._current()
@@ -120,47 +123,38 @@ def _list_hooks() -> list[_Hook]:
     return [hook for hook in hooks if hook[1] in vars(hook[0])]
 
 
-class _Hooks:
-    """No mode of torch sees these calls, so they are wrapped for as long as a thread records."""
-
-    def __init__(self) -> None:
-        self._hooks = _list_hooks()
-        self._lock = threading.Lock()
-        self._rules: dict[int, StreamRules] = {}  # by thread
-        self._originals: list[tuple[Any, str, Any]] = []
-
-    @contextmanager
-    def reporting_to(self, rules: StreamRules) -> Iterator[None]:
-        with self._lock:
-            if not self._rules:
-                for hook in self._hooks:
-                    self._wrap(*hook)
-            self._rules[threading.get_ident()] = rules
-        try:
-            yield
-        finally:
-            self.stop_reporting()
-
-    def stop_reporting(self) -> None:
-        with self._lock:
-            self._rules.pop(threading.get_ident(), None)
-            if not self._rules:
-                for original in self._originals:  # after a Ctrl-C here, it can be done again
-                    setattr(*original)
-                self._originals.clear()
-
-    def _wrap(self, owner: Any, name: str, report: Callable[..., None]) -> None:
-        original = vars(owner)[name]
-
-        @functools.wraps(original)
-        def reporting(*args: Any, **kwargs: Any) -> Any:
-            if rules := self._rules.get(threading.get_ident()):
-                report(rules, *args, **kwargs)
-            return original(*args, **kwargs)
-
-        self._originals.append((owner, name, original))
-        setattr(owner, name, reporting)
+# No mode of torch sees these calls, so they are wrapped for as long as a thread records.
+_HOOKS = _list_hooks()
+_lock = threading.Lock()
+_rules: dict[int, StreamRules] = {}  # by thread
+_originals: list[tuple[Any, str, Any]] = []
 
 
-_hooks = _Hooks()
-stop_reporting = _hooks.stop_reporting
+def _report_to(rules: StreamRules) -> None:
+    with _lock:
+        if not _rules:
+            for hook in _HOOKS:
+                _wrap(*hook)
+        _rules[threading.get_ident()] = rules
+
+
+def stop_reporting() -> None:
+    with _lock:
+        _rules.pop(threading.get_ident(), None)
+        if not _rules:
+            for original in _originals:  # after a Ctrl-C here, it can be done again
+                setattr(*original)
+            _originals.clear()
+
+
+def _wrap(owner: Any, name: str, report: Callable[..., None]) -> None:
+    original = vars(owner)[name]
+
+    @functools.wraps(original)
+    def reporting(*args: Any, **kwargs: Any) -> Any:
+        if rules := _rules.get(threading.get_ident()):
+            report(rules, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    _originals.append((owner, name, original))
+    setattr(owner, name, reporting)

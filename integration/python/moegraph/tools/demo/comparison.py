@@ -3,6 +3,7 @@
 import sys
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -129,14 +130,6 @@ def _first_difference(subject: Subject, stock_tokens: list[int], tokens: list[in
     return f"token {at + 1}, {verdict}: with the flag off, the logits are {theirs:g} and {ours:g}"
 
 
-def _describe_calls(before: dict[str, Any], after: dict[str, Any]) -> str:
-    """What the graphed calls between two readings of `handle.stats()` were."""
-    captures, replays, eager = (
-        after[name] - before[name] for name in ("captures", "replays", "eager_runs")
-    )
-    return f"{replays} replays, {captures} captures, {eager} eager runs"
-
-
 def _show(label: str, value: object) -> None:
     print(f"{label + ':':<21}{value}", flush=True)
 
@@ -164,18 +157,18 @@ def compare(subject: Subject, new_tokens: int, report: Path | None = None) -> in
 
     agree = tokens == stock_tokens
     if subject.tokenizer is not None:
-        _show("text", subject.tokenizer.decode(tokens, skip_special_tokens=True))
+        text = partial(subject.tokenizer.decode, skip_special_tokens=True)
+        _show("text", text(tokens))
         if not agree:
-            _show(
-                "text, flag off", subject.tokenizer.decode(stock_tokens, skip_special_tokens=True)
-            )
+            _show("text, flag off", text(stock_tokens))
     _show("greedy tokens agree", f"yes, all {len(tokens)}" if agree else "NO")
     if not agree:
         _show("first difference", _first_difference(subject, stock_tokens, tokens))
     _show("graphs", graphs)
     _show("captures", stats["captures"])
     _show("replays", stats["replays"])
-    _show("after the warm-up", _describe_calls(warm, stats))
+    calls = (stats[name] - warm[name] for name in ("replays", "captures", "eager_runs"))
+    _show("after the warm-up", "{} replays, {} captures, {} eager runs".format(*calls))
     _show("flag off", f"{stock_rate:.1f} tokens/s")
     _show("flag on", f"{rate:.1f} tokens/s ({rate / stock_rate:.2f}x)")
     if report is not None:

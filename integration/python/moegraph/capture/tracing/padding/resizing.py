@@ -6,6 +6,7 @@ from moegraph.capture.tracing.padding.rules import Call, rule_of
 from moegraph.capture.tracing.script import PICKS, Entry
 
 _LENGTHS = {"size", "repeats", "output_size"}
+_LENGTHS_OF = {"arange": {"end"}, "slice": {"end"}, "empty_strided": {"stride"}}
 
 
 def agree_but_for_rows(padded: Entry, probed: Entry) -> bool:
@@ -13,19 +14,14 @@ def agree_but_for_rows(padded: Entry, probed: Entry) -> bool:
     op = padded.op
     if op is None:  # a break. It gets the padded arguments
         return True
-    free = _LENGTHS | {"arange": {"end"}, "slice": {"end"}, "empty_strided": {"stride"}}.get(
-        op._opname, set()
-    )
-    constants = probed.constants()
-    if any(
-        name not in free and text != constants[name] for name, text in padded.constants().items()
-    ):
+    free, constants = _LENGTHS | _LENGTHS_OF.get(op._opname, set()), probed.constants()
+    if any(text != constants[key] for key, text in padded.constants().items() if key not in free):
         return False
     if padded.is_narrowed or op.namespace == "moegraph" or op._opname.startswith("new_"):
         return True
     dims: dict[int, int] = {}
     for one, other, source in zip(padded.tensors(), probed.tensors(), probed.sources, strict=True):
-        differing = differing_dims(one, other)
+        differing = _differing_dims(one, other)
         if len(differing) > 1 or (source.origin is None and _strides_differ(one, other)):
             return False
         dims.update((id(one), dim) for dim in differing)
@@ -33,13 +29,13 @@ def agree_but_for_rows(padded: Entry, probed: Entry) -> bool:
         return True
     if op._opname in PICKS and "dim" not in padded.arguments:
         return False
-    call = Call.of(
+    call = Call(
         op, padded.arguments, dims, lambda index: id(index) in dims and index.numel() in index.shape
     )
     return not padded.writes_state and (not any(call.inputs()) or rule_of(op)(call) is not None)
 
 
-def differing_dims(one: torch.Tensor, other: torch.Tensor) -> list[int]:
+def _differing_dims(one: torch.Tensor, other: torch.Tensor) -> list[int]:
     if one.dim() != other.dim():
         return [0, 1]
     return [dim for dim in range(one.dim()) if one.shape[dim] != other.shape[dim]]

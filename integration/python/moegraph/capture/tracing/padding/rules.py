@@ -6,32 +6,27 @@ a rule of its own is taken to work along its `dim`. If it has none, it counts as
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from moegraph.capture.operators import Operator, tensors_in
+from moegraph.capture.operators import Kwargs, Operator, has_mask, tensors_in
 
 
-class Call(NamedTuple):
-    """An operator's call with at least one input that has rows."""
+class Call:
+    """An operator's call in which `dims` gives the dimension of rows, by the `id` of an input."""
 
-    arguments: dict[str, Any]  # by name, without `out=`
-    dim_of: Callable[[Any], int | None]  # an input's dimension of rows
-    numbers_rows: Callable[[Tensor], bool]  # whether it is `arange(rows)`
-
-    @staticmethod
-    def of(
-        op: Operator,
-        arguments: dict[str, Any],
-        dims: dict[int, int],
-        numbers_rows: Callable[[Tensor], bool],
-    ) -> "Call":
-        """`dims` is by the `id` of a tensor."""
+    def __init__(
+        self, op: Operator, named: Kwargs, dims: dict[int, int], numbers_rows: Callable[[Any], bool]
+    ) -> None:
         outputs = {each.name for each in op._schema.arguments if each.is_out}
-        named = {name: value for name, value in arguments.items() if name not in outputs}
-        return Call(named, lambda tensor: dims.get(id(tensor)), numbers_rows)
+        self.arguments = {name: value for name, value in named.items() if name not in outputs}
+        self.numbers_rows = numbers_rows  # whether a tensor is `arange(rows)`
+        self._dims = dims
+
+    def dim_of(self, tensor: Tensor) -> int | None:
+        return self._dims.get(id(tensor))
 
     def inputs(self) -> Iterator[tuple[str, Tensor, int]]:
         for name, value in self.arguments.items():
@@ -130,7 +125,7 @@ def _indexed(call: Call, source_dim: int | None) -> tuple[int | None, int]:
     """The rows' dimension in `self[indices]`, and that result's rank."""
     rank = call.arguments["self"].dim()
     indices = {at: each for at, each in enumerate(call.arguments["indices"]) if each is not None}
-    if any(each.dtype in (torch.bool, torch.uint8) for each in indices.values()):
+    if has_mask(call.arguments["indices"]):
         return None, 0
     width = max(each.dim() for each in indices.values())
     start = min(indices) if max(indices) - min(indices) < len(indices) else 0
@@ -199,68 +194,64 @@ def _extension(call: Call) -> int | None:
     return next(call.inputs())[2]
 
 
-def _by_name(rule: Rule, names: str) -> dict[str, Rule]:
-    return dict.fromkeys(names.split(), rule)
+def _by_name(rules: dict[str, Rule]) -> dict[str, Rule]:
+    return {name: rule for names, rule in rules.items() for name in names.split()}
 
 
-_RULES: dict[str, Rule] = {
-    **_by_name(
-        _elementwise,
+_RULES = _by_name(
+    {
         """copy _to_copy clone fill zero repeat masked_fill where floor_divide rsub polar complex
         empty_like zeros_like ones_like full_like rand_like randn_like randint_like native_dropout
         bernoulli uniform normal exponential random poisson gelu silu mish elu celu softplus
         softshrink hardshrink hardswish hardsigmoid hardtanh leaky_relu threshold _prelu_kernel
         log_sigmoid_forward rrelu_with_noise heaviside logit __lshift__ __rshift__ lerp
-        __ilshift__ __irshift__ _conj_physical gcd lcm lt le gt ge eq ne record_stream""",
-    ),
-    **_by_name(_product("ij", self="ik", mat2="kj"), "mm _int_mm _scaled_mm"),
-    **_by_name(_product("ij", mat1="ik", mat2="kj"), "addmm _addmm_activation"),
-    "bmm": _product("bij", self="bik", mat2="bkj"),
-    "baddbmm": _product("bij", batch1="bik", batch2="bkj"),
-    "mv": _product("i", self="ik", vec="k"),
-    "addmv": _product("i", mat="ik", vec="k"),
-    "addr": _product("ij", vec1="i", vec2="j"),
-    **_by_name(_trailing(1), "multinomial diag_embed"),
-    **_by_name(_trailing(2), "tril triu"),
-    **_by_name(
-        _trailing(lambda a: len(a["normalized_shape"])), "native_layer_norm _fused_rms_norm"
-    ),
-    "constant_pad_nd": _trailing(
-        lambda a: max((n // 2 + 1 for n, p in enumerate(a["pad"]) if p), default=0)
-    ),
-    **_by_name(
-        _leading(1, "input", "self", "x1"),
+        __ilshift__ __irshift__ _conj_physical gcd lcm lt le gt ge eq ne
+        record_stream""": _elementwise,
+        "mm _int_mm _scaled_mm": _product("ij", self="ik", mat2="kj"),
+        "addmm _addmm_activation": _product("ij", mat1="ik", mat2="kj"),
+        "bmm": _product("bij", self="bik", mat2="bkj"),
+        "baddbmm": _product("bij", batch1="bik", batch2="bkj"),
+        "mv": _product("i", self="ik", vec="k"),
+        "addmv": _product("i", mat="ik", vec="k"),
+        "addr": _product("ij", vec1="i", vec2="j"),
+        "multinomial diag_embed": _trailing(1),
+        "tril triu": _trailing(2),
+        "native_layer_norm _fused_rms_norm": _trailing(lambda a: len(a["normalized_shape"])),
+        "constant_pad_nd": _trailing(
+            lambda a: max((n // 2 + 1 for n, p in enumerate(a["pad"]) if p), default=0)
+        ),
         """convolution _convolution native_group_norm _grouped_mm _weight_int4pack_mm
-        _weight_int8pack_mm pixel_shuffle pixel_unshuffle channel_shuffle im2col col2im""",
-    ),
-    **_by_name(_leading(1), "_thnn_fused_lstm_cell _thnn_fused_gru_cell grid_sampler_2d"),
-    **_by_name(
-        _batch_norm,
-        "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
-        "cudnn_batch_norm _batch_norm_no_update",
-    ),
-    **_by_name(_loss, "nll_loss_forward nll_loss2d_forward mse_loss smooth_l1_loss huber_loss"),
-    **_by_name(_search, "searchsorted bucketize isin"),
-    **_by_name(_index_write, "index_add index_copy index_fill index_reduce"),
-    **_by_name(_index, "index _unsafe_index"),
-    **_by_name(_index_put, "index_put _index_put_impl _unsafe_index_put"),
-    "embedding": _leading(64, "indices"),
-    "take": _leading(64, "index"),
-    **_by_name(lambda _: None, "renorm unique_dim unique_consecutive _weight_norm_interface"),
-    "_cdist_forward": _leading(1, "x1"),
-    "gather": _gather,
-    "index_select": _index_select,
-    "cat": _cat,
-    "stack": _stack,
-}
-_FAMILIES: dict[str, Rule] = {
-    "_scaled_dot_product": _attention,
-    **_by_name(_trailing(lambda a: len(a["padding"]) // 2), "reflection_pad replication_pad"),
-    **_by_name(_trailing(2), "pool2d"),
-    **_by_name(_trailing(3), "pool3d"),
-    "upsample_": _leading(2),
-    "_foreach_": lambda _: None,
-}
+        _weight_int8pack_mm pixel_shuffle pixel_unshuffle channel_shuffle im2col
+        col2im""": _leading(1, "input", "self", "x1"),
+        "_thnn_fused_lstm_cell _thnn_fused_gru_cell grid_sampler_2d": _leading(1),
+        """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
+        cudnn_batch_norm _batch_norm_no_update""": _batch_norm,
+        "nll_loss_forward nll_loss2d_forward mse_loss smooth_l1_loss huber_loss": _loss,
+        "searchsorted bucketize isin": _search,
+        "index_add index_copy index_fill index_reduce": _index_write,
+        "index _unsafe_index": _index,
+        "index_put _index_put_impl _unsafe_index_put": _index_put,
+        "embedding": _leading(64, "indices"),
+        "take": _leading(64, "index"),
+        "renorm unique_dim unique_consecutive _weight_norm_interface": lambda _: None,
+        "_cdist_forward": _leading(1, "x1"),
+        "gather": _gather,
+        "index_select": _index_select,
+        "cat": _cat,
+        "stack": _stack,
+    }
+)
+# By a part of the name.
+_FAMILIES = _by_name(
+    {
+        "_scaled_dot_product": _attention,
+        "reflection_pad replication_pad": _trailing(lambda a: len(a["padding"]) // 2),
+        "pool2d": _trailing(2),
+        "pool3d": _trailing(3),
+        "upsample_": _leading(2),
+        "_foreach_": lambda _: None,
+    }
+)
 
 
 @functools.cache

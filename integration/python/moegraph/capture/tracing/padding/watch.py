@@ -253,7 +253,7 @@ class RowWatch:
         if len(inners) > 1 or TANGLED in found.values():
             return None
         dims = {key: rows.dim for key, rows in found.items()}
-        rowed = Call.of(call.op, call.with_defaults(), dims, self._numbers_rows)
+        rowed = Call(call.op, call.with_defaults(), dims, self._numbers_rows)
         dim = rule_of(call.op)(rowed) if any(rowed.inputs()) else next(iter(dims.values()))
         return None if dim is None else Rows(dim, inners.pop())
 
