@@ -134,8 +134,8 @@ class Break:
     def _check_containers(self, args: Any, kwargs: Any) -> None:
         """A container of tensors is rebuilt for each run, so a change to it would be lost."""
         form, after = split((args, kwargs), copy=False)
-        pairs = zip(after, self.tensors, strict=True)
-        if form != self.call.arguments or any(now.tensor is not given for now, given in pairs):
+        is_same = form == self.call.arguments
+        if not (is_same and list(map(id, self.tensors)) == [id(each.tensor) for each in after]):
             raise refusal(
                 "the break changes a list or dict of tensors that it receives, but its arguments "
                 "are frozen at capture",

@@ -201,13 +201,13 @@ def atoms_of(node: Structure) -> list[Any]:
 
 def has_mutable_container(call: Structure) -> bool:
     """Whether the arguments of a call hold tensors in something other than tuples."""
+    return any(_is_mutable(child) for half in _halves(call) for child in half.children)
 
-    def is_mutable(node: Structure) -> bool:
-        return isinstance(node, _Branch) and (
-            not issubclass(node.kind, tuple) or any(map(is_mutable, node.children))
-        )
 
-    return any(is_mutable(child) for half in _halves(call) for child in half.children)
+def _is_mutable(node: Structure) -> bool:
+    if not isinstance(node, _Branch):
+        return False
+    return not issubclass(node.kind, tuple) or any(map(_is_mutable, node.children))
 
 
 def _halves(call: Structure) -> list[_Branch]:
