@@ -171,6 +171,14 @@ def test_a_cache_that_a_break_extends_or_advances_gets_no_padded_rows(device):
     assert (len(cache[0]), lengths.tolist()) == (9, [3, 3, 3, 0])
 
 
+def test_a_cache_that_is_filled_at_another_row_count_gets_its_values(device):
+    numbers = functools.cache(lambda count: torch.arange(1, count + 1, device=device))
+    moegraph.graphed(lambda x: x * numbers(len(x))[:, None])(torch.ones(7, 8, device=device))
+    assert numbers.cache_info().currsize > 2  # beside the call's rows and the bucket's
+    for count in range(1, 9):
+        assert numbers(count).tolist() == list(range(1, count + 1))
+
+
 def test_a_lazy_module_is_set_up_once_by_a_step_that_mixes_rows(device):
     layer = nn.LazyLinear(8, device=device)
     with torch.no_grad():

@@ -58,7 +58,8 @@ class Tracer(DispatchMode):  # type: ignore[no-untyped-call]
     def adopt(self, tensor: torch.Tensor) -> None:
         """Notes a tensor object that arose in this pass."""
         if not self._has_seen(tensor):
-            self._seen[id(tensor)] = weakref.ref(tensor), user_line() if self._guard else ""
+            # Finding the line takes time, and only a recording reports it.
+            self._seen[id(tensor)] = weakref.ref(tensor), user_line() if self._guard else "unknown"
 
     def read(self, tensor: torch.Tensor) -> None:
         if self._guard and self._is_by_closure(tensor):
@@ -70,15 +71,11 @@ class Tracer(DispatchMode):  # type: ignore[no-untyped-call]
 
     def kept_line(self, *kinds: Kind) -> str | None:
         """Where a tensor of these kinds arose that is still alive. Garbage does not count."""
-        if any(block.kind in kinds and line for block, line in self._living()):
-            gc.collect()
-        return next((line for block, line in self._living() if block.kind in kinds), None)
+        return self._kept_line(lambda block: block.kind in kinds)
 
     def keeps_written_tensor(self) -> bool:
         """One that the pass made."""
-        self.kept_line(Kind.MADE)
-        blocks = (block for block, _ in self._living())
-        return any(b.kind is Kind.MADE and b.last_write >= 0 and b.pitch is None for b in blocks)
+        return self._kept_line(_is_made_and_written) is not None
 
     @never_compiled
     def __torch_dispatch__(
@@ -155,11 +152,20 @@ class Tracer(DispatchMode):  # type: ignore[no-untyped-call]
     def _is_by_closure(self, tensor: torch.Tensor) -> bool:
         return not self._has_seen(tensor) and self._ledger[tensor].kind is Kind.STATE
 
-    def _living(self) -> Iterator[tuple[Block, str]]:
-        """Of the tensors that arose in this pass and are still alive: the memory and the line."""
+    def _kept_line(self, matches: Callable[[Block], bool]) -> str | None:
+        if self._living_line(matches):
+            gc.collect()
+        return self._living_line(matches)
+
+    def _living_line(self, matches: Callable[[Block], bool]) -> str | None:
         for reference, line in self._seen.values():
-            if (tensor := reference()) is not None:
-                yield self._ledger[tensor], line
+            if (tensor := reference()) is not None and matches(self._ledger[tensor]):
+                return line
+        return None
+
+
+def _is_made_and_written(block: Block) -> bool:
+    return block.kind is Kind.MADE and block.last_write >= 0 and block.pitch is None
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
