@@ -74,8 +74,7 @@ class OpCall:
         return dict(zip(_defaults(self.op), self.args, strict=False)) | self.kwargs
 
     def with_defaults(self) -> dict[str, Any]:
-        """All of them by name, in the schema's order."""
-        return _defaults(self.op) | self.by_name()
+        return with_defaults(self.op, self.args, self.kwargs)
 
     def totals(self) -> list[torch.Tensor]:
         """Those that a gate adds to. It overwrites all else that it writes."""
@@ -138,6 +137,11 @@ def extent_of(view: torch.Tensor) -> tuple[int, int]:
 
 def has_mask(indices: list[torch.Tensor | None]) -> bool:
     return any(i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices)
+
+
+def with_defaults(op: Operator, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+    """All of its arguments by name, in the schema's order."""
+    return _defaults(op) | dict(zip(_defaults(op), args, strict=False)) | kwargs
 
 
 @functools.cache
