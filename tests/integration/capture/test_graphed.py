@@ -146,6 +146,13 @@ def test_results_are_kept_unless_borrowed(device):
         assert first.tolist() == [expected] * 2
 
 
+def test_a_borrowed_result_can_be_sent_to_another_process():
+    step = moegraph.graphed(lambda x: (x, x * 2), buckets=(2,), borrow=True)
+    for value in range(4):
+        results = step(torch.full((2,), float(value)))
+        assert [each.share_memory_().tolist() for each in results] == [[value] * 2, [2 * value] * 2]
+
+
 def test_live_rows_and_forced_buckets(device):
     step = moegraph.graphed(lambda x: x + moegraph.live_rows() + 100 * len(x), buckets=(2, 4))
     x = torch.zeros(5, device=device)

@@ -169,3 +169,15 @@ def test_a_backward_through_a_step_raises(device, borrow):
     assert not step(x.detach()).requires_grad
     with torch.no_grad():
         assert not step(x).requires_grad
+
+
+def test_a_backward_raises_if_a_replay_has_overwritten_what_it_needs(device):
+    state, kept, weight = (torch.ones(2, 4, device=device) for _ in range(3))
+    step = moegraph.graphed(lambda: state[1].add_(kept[0]).sum())
+    step()
+    losses = [(weight.requires_grad_() * each).sum() for each in (state, kept)]
+    step()
+    assert step.stats()["replays"] == 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        losses[0].backward()
+    losses[1].backward()

@@ -15,12 +15,13 @@ from moegraph import _native
 from moegraph.capture.backends.base import Backend
 from moegraph.capture.errors import refusal, with_line
 from moegraph.capture.methods import step_of
-from moegraph.capture.operators import Args, Kwargs
+from moegraph.capture.operators import Args, Kwargs, fixed
 from moegraph.capture.parameters import pads_by_place
 from moegraph.capture.pool import Pool
 from moegraph.capture.pytree import (
     Structure,
     Value,
+    alias,
     are_plain_tensors,
     join,
     positional_tensors,
@@ -131,6 +132,10 @@ class Step(Generic[P, R]):
         if companion.written:
             written = [values[at] for at in companion.written]
             increment_version(written if values is args else [value[0] for value in written])
+        if companion.written_state:  # Autograd sees no write of a replay.
+            increment_version([x for each in companion.written_state if (x := each()) is not None])
+        if self._borrow:
+            tensors = list(map(_lent, tensors))
         if versions:
             tensors = refusing_backward(tensors, given, versions)
         return join(companion.result, tensors), companion.padded_rows
@@ -170,6 +175,11 @@ class Step(Generic[P, R]):
         options = of.buckets, of.max_graphs, of.memory_budget, of.debug
         manager = _native.Manager(native, *options, functools.partial(warn, self._fn))
         return self._managers.setdefault(device, (backend, manager))
+
+
+def _lent(result: torch.Tensor) -> torch.Tensor:
+    """Sending a tensor to another process moves its storage, which must not be the graph's."""
+    return alias(result, storage=fixed(result.untyped_storage())) if result.is_cpu else result
 
 
 def _in_own_scope(method: Callable[..., R], *args: Any) -> R:

@@ -1,7 +1,10 @@
 """What the manager keeps with a graph, and asks about the pass that made it."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+
+from torch import Tensor
 
 from moegraph._native import PaddedRows
 from moegraph.capture.pytree import Structure
@@ -18,3 +21,4 @@ class Companion:
     undo: Callable[[], bool] | None = None
     guard: Guard | None = None
     after_replay: Callable[[], None] | None = None
+    written_state: Sequence[weakref.ref[Tensor]] = ()  # by the segments

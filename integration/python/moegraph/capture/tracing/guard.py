@@ -37,6 +37,11 @@ class Guard:
             self._tensors[id(tensor)] = _Read(weakref.ref(tensor), places([tensor]), source, set())
         self._tensors[id(tensor)].segments.add(segment)
 
+    def watched(self) -> list[torch.Tensor]:
+        """Until it is sealed."""
+        tensors = (read.tensor() for read in self._tensors.values())
+        return [tensor for tensor in tensors if tensor is not None]
+
     def spoil(self, cause: str) -> None:
         """Has the next call capture again."""
         self._spoilt_by = cause

@@ -1,6 +1,7 @@
 """The pass that follows a warm-up and fills its graph. It executes no operator."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -56,6 +57,7 @@ class Recording(DryPass):
                 self._frame.mark_written(at)
                 self._written.add(at)
         held = [self._hold(value) for value in values]
+        state = [weakref.ref(x) for x in self._guard.watched() if self.ledger[x].last_write >= 0]
         self.call.backend.check_after_segment(self._finish)
         return held, Companion(
             result,
@@ -64,6 +66,7 @@ class Recording(DryPass):
             self._written,
             guard=self._guard,
             after_replay=self._chain_retention_checks(),
+            written_state=state,
         )
 
     def reach_break(self, call: BreakCall) -> Flat:
