@@ -281,6 +281,7 @@ def test_routers_are_probed_once(monkeypatch):
 def test_eviction_changes_no_answer_and_no_request_outgrows_the_cache(device, loop, monkeypatch):
     # The penalties' history has to grow as well.
     monkeypatch.setattr("moegraph.engines.transformers.serve.sampler._FIRST_HISTORY_ROWS", 1)
+    monkeypatch.setattr("moegraph.engines.transformers.serve.sampler._STATIC_HISTORY_ROWS", 2)
     model = poisoned("qwen3", device)
     requests = [(prompt(3, seed), SAMPLED | {"seed": seed}) for seed in range(4)]
     expected = [answer(model, tokens, 20, **settings) for tokens, settings in requests]

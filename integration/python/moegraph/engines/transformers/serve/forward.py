@@ -18,8 +18,8 @@ from moegraph.engines.transformers.moe.routing_hooks import counted
 from moegraph.engines.transformers.network import Network
 from moegraph.engines.transformers.runner import DEFAULT_BUCKETS, Runner
 from moegraph.engines.transformers.sampling import Sampler
-from moegraph.engines.transformers.serve.sampler import BatchSampler, Draw, Drawn
-from moegraph.engines.transformers.serve.whole_steps import draw, logits_of
+from moegraph.engines.transformers.serve.sampler import BatchSampler, Draw, Drawn, draw_now
+from moegraph.engines.transformers.serve.whole_steps import logits_of
 
 # Logits for more requests than this are too large to keep for each bucket.
 _MOST_GRAPHED_REQUESTS = 256
@@ -69,7 +69,7 @@ class Forward:
     def __call__(self, batch: Batch, draws: Sequence[Draw], tokens: Tensor) -> Drawn | None:
         """Writes the drawn tokens to `tokens`."""
         logits = self._logits(batch, len(draws))
-        return draw(self._sampler, logits, draws, tokens, self._monitor)
+        return draw_now(self._sampler, logits, draws, tokens, self._monitor)
 
     def _logits(self, batch: Batch, count: int) -> Tensor:
         """The logits of the `count` requests that draw."""

@@ -60,14 +60,9 @@ class Request:
         )
         _try_out(self.processors, prompt, vocabulary_of(model))
         self.has_penalties = repeats or bool(job.frequency_penalty or job.presence_penalty)
+        self.wants_logprobs = job.top_logprobs is not None
         self.bias_ids = torch.tensor(list(job.logit_bias), dtype=torch.int32)
         self.bias_values = torch.tensor(list(job.logit_bias.values()), dtype=torch.float32)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether a few numbers say all about its draws."""
-        wants_logprobs = self.job.top_logprobs is not None
-        return not (self.processors or self.matcher or self.job.logit_bias or wants_logprobs)
 
     def __deepcopy__(self, memo: object) -> "Request":
         """The scheduler copies a request that it evicts, and it is still the same request."""

@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from moegraph import ops
+from moegraph.engines.monitor import Monitor
 from moegraph.engines.transformers.serve.job import Token
 from moegraph.engines.transformers.serve.request import Fractions, Request
 from moegraph.results import History, Samples, Status
 
 NO_TOKEN = "the model gave this request NaN, or no token to choose"
 _FIRST_HISTORY_ROWS = 16
+_STATIC_HISTORY_ROWS = 64  # 40 MB for a vocabulary of 150,000
 _INTEGERS = ("seeds", "positions", "top_k", "requests")
 
 
@@ -74,10 +76,9 @@ class Drawn:
 class BatchSampler:
     """One launch for any mix of settings. It waits for the GPU only where a draw must."""
 
-    def __init__(self, vocab_size: int, device: torch.device, requests: int = 0) -> None:
-        """The history stays where it is until more than `requests` have penalties at once."""
+    def __init__(self, vocab_size: int, device: torch.device) -> None:
         self._device = device
-        self._history = History.zeros(requests or _FIRST_HISTORY_ROWS, vocab_size, device)
+        self._history = History.zeros(_FIRST_HISTORY_ROWS, vocab_size, device)
         # Of those that drew with penalties last: the history's row, and how much answer it holds.
         self._held: dict[Request, tuple[int, int]] = {}
 
@@ -123,10 +124,11 @@ class BatchSampler:
             self._history, self._held = History.zeros(capacity, vocab_size, self._device), {}
         held = self._held
         rows = {r: held[r][0] for r, at, _ in penalized if r in held and held[r][1] == at}
-        free = set(range(capacity)) - set(rows.values())
+        taken = set(rows.values())
+        free = (row for row in range(capacity) if row not in taken)
         for request, _, answer in penalized:
             if request not in rows:
-                rows[request] = free.pop()
+                rows[request] = next(free)
                 self._fill_history(rows[request], request.prompt, answer())
         self._held = {request: (rows[request], at + 1) for request, at, _ in penalized}
         return rows
@@ -147,7 +149,10 @@ class StaticSampler(BatchSampler):
     """
 
     def __init__(self, vocab_size: int, device: torch.device, requests: int) -> None:
-        super().__init__(vocab_size, device, requests)
+        super().__init__(vocab_size, device)
+        # The graphs keep this history, also when a larger one has taken its place.
+        self._static_history = History.zeros(_STATIC_HISTORY_ROWS, vocab_size, device)
+        self._history = self._static_history
         self._integers = torch.zeros(requests, len(_INTEGERS), dtype=torch.int64, device=device)
         self._fractions = torch.zeros(requests, len(Fractions._fields), device=device)
         self._count = torch.zeros(1, dtype=torch.int32, device=device)
@@ -157,7 +162,7 @@ class StaticSampler(BatchSampler):
 
     def stage(self, draws: Sequence[Draw]) -> bool:
         """Whether `launch` will make these draws. If not, all its rows are padding."""
-        if not draws or not all(draw.request.is_plain for draw in draws):
+        if not (draws and self._fit([draw.request for draw in draws])):
             self._count.zero_()
             return False
         buffers = self._integers, self._fractions
@@ -167,7 +172,7 @@ class StaticSampler(BatchSampler):
         return True
 
     def launch(self, logits: Tensor) -> Samples:
-        rows, history = len(logits), self._history
+        rows, history = len(logits), self._static_history
         settings = _keywords(self._integers[:rows], self._fractions[:rows])
         out = self._first(rows)
         ops.sample(logits, history=history, num_valid=self._count, out=out, **settings)
@@ -177,8 +182,32 @@ class StaticSampler(BatchSampler):
     def result(self, draws: Sequence[Draw]) -> Drawn:
         return Drawn(draws, self._first(len(draws)), {})
 
+    def _fit(self, requests: list[Request]) -> bool:
+        room = _STATIC_HISTORY_ROWS if self._history is self._static_history else 0
+        return sum(each.has_penalties for each in requests) <= room and not any(
+            each.processors or each.matcher or each.job.logit_bias or each.wants_logprobs
+            for each in requests
+        )
+
     def _first(self, rows: int) -> Samples:
         return Samples(self._samples.tokens[:rows], self._samples.status[:rows])
+
+
+def draw_now(
+    sampler: BatchSampler, logits: Tensor, draws: Sequence[Draw], tokens: Tensor, monitor: Monitor
+) -> Drawn | None:
+    """Outside a graph. A step draws nothing if all its requests are halfway through a prompt."""
+    if not draws:
+        return None
+    drawn = sampler(logits, draws)
+    hand_over(drawn.samples, tokens, monitor)
+    return drawn
+
+
+def hand_over(samples: Samples, tokens: Tensor, monitor: Monitor) -> None:
+    """To the loop, whose next step may read them on the device."""
+    tokens[0, : len(samples.tokens)] = samples.tokens
+    monitor.count_samples(samples.status)
 
 
 def _keywords(integers: Tensor, fractions: Tensor) -> dict[str, Any]:

@@ -12,8 +12,13 @@ from moegraph.engines.transformers.attention.paged import Batch
 from moegraph.engines.transformers.models.parts import vocabulary_of
 from moegraph.engines.transformers.moe.patch import Patch
 from moegraph.engines.transformers.moe.routing_hooks import counted
-from moegraph.engines.transformers.serve.sampler import BatchSampler, Draw, Drawn, StaticSampler
-from moegraph.results import Samples
+from moegraph.engines.transformers.serve.sampler import (
+    Draw,
+    Drawn,
+    StaticSampler,
+    draw_now,
+    hand_over,
+)
 
 
 class WholeSteps:
@@ -36,12 +41,12 @@ class WholeSteps:
         runner.compute_batch, runner._get_forward_fn = self._compute_batch, self._get_forward_fn
 
     def __call__(self, batch: Batch, draws: Sequence[Draw], tokens: Tensor) -> Drawn | None:
-        """Writes the drawn tokens to `tokens`, which is the graph's own output."""
+        """Writes the drawn tokens to `tokens`, the tensor that the loop also gives `_forward`."""
         is_staged = self._sampler.stage(draws)
         self._compute_batch(self._model, batch)
         if is_staged:
             return self._sampler.result(draws)
-        return draw(self._sampler, self._logits[: len(draws)], draws, tokens, self._monitor)
+        return draw_now(self._sampler, self._logits[: len(draws)], draws, tokens, self._monitor)
 
     def part(self) -> Part:
         detail = "transformers' own, of whole steps"
@@ -75,24 +80,7 @@ class WholeSteps:
         with counted(self._monitor, live, graphed=True, is_packed=True, count=count):
             logits = logits_of(model, batch)
         self._logits[: len(logits)] = logits
-        _hand_over(self._sampler.launch(logits), tokens, self._monitor)
-
-
-def draw(
-    sampler: BatchSampler, logits: Tensor, draws: Sequence[Draw], tokens: Tensor, monitor: Monitor
-) -> Drawn | None:
-    """Outside a graph. A step draws nothing if all its requests are halfway through a prompt."""
-    if not draws:
-        return None
-    drawn = sampler(logits, draws)
-    _hand_over(drawn.samples, tokens, monitor)
-    return drawn
-
-
-def _hand_over(samples: Samples, tokens: Tensor, monitor: Monitor) -> None:
-    """To the loop, whose next step may read them on the device."""
-    tokens[0, : len(samples.tokens)] = samples.tokens
-    monitor.count_samples(samples.status)
+        hand_over(self._sampler.launch(logits), tokens, self._monitor)
 
 
 def logits_of(model: Any, batch: Batch) -> Tensor:
