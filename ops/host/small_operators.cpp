@@ -16,8 +16,8 @@ namespace moegraph::detail {
 namespace {
 
 constexpr std::int64_t kMostElements = 1 << 14;
-constexpr std::int64_t kMostRuns = 512;
-constexpr int kBlock = 256;  // floats that are computed at once
+constexpr std::int64_t kMostRuns = 128;  // each costs a few calls
+constexpr int kBlock = 256;              // floats that are computed at once
 
 bool is_activation(DType dtype) {
   return std::ranges::find(kActivationTypes, dtype) != kActivationTypes.end();
@@ -205,7 +205,7 @@ bool row_means(const TensorView& x, const TensorView& out, HostStream& stream) {
     return each.dtype == DType::kFloat32 && each.is_contiguous();
   };
   if (!is_plain(x) || !is_plain(out) || x.numel() == 0 || x.numel() > kMostElements ||
-      size % kSums != 0 || size > kLongestMean) {
+      x.shape[0] > kMostRuns || size % kSums != 0 || size > kLongestMean) {
     return false;
   }
   stream.submit([size, values = std::span(static_cast<const float*>(x.data), x.numel()),

@@ -18,7 +18,7 @@ class Recorder {
  public:
   Recorder() { stream.begin_recording(); }
 
-  TensorView operator()(nb::handle tensor) {
+  TensorView view(nb::handle tensor) {
     kept_.push_back(nb::borrow(tensor));
     References checked;
     return to_tensor(tensor, checked);
@@ -36,27 +36,31 @@ class Recorder {
 };
 
 auto pointwise(detail::Pointwise function, nb::handle out, nb::handle a, const nb::args& b) {
-  Recorder view;
-  const auto second = b.size() > 0 ? std::optional(view(b[0])) : std::nullopt;
-  return view.finish(detail::pointwise(function, view(a), second, view(out), view.stream));
+  Recorder recorder;
+  const auto second = b.size() > 0 ? std::optional(recorder.view(b[0])) : std::nullopt;
+  return recorder.finish(
+      detail::pointwise(function, recorder.view(a), second, recorder.view(out), recorder.stream));
 }
 
 auto copy_to_slice(nb::handle source, nb::handle index, nb::handle target) {
-  Recorder view;
-  return view.finish(detail::copy_to_slice(view(source), view(index), view(target), view.stream));
+  Recorder recorder;
+  return recorder.finish(detail::copy_to_slice(recorder.view(source), recorder.view(index),
+                                               recorder.view(target), recorder.stream));
 }
 
 auto row_means(nb::handle x, nb::handle out) {
-  Recorder view;
-  return view.finish(detail::row_means(view(x), view(out), view.stream));
+  Recorder recorder;
+  return recorder.finish(detail::row_means(recorder.view(x), recorder.view(out), recorder.stream));
 }
 
 auto attend(nb::handle queries, nb::handle keys, nb::handle values, nb::handle mask,
             nb::handle length, float scale, nb::handle out) {
-  Recorder view;
-  detail::attend(view(queries), {view(keys), view(values), view(mask), view(length)}, scale,
-                 view(out), view.stream);
-  return view.finish();
+  Recorder recorder;
+  detail::attend(
+      recorder.view(queries),
+      {recorder.view(keys), recorder.view(values), recorder.view(mask), recorder.view(length)},
+      scale, recorder.view(out), recorder.stream);
+  return recorder.finish();
 }
 
 Launches joined(const std::vector<Launches>& parts) {

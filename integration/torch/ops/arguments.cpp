@@ -219,7 +219,7 @@ std::pair<nb::object, TensorView> Arguments::output(const char* name, nb::handle
   view.data = PyLong_AsVoidPtr(made.attr(key("data_ptr"))().ptr());
   if (!device_.is_cuda()) ask_for_huge_pages(view.data, view.numel() * size_of(dtype));
   if (mode_ == Mode::kRecord) {
-    workspaces_.push_back(made);
+    kept_.push_back(made);
     workspace_bytes_ += view.numel() * size_of(dtype);
   }
   return {std::move(made), view};
@@ -230,8 +230,8 @@ std::pair<nb::object, TensorView> Arguments::output(const char* name, nb::handle
 nb::object Arguments::recording() {
   constexpr std::int64_t kMostWorkspaceBytes = 64 << 10;
   if (!copies_.empty() || workspace_bytes_ > kMostWorkspaceBytes) return nb::none();
-  workspaces_.push_back(nb::borrow(named_));
-  return nb::cast(Launches{std::move(launches_), std::move(workspaces_)});
+  kept_.push_back(nb::borrow(named_));
+  return nb::cast(Launches{std::move(launches_), std::move(kept_)});
 }
 
 // Autograd and breaks both need to know.

@@ -102,7 +102,7 @@ class Arguments {
   Operands operands_;
   std::vector<nb::handle> written_;
   std::vector<nb::object> copies_;
-  std::vector<nb::object> workspaces_;  // of a recording, like what follows
+  std::vector<nb::object> kept_;  // by a recording, like what follows
   std::int64_t workspace_bytes_ = 0;
   HostStream::Launches launches_;
 };

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 import moegraph
 from moegraph.capture.backends import cpu_kernels
 
+LENDING = {"aten::detach", "detach", "aten::empty", "aten::set_"}  # of the results
 dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 
 
@@ -32,7 +33,7 @@ def replay(fn, make):
     for actual, expected in zip(results, tree_leaves(fn(x)), strict=True):
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
         assert torch.equal(actual.signbit() | actual.isnan(), expected.signbit() | expected.isnan())
-    return {event.name for event in profile.function_events} - {"aten::detach", "detach"}
+    return {event.name for event in profile.function_events} - LENDING
 
 
 def rotary(x):
@@ -73,6 +74,7 @@ def test_what_torch_rounds_or_lays_out_another_way_stays_right(dtype):
             *(x[:, ::2] + x[:, 1::2], x[:, :8].t() * x[:, :8], x[:, :1].expand(8, 5).clone()),
             *(x.view(2, 4, 3, 100)[:, :3, :2, :7].neg(), x.repeat(9, 1) * 2, x[:0] * 2),
             *(torch.cat([x[0, :0], x]), torch.cat([x[:0], x]), x.argmax(1) * 3, -x.argmax(1)),
+            *(torch.cat([x[0, :0], x[0, :0]], -2), x * 1e-40),
             *(x.mean(0), x.mean(1), x[:, :64].mean(-1), x[:, :32].contiguous().mean()),
             x[:, :32].contiguous().mean(-1, dtype=torch.float64),
         )
@@ -111,3 +113,14 @@ def test_a_cache_is_written_where_its_index_says_now(dtype):
         with pytest.raises(IndexError, match=f"index {wild} is out of bounds"):
             step()
     assert torch.equal(cache.view(torch.uint8), expected.view(torch.uint8))
+
+
+@pytest.mark.filterwarnings("ignore:moegraph")
+def test_a_weight_that_breaks_load_and_free():
+    weight, stored = torch.ones(8), torch.randn(8)
+    storage = weight.untyped_storage()
+    load = moegraph.eager(lambda: (storage.resize_(stored.nbytes), weight.copy_(stored), None)[2])
+    free = moegraph.eager(lambda: (storage.resize_(0), None)[1])
+    step = moegraph.graphed(lambda: (load(), moegraph.whole(weight * 2), free())[1])
+    for _ in range(3):
+        assert torch.equal(step(), stored * 2)

@@ -4,7 +4,7 @@
 // of the caches, and one of its operators on a few rows then takes 5 to 70 microseconds.
 //
 // All give torch's bits, except for the sign and payload of a NaN. Each returns false, and submits
-// nothing, for a dtype or layout that it does not take or on which torch is faster.
+// nothing, for a dtype or layout that it does not take, and for sizes that repay torch's set-up.
 
 #include <cstdint>
 #include <optional>

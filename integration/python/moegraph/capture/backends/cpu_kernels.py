@@ -1,6 +1,6 @@
 """The small operators of torch that a CPU graph replays with kernels of our own.
 
-Here it is decided where those compute what torch does. They decline a layout or size themselves.
+This file picks the calls for which they give torch's bits. A kernel may still decline a layout.
 """
 
 import functools
@@ -12,11 +12,19 @@ from torch import Tensor
 
 from moegraph import _native
 from moegraph._native import Launches, Pointwise
-from moegraph.capture.operators import Args, Kwargs, Operator, is_plain, tensors_in, with_defaults
+from moegraph.capture.operators import (
+    Args,
+    Kwargs,
+    Operator,
+    extent_of,
+    is_plain,
+    tensors_in,
+    with_defaults,
+)
 
 _aten = torch.ops.aten
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64)
-_MOST_DIMENSIONS = 8
+_MOST_DIMENSIONS = 4
 _MOST_PARTS = 16  # of a cat or an index_copy_, each of which is a launch
 
 
@@ -34,8 +42,16 @@ def _joined(parts: Sequence[Launches | None]) -> Launches | None:
 
 
 def _is_readable(tensor: Tensor) -> bool:
-    fits = is_plain(tensor) and tensor.is_cpu and tensor.dim() <= _MOST_DIMENSIONS
-    return fits and tensor.dtype in _DTYPES and not tensor.is_neg()
+    return (
+        is_plain(tensor)
+        and tensor.is_cpu
+        and tensor.dtype in _DTYPES
+        and tensor.dim() <= _MOST_DIMENSIONS
+        and not tensor.is_neg()
+        and tensor.numel() > 0
+        # A break may have freed the storage of an offloaded weight.
+        and extent_of(tensor)[1] <= tensor.untyped_storage().nbytes()
+    )
 
 
 def _pointwise(function: Pointwise, out: Tensor, *inputs: Tensor) -> Launches | None:
@@ -65,10 +81,12 @@ def _arithmetic(
     return None if number is None else _pointwise(function, out, a, number)
 
 
-def as_float32(number: object) -> Tensor | None:
-    if type(number) is float or (type(number) is int and abs(number) < 2**53):
-        return torch.tensor(number, dtype=torch.float64, device="cpu").float()
-    return None
+def as_float32(number: Any) -> Tensor | None:
+    """None for a denormal one, whose value depends on a switch of torch's at the time."""
+    is_exact = type(number) is float or (type(number) is int and abs(number) < 2**53)
+    if not is_exact or 0 < abs(number) < torch.finfo(torch.float32).tiny:
+        return None
+    return torch.tensor(number, dtype=torch.float64, device="cpu").float()
 
 
 def _pow(out: Tensor, base: Tensor, exponent: object) -> Launches | None:
@@ -94,7 +112,7 @@ def _index_copy(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Laun
     target, slices = target.movedim(dim, 0), torch.split(source.movedim(dim, 0), 1)
     if source.untyped_storage().data_ptr() == target.untyped_storage().data_ptr():
         return None
-    if not target.numel() or not source.numel() or slices[0].shape[1:] != target.shape[1:]:
+    if slices[0].shape[1:] != target.shape[1:]:
         return None
     return _joined(
         [_native.copy_to_slice(x, at, target) for x, at in zip(slices, index, strict=True)]
@@ -102,7 +120,7 @@ def _index_copy(target: Tensor, dim: int, index: Tensor, source: Tensor) -> Laun
 
 
 def _mean(out: Tensor, x: Tensor, dims: list[int] | None, *_options: object) -> Launches | None:
-    if not x.numel() or not x.is_contiguous() or list(dims or ()) not in ([-1], [x.dim() - 1]):
+    if not x.is_contiguous() or list(dims or ()) not in ([-1], [x.dim() - 1]):
         return None
     rows = x.view(out.numel(), -1)
     launches = _native.row_means(rows, out)
