@@ -1,9 +1,20 @@
 import os
+from collections import Counter
 
 import pytest
 import torch
 
 from moegraph import _native
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if item.get_closest_marker("mostly_host") and item.callspec.params["device"] == "cuda":
+            if seen[item.function] % 5:
+                item.add_marker(pytest.mark.exhaustive)
+            seen[item.function] += 1
 
 
 @pytest.fixture(params=["cpu", "cuda"])

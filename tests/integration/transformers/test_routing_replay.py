@@ -288,6 +288,7 @@ def the_block_within_a_checkpoint(trainer):
 
 
 @pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.mostly_host
 def test_checkpointing_changes_no_gradient_wherever_backward_is_called(device, kind):
     plain, checkpointed = Trainer(device), Trainer(device, *CHECKPOINTS[kind])
     for schedule in (

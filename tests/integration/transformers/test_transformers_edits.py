@@ -255,6 +255,7 @@ def with_warnings(run):
 
 
 @pytest.mark.parametrize("name", EDITS)
+@pytest.mark.mostly_host
 def test_an_edit_is_honoured_until_it_is_undone(device, name):
     (apply, cause, breaks), batch = EDITS[name], prompts(device, 5, 3, 4)
     model = build("qwen3", device)
@@ -305,6 +306,7 @@ def test_an_edit_may_be_older_than_enable(device, name):
         ("jetmoe", "JetMoe", "MoE"),
     ],
 )
+@pytest.mark.mostly_host
 def test_a_patch_gets_the_tensors_that_transformers_gives_it(device, family, kind, part):
     model = build_family(family, getattr(transformers, f"{kind}ForCausalLM"), device)
     owner = next(type(each) for each in model.modules() if type(each).__name__ == kind + part)
@@ -399,6 +401,7 @@ def take_notes(model):
     [compile_layers, compile_model, train_for_a_while, undo_patches_by_assignment, take_notes],
 )
 @pytest.mark.filterwarnings("error:moegraph")
+@pytest.mark.mostly_host
 def test_a_harmless_change_keeps_the_graphs(device, change):
     model, batch = build("qwen3", device), prompts(device, 5, 3)
     expected = greedy(model, batch, 4)

@@ -268,6 +268,7 @@ class CustomCache(transformers.DynamicCache):
         ("inputs_embeds", lambda model: model.model.embed_tokens.weight[None, 2:8]),
     ],
 )
+@pytest.mark.mostly_host
 def test_other_options_take_the_stock_path_with_one_warning(device, model, name, make_value):
     batch = prompts(device, 6)
 
