@@ -172,11 +172,11 @@ def test_a_backward_through_a_step_raises(device, borrow):
 
 
 def test_a_backward_raises_if_a_replay_has_overwritten_what_it_needs(device):
-    state, kept, weight = (torch.ones(2, 4, device=device) for _ in range(3))
-    step = moegraph.graphed(lambda: state[1].add_(kept[0]).sum())
-    step()
+    x, state, kept, weight = (torch.ones(2, 4, device=device) for _ in range(4))
+    step = moegraph.graphed(lambda x: x + state[1].add_(kept[0]))
+    step(x)
     losses = [(weight.requires_grad_() * each).sum() for each in (state, kept)]
-    step()
+    step(x)
     assert step.stats()["replays"] == 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         losses[0].backward()
