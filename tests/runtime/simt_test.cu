@@ -71,13 +71,11 @@ TEST_P(Simt, FindsTheMaximumOfAWarp) {
   expect_each(wide_max, [&](int t) { return max(t & -32, 32); });
 }
 
-MOEGRAPH_MAP_KERNEL(sum_of_4, detail::warp_sum(x, 4))
 MOEGRAPH_MAP_KERNEL(sum_of_32, detail::warp_sum(x))
 MOEGRAPH_MAP_KERNEL(warp_prefix, detail::warp_inclusive_sum(x))
 
 TEST_P(Simt, SumsAndScansAll64Bits) {
   draw(~Word{0});
-  expect_each(sum_of_4, [&](int t) { return sum(t & -4, 4); });
   expect_each(sum_of_32, [&](int t) { return sum(t & -32, 32); });
   expect_each(warp_prefix, [&](int t) { return sum(t & -32, t % 32 + 1); });
 }

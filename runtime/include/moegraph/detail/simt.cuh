@@ -70,6 +70,13 @@ MOEGRAPH_DEVICE T uniform(T value) {
   return __shfl_sync(kFullWarp, value, 0);
 }
 
+// Returns `parameter`, in a way that the compiler cannot see through. It would otherwise fetch a
+// kernel's parameter anew after each branch, and wait for it each time.
+template <class T>
+MOEGRAPH_DEVICE T kept_in_register(T parameter) {
+  return uniform(parameter + lane_id());
+}
+
 // A run-time subscript would move the array to local memory.
 template <class T, std::size_t N>
 MOEGRAPH_DEVICE T select(std::array<T, N> values, int index) {
@@ -102,13 +109,9 @@ MOEGRAPH_DEVICE std::uint32_t warp_sum(std::uint32_t value) {
   return __reduce_add_sync(kFullWarp, value);
 }
 
-// Values have `Bits` bits at most. A `width`, a power of two, sums each run of so many lanes.
+// Values have `Bits` bits at most.
 template <int Bits = 64>
-MOEGRAPH_DEVICE std::uint64_t warp_sum(std::uint64_t value, int width = kWarpSize) {
-  if (width < kWarpSize) {
-    for (int step = 1; step < width; step *= 2) value += __shfl_xor_sync(kFullWarp, value, step);
-    return value;
-  }
+MOEGRAPH_DEVICE std::uint64_t warp_sum(std::uint64_t value) {
   constexpr int kLimbBits = 27;  // 32 of them cannot overflow
   std::uint64_t sum = 0;
   MOEGRAPH_UNROLL
