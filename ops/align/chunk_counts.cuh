@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -8,10 +9,11 @@
 
 namespace moegraph::detail {
 
-// A column's pairs in earlier chunks, and in all.
+// A column's pairs in the chunks before one, in all, and in that one.
 struct ColumnCounts {
-  int before;
-  int total;
+  int before = 0;
+  int total = 0;
+  int own = 0;
 };
 
 // Every chunk's count of every column, in the workspace. Each block reads them all, so they are
@@ -22,52 +24,86 @@ class ChunkCounts {
   MOEGRAPH_DEVICE ChunkCounts(const AlignPlan& plan, std::int32_t* workspace, int columns)
       : plan_(plan), vectors_(reinterpret_cast<Vector*>(workspace)), columns_(columns) {}
 
+  // Columns that do not exist are not written, and read as the last one.
   MOEGRAPH_DEVICE void publish(int column, int count) const {
-    MOEGRAPH_NO_UNROLL
-    for (int plane = 0; plane < plan_.count_bytes; ++plane) {
-      auto* bytes = reinterpret_cast<std::uint8_t*>(at(plane, vector_of(block_id()), column));
-      bytes[block_id() & (kChunksPerVector - 1)] = static_cast<std::uint8_t>(count >> 8 * plane);
-    }
+    if (column >= columns_) return;
+    for_each_plane([&](int plane) {
+      byte_at(plane, block_id(), column) = static_cast<std::uint8_t>(count >> 8 * plane);
+    });
   }
 
-  // There are `Vectors` times 16 chunks at most.
-  template <int Vectors>
-  MOEGRAPH_DEVICE ColumnCounts over_chunks(int column) const {
-    const int own = Vectors > 1 ? vector_of(block_id()) : 0;
-    const int last = Vectors > 1 ? vector_of(plan_.chunks - 1) : 0;
-    ColumnCounts counts{0, 0};
-    MOEGRAPH_NO_UNROLL
-    for (int plane = plan_.count_bytes - 1; plane >= 0; --plane) {
-      const Vector* first = at(plane, 0, column);
-      std::array<Vector, Vectors - 1> whole;
+  // A cluster's counts lie in one vector.
+  MOEGRAPH_DEVICE ColumnCounts over_cluster(int column) const {
+    return over_planes(column, [&](int at) {
+      const Vector bytes = vectors_[at];
+      return ColumnCounts{sum(bytes, block_id()), sum(bytes, plan_.chunks)};
+    });
+  }
+
+  // The chunks of two launches fill whole vectors. A load beyond the last one repeats it, so that
+  // none waits for a branch.
+  MOEGRAPH_DEVICE ColumnCounts over_launch(unsigned chunk, int column) const {
+    constexpr int kLoads = kMaxAlignChunks / kChunksPerVector;
+    const int own = static_cast<int>(chunk / kChunksPerVector);
+    const int place = static_cast<int>(chunk % kChunksPerVector);
+    return over_planes(column, [&](int first) {
+      const Vector own_bytes = vectors_[first + own * columns_];
+      std::array<Vector, kLoads> all;
       MOEGRAPH_UNROLL
-      for (int i = 0; i < Vectors - 1; ++i) whole[i] = first[std::min(i, last) * columns_];
-      int before = sum(first[own * columns_], block_id() - own * kChunksPerVector);
-      int total = sum(first[last * columns_], plan_.chunks - last * kChunksPerVector);
+      for (int i = 0; i < kLoads; ++i)
+        all[i] = vectors_[first + std::min(i * columns_, plane_size() - columns_)];
+      int running = 0;
+      int before = 0;
+      int total = 0;
       MOEGRAPH_UNROLL
-      for (int i = 0; i < Vectors - 1; ++i) {
-        const int of_vector = sum(whole[i], kChunksPerVector);
-        if (i < own) before += of_vector;
-        if (i < last) total += of_vector;
+      for (int i = 0; i < kLoads; ++i) {
+        running = sum(all[i], kChunksPerVector, running);
+        if (i < own) before = running;
+        if (i < vectors_per_plane()) total = running;
       }
-      counts = {counts.before * 256 + before, counts.total * 256 + total};
-    }
-    return counts;
+      const auto of_chunk =
+          static_cast<std::uint8_t>(select(own_bytes.words, place / 4) >> place % 4 * 8);
+      return ColumnCounts{sum(own_bytes, place, before), total, of_chunk};
+    });
   }
 
  private:
   using Vector = Packet<kChunksPerVector / 4>;
 
-  MOEGRAPH_DEVICE static int vector_of(unsigned chunk) {
-    return static_cast<int>(chunk / kChunksPerVector);
+  MOEGRAPH_DEVICE int vectors_per_plane() const {
+    const unsigned chunks = plan_.chunks * plan_.joined_chunks;
+    return static_cast<int>((chunks + kChunksPerVector - 1) / kChunksPerVector);
   }
-  MOEGRAPH_DEVICE Vector* at(int plane, int vector, int column) const {
-    return vectors_ + ((plane * (vector_of(plan_.chunks - 1) + 1) + vector) * columns_ + column);
+  MOEGRAPH_DEVICE int plane_size() const { return vectors_per_plane() * columns_; }
+  MOEGRAPH_DEVICE std::uint8_t& byte_at(int plane, unsigned chunk, int column) const {
+    const unsigned vector = plane * plane_size() + chunk / kChunksPerVector * columns_ + column;
+    return reinterpret_cast<std::uint8_t*>(
+        vectors_)[vector * kChunksPerVector + chunk % kChunksPerVector];
   }
 
-  // Of the first `count` bytes. The others may be unwritten.
-  MOEGRAPH_DEVICE static int sum(const Vector& bytes, int count) {
-    unsigned total = 0;
+  // Usually there is one, and it should not pay for a loop.
+  template <class Visit>
+  MOEGRAPH_DEVICE void for_each_plane(const Visit& visit) const {
+    visit(0);
+    MOEGRAPH_NO_UNROLL
+    for (int plane = 1; plane < plan_.count_bytes; ++plane) visit(plane);
+  }
+
+  // `add_up` gets the column's first vector in each plane.
+  template <class AddUp>
+  MOEGRAPH_DEVICE ColumnCounts over_planes(int column, const AddUp& add_up) const {
+    ColumnCounts counts;
+    for_each_plane([&](int plane) {
+      const ColumnCounts bytes = add_up(plane * plane_size() + std::min(column, columns_ - 1));
+      counts.before += bytes.before << 8 * plane;
+      counts.total += bytes.total << 8 * plane;
+      counts.own += bytes.own << 8 * plane;
+    });
+    return counts;
+  }
+
+  // Adds the first `count` bytes to `total`. The others may be unwritten.
+  MOEGRAPH_DEVICE static int sum(const Vector& bytes, int count, unsigned total = 0) {
     MOEGRAPH_UNROLL
     for (int i = 0; i < 4; ++i) {
       const unsigned ones = __funnelshift_rc(0x01010101U, 0, std::max(32 * i + 32 - 8 * count, 0));

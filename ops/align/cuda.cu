@@ -8,16 +8,16 @@ template <class Params, bool Finishes>
 __global__ void __launch_bounds__(kAlignMaxWarps* kWarpSize, 1)
     align_kernel(const __grid_constant__ AlignLaunch<Params> call) {
   const AlignChunk chunk(call, uniform(warp_id()));
-  chunk.clear_counts();
-  if (Finishes) __syncthreads();
-  await_earlier_kernels();
-  const LanePair first = chunk.read_pair();
   if constexpr (Finishes) {
-    chunk.run_second_launch(first);
+    chunk.prepare_second_launch();
+    await_earlier_kernels();
+    chunk.run_second_launch();
   } else {
+    chunk.clear_counts();
+    await_earlier_kernels();
+    const LanePair first = chunk.read_pair();
     chunk.fill_outputs();
-    __syncthreads();
-    chunk.run_first_launch(first);
+    chunk.run_first_launch(first, [] {});
   }
 }
 
@@ -25,10 +25,11 @@ template <bool Finishes>
 void launch_align(const char* name, const AlignParams& params, const AlignPlan& plan,
                   Stream stream) {
   const auto launch_with = [&]<class Params>(const Params& as) {
-    launch_dependent(name, align_kernel<Params, Finishes>, plan.shape(params), stream,
+    launch_dependent(name, align_kernel<Params, Finishes>, plan.shape(), stream,
                      AlignLaunch<Params>{plan, as});
   };
-  if (plan.has_one_round(params) && has_dense_layout(params) && has_dense_ids(params)) {
+  if (plan.has_one_round(params) && has_dense_layout(params) &&
+      (Finishes || has_dense_ids(params))) {
     launch_with(dense_align(params));
   } else {
     launch_with(params);
@@ -39,7 +40,7 @@ void launch_align(const char* name, const AlignParams& params, const AlignPlan& 
 
 void finish_align(const AlignParams& params, const AlignPlan& plan, Stream stream) {
   if (plan.meeting == AlignPlan::kAtSecondLaunch)
-    launch_align<true>("moegraph.align.finish", params, plan, stream);
+    launch_align<true>("moegraph.align.finish", params, plan_second_launch(params, plan), stream);
 }
 
 void run_on_gpu(const AlignParams& params, Stream stream) {

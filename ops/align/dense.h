@@ -19,14 +19,7 @@ struct DenseLayout {
     MOEGRAPH_HD std::int32_t& operator()(int index) const { return data[index]; }
   };
 
-  struct Slots {
-    std::int32_t* data;
-    int columns;
-
-    MOEGRAPH_HD std::int32_t& operator()(int row, int pick) const {
-      return data[row * columns + pick];
-    }
-  };
+  using Slots = Ints;  // by pair
 
   struct Ids {
     const char* data;
@@ -86,17 +79,17 @@ inline DenseAlign dense_align(const AlignParams& p) {
           .first_expert_bin = p.first_expert_bin,
           .dropped_bin = p.dropped_bin,
           .keep_dropped = p.keep_dropped,
+          .block_size = p.block_size,
+          .unused_block = p.unused_block,
+          .chunk_counts = p.chunk_counts,
+          .slots = {p.slots.data},
           .ids = ids(p.ids),
           .mask = {p.mask.device_count, p.mask.flags.data,
                    static_cast<int>(std::clamp<std::int64_t>(p.mask.host_count, 0, p.rows))},
           .expert_map = ids(p.expert_map),
-          .sorted_ids = {p.sorted_ids.data},
-          .slots = {p.slots.data, p.k},
-          .chunk_counts = p.chunk_counts,
-          .block_size = p.block_size,
-          .unused_block = p.unused_block,
           .sorted_size = static_cast<int>(p.sorted_size),
           .blocks_size = static_cast<int>(p.blocks_size),
+          .sorted_ids = {p.sorted_ids.data},
           .block_experts = {p.block_experts.data},
           .total = {p.total.data},
           .counts = {p.counts.data},

@@ -48,16 +48,15 @@ struct BasicAlignParams {
   int first_expert_bin;
   int dropped_bin;
   bool keep_dropped;
+  int block_size;
+  int unused_block;
+  std::int32_t* chunk_counts;  // a word for each chunk and column
+  typename Layout::Slots slots;
   typename Layout::Ids ids;
   typename Layout::Mask mask;
   typename Layout::Ids expert_map;
-  typename Layout::Ints sorted_ids;
-  typename Layout::Slots slots;
-  std::int32_t* chunk_counts;  // a word for each chunk and column
-  int block_size;
-  int unused_block;
   typename Layout::Size sorted_size, blocks_size;
-  typename Layout::Ints block_experts, total, counts, offsets, invalid;
+  typename Layout::Ints sorted_ids, block_experts, total, counts, offsets, invalid;
 
   struct Pair {
     int bin;
@@ -79,17 +78,22 @@ struct BasicAlignParams {
 
   // The only reader of ids: nothing becomes an index without passing here.
   MOEGRAPH_HD Pair classify_id(std::int64_t id, bool padded) const {
-    const auto is_expert = [&] {
-      return static_cast<std::uint64_t>(id) < static_cast<unsigned>(experts);
-    };
-    if (padded || !is_expert()) return {dropped_bin, !padded && id != -1};
-    if (!expert_map) return {static_cast<int>(id) + first_expert_bin, false};
-    id = expert_map.integer(id);
-    return {is_expert() ? static_cast<int>(id) + first_expert_bin : dropped_bin, false};
+    if (padded || !is_expert(id)) return {dropped_bin, !padded && id != -1};
+    return {bin_of(static_cast<int>(id)), false};
+  }
+
+  MOEGRAPH_HD bool is_expert(std::int64_t id) const {
+    return static_cast<std::uint64_t>(id) < static_cast<unsigned>(experts);
+  }
+  MOEGRAPH_HD int bin_of(int expert) const {
+    if (!expert_map) return expert + first_expert_bin;
+    const std::int64_t mapped = expert_map.integer(expert);
+    return is_expert(mapped) ? static_cast<int>(mapped) + first_expert_bin : dropped_bin;
   }
 
   MOEGRAPH_HD bool is_listed(int column) const {
-    return column == dropped_bin ? keep_dropped : column < invalid_column();
+    const int unlisted = keep_dropped ? -1 : dropped_bin;
+    return column < invalid_column() && column != unlisted;
   }
   MOEGRAPH_HD int label_of(int bin) const {
     return bin == dropped_bin ? -1 : bin - first_expert_bin;
@@ -97,15 +101,16 @@ struct BasicAlignParams {
 
   // The invalid column comes last and has no length, so it starts at the total.
   MOEGRAPH_HD void write_summary(int column, int count, int blocks, int start) const {
+    const int expert = column - first_expert_bin;
+    if (is_expert(expert)) {
+      counts(expert) = count;
+      offsets(expert) = start;
+    }
+    if (expert < 0) total(1) = blocks;
     if (column == invalid_column()) {
       invalid(0) = count;
       offsets(experts) = start;
       total(0) = start;
-    } else if (column != dropped_bin) {
-      counts(column - first_expert_bin) = count;
-      offsets(column - first_expert_bin) = start;
-    } else if (first_expert_bin > 0) {
-      total(1) = blocks;
     }
   }
 };

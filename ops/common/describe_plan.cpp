@@ -67,10 +67,10 @@ std::string describe_plan(const PlanQuery& query, const GpuTraits& gpu) {
   }
   if (query.operation == "align") {
     const AlignPlan plan = plan_align(sizes.align, gpu, tuning);
-    return describe(plan, plan.shape(sizes.align));
+    return describe(plan, plan.shape());
   }
   const RoutePlan plan = plan_route(sizes, gpu, tuning);
-  return formatted("{}; {}", describe(plan.align, plan.shape(sizes)), describe(plan.gate));
+  return formatted("{}; {}", describe(plan.align, plan.shape()), describe(plan.gate));
 }
 
 }  // namespace moegraph::detail

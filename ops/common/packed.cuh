@@ -112,12 +112,10 @@ struct Packed {
   }
 };
 
-// One element of the same dtypes, or 0 if it is not `wanted`.
-MOEGRAPH_DEVICE float read_float(const char* address, DType dtype, bool wanted = true) {
-  if (dtype == DType::kFloat32)
-    return wanted ? read_input(reinterpret_cast<const float*>(address)) : 0.0F;
-  const std::uint16_t bits =
-      wanted ? read_input(reinterpret_cast<const std::uint16_t*>(address)) : 0;
+// One element of the same dtypes.
+MOEGRAPH_DEVICE float read_float(const char* address, DType dtype) {
+  if (dtype == DType::kFloat32) return read_input(reinterpret_cast<const float*>(address));
+  const std::uint16_t bits = read_input(reinterpret_cast<const std::uint16_t*>(address));
   return dtype == DType::kFloat16 ? to_float(Float16{bits}) : to_float(BFloat16{bits});
 }
 

@@ -5,19 +5,30 @@ namespace moegraph::detail {
 namespace {
 
 template <class Rows>
-__global__ void __launch_bounds__(kGateWarps* kWarpSize, 6)
-    gate_kernel(const __grid_constant__ GateLaunch call) {
+struct GateLaunch {
+  typename Rows::Call gate;
+  int words_per_warp;
+};
+
+// As many blocks on a multiprocessor as leave a thread the registers that it needs.
+template <class Rows>
+constexpr int kBlocksAtOnce = Rows::kRows == 4 ? 7 : 6;
+template <>
+constexpr int kBlocksAtOnce<RegisterRows<16, 2>> = 5;
+
+template <class Rows>
+__global__ void __launch_bounds__(kGateWarps* kWarpSize, kBlocksAtOnce<Rows>)
+    gate_kernel(const __grid_constant__ GateLaunch<Rows> call) {
   const int warp = uniform(warp_id());
   auto* scratch = reinterpret_cast<Key*>(shared_memory());
   await_earlier_kernels();
   if constexpr (std::is_same_v<Rows, SharedRow>) {
     const std::int64_t row = std::int64_t{block_id()} * block_warps() + warp;
-    if (row < call.params.rows)
-      SharedRow::gate(call.params, row, scratch + warp * call.words_per_warp);
+    if (row < call.gate.rows) Rows::gate(call.gate, row, scratch + warp * call.words_per_warp);
   } else {
-    const int first = block_id() * call.dense.rows_per_block + warp * Rows::kRows;
-    if (first < call.dense.rows)
-      Rows::gate(call, first, call.dense.rows, scratch + warp * kPoppedWords);
+    const int first = block_id() * call.gate.rows_per_block + warp * Rows::kRows;
+    if (first < call.gate.rows)
+      Rows::gate(call.gate, first, call.gate.rows, scratch + warp * kPoppedWords);
   }
 }
 
@@ -25,10 +36,11 @@ __global__ void __launch_bounds__(kGateWarps* kWarpSize, 6)
 
 void run_on_gpu(const GateParams& params, Stream stream) {
   const GatePlan plan = plan_gate(params, current_tuning());
-  with_rows(plan, [&](auto rows) {
-    launch_dependent("moegraph.gate", gate_kernel<typename decltype(rows)::type>,
-                     gate_shape(plan, params.rows), stream,
-                     GateLaunch(params, plan, kGateWarps * plan.rows_per_warp));
+  with_rows(plan, [&]<class Rows>(std::type_identity<Rows>) {
+    const GateLaunch<Rows> call{Rows::call_for(params, kGateWarps * Rows::kRows),
+                                plan.words_per_warp};
+    launch_dependent("moegraph.gate", gate_kernel<Rows>, gate_shape(plan, params.rows), stream,
+                     call);
   });
 }
 

@@ -13,33 +13,37 @@
 namespace moegraph::detail {
 
 struct DenseGate {
-  enum Trait : std::uint16_t {
-    kFloat32 = 1 << 0,  // the logits; bfloat16 if neither
-    kFloat16 = 1 << 1,
-    kBias = 1 << 2,
-    kFloat32Bias = 1 << 3,
-    kSoftmax = 1 << 4,  // the scores; sqrtsoftplus if neither
-    kSigmoid = 1 << 5,
-    kGroups = 1 << 6,
-    kSumsGroups = 1 << 7,
-    kNeedsTotal = 1 << 8,
-    kNoQuickKeys = 1 << 9,
-    kRenormalize = 1 << 10,
-    kFlagsPadding = 1 << 11,
-    kSkip = 1 << 12,
-    kWideIds = 1 << 13,
-    kTotals = 1 << 14,
-    kFloat16Bias = 1 << 15,
+  enum Trait : unsigned {
+    kMirror = 1 << 0,
+    kSkip = 1 << 1,
+    kMayPad = 1 << 2,
+    kFlagsPadding = 1 << 3,
+    kFloat32 = 1 << 4,  // the logits; bfloat16 if neither
+    kFloat16 = 1 << 5,
+    kBias = 1 << 6,
+    kFloat32Bias = 1 << 7,
+    kFloat16Bias = 1 << 8,
+    kSoftmax = 1 << 9,  // the scores; sqrtsoftplus if neither
+    kSigmoid = 1 << 10,
+    kGroups = 1 << 11,
+    kSumsGroups = 1 << 12,
+    kNeedsTotal = 1 << 13,
+    kNoQuickKeys = 1 << 14,
+    kRenormalize = 1 << 15,
+    kWideIds = 1 << 16,
+    kTotals = 1 << 17,
+    kPlain = 1 << 18,  // renormalised, with ids of 32 bits and no padding, shared experts or totals
   };
 
   const char* logits;
   const char* bias;
   const std::int32_t* device_count;
   unsigned row_bytes;
+  std::uint16_t logit_bytes;
+  std::uint16_t bias_bytes;
   int rows;
-  int host_count;
-  int last_run;  // its first expert
   int rows_per_block;
+  int experts;
   unsigned traits;
 
   const std::uint8_t* is_padding;
@@ -53,7 +57,7 @@ struct DenseGate {
   float shared_weight;
   int lanes_per_group;
   int top_groups;
-  int mirrors;  // a field and not a trait, so that testing it fetches these 64 bytes early
+  int host_count;
 
   std::int64_t* row_totals;
   std::int64_t* pick_totals;
@@ -106,14 +110,19 @@ inline DenseGate dense_gate(const GateParams& p, int run, int rows_per_block) {
   using enum DenseGate::Trait;
   const auto trait = [](DenseGate::Trait bit, bool holds) { return holds ? unsigned{bit} : 0U; };
   const bool softmax = p.scoring == Scoring::kSoftmax;
+  const bool may_pad = p.mask.may_pad(p.rows);
+  const bool wide_ids = p.ids.dtype == DType::kInt64;
+  const bool is_plain =
+      p.renormalize && !wide_ids && !may_pad && p.shared_experts == 0 && !p.totals;
   return {.logits = p.logits.layout.data,
           .bias = p.bias.layout.data,
           .device_count = p.mask.device_count,
           .row_bytes = static_cast<unsigned>(p.logits.layout.row_stride * size_of(p.logits.dtype)),
+          .logit_bytes = static_cast<std::uint16_t>(size_of(p.logits.dtype)),
+          .bias_bytes = static_cast<std::uint16_t>(size_of(p.bias.dtype)),
           .rows = static_cast<int>(p.rows),
-          .host_count = static_cast<int>(std::clamp<std::int64_t>(p.mask.host_count, 0, p.rows)),
-          .last_run = p.experts - run,
           .rows_per_block = rows_per_block,
+          .experts = p.experts,
           .traits = trait(kFloat32, p.logits.dtype == DType::kFloat32) |
                     trait(kFloat16, p.logits.dtype == DType::kFloat16) |
                     trait(kBias, static_cast<bool>(p.bias)) |
@@ -124,9 +133,9 @@ inline DenseGate dense_gate(const GateParams& p, int run, int rows_per_block) {
                     trait(kNeedsTotal, p.needs_total()) |
                     trait(kNoQuickKeys, p.bias ? softmax : p.sums_groups()) |
                     trait(kRenormalize, p.renormalize) |
-                    trait(kFlagsPadding, p.mask.flags.data != nullptr) |
-                    trait(kSkip, p.pad == Pad::kSkip) |
-                    trait(kWideIds, p.ids.dtype == DType::kInt64) |
+                    trait(kFlagsPadding, p.mask.flags.data != nullptr) | trait(kMayPad, may_pad) |
+                    trait(kMirror, p.pad == Pad::kMirror) | trait(kPlain, is_plain) |
+                    trait(kSkip, p.pad == Pad::kSkip) | trait(kWideIds, wide_ids) |
                     trait(kTotals, static_cast<bool>(p.totals)),
           .is_padding = p.mask.flags.data,
           .ids = p.ids.layout.data,
@@ -139,7 +148,7 @@ inline DenseGate dense_gate(const GateParams& p, int run, int rows_per_block) {
           .shared_weight = p.shared_weight,
           .lanes_per_group = p.group_size() / run,
           .top_groups = p.top_groups,
-          .mirrors = p.pad == Pad::kMirror ? 1 : 0,
+          .host_count = static_cast<int>(std::clamp<std::int64_t>(p.mask.host_count, 0, p.rows)),
           .row_totals = p.totals.rows.data,
           .pick_totals = p.totals.picks.data};
 }

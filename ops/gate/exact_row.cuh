@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "gate/keys.cuh"
+#include "gate/group_lanes.cuh"
 #include "math/summary.h"
 
 namespace moegraph::detail {
@@ -15,11 +15,11 @@ class ExactRow {
  public:
   using Floats = std::array<float, N>;
 
-  MOEGRAPH_DEVICE ExactRow(const GateParams& params, const Floats& logits)
-      : p_(params), logits_(logits), has_experts_(lane_id() * N < params.experts) {
+  MOEGRAPH_DEVICE ExactRow(const DenseGate& call, const Floats& logits)
+      : d_(call), logits_(logits), has_experts_(lane_id() * N < call.experts) {
     summary_ = warp_summary(summary_of(logits));
-    scorer_ = {p_.scoring, {summary_.peak()}};
-    if (!p_.needs_total()) return;
+    scorer_ = {d_.scoring(), {summary_.peak()}};
+    if (!d_.has(kNeedsTotal)) return;
     Mass mass = 0;
     MOEGRAPH_UNROLL
     for (int i = 0; i < N; ++i) mass += scorer_.softmax.mass(logits[i]);
@@ -31,19 +31,19 @@ class ExactRow {
 
   // An expert is popped once at most and the row has k or more, so the picks are distinct and in
   // range whatever the logits are. Returns the one that this lane asks for.
-  MOEGRAPH_DEVICE int pick_best(const Floats& biases, int lanes_per_group, int own_pick) const {
-    std::array<Key, N> keys = eligible_keys(biases, lanes_per_group);
+  MOEGRAPH_DEVICE int pick_best(const Floats& biases, int own_pick) const {
+    std::array<Key, N> keys = eligible_keys(biases);
     int kept = 0;
     MOEGRAPH_NO_UNROLL
-    for (int pick = 0; pick < p_.k; ++pick) {
+    for (int pick = 0; pick < d_.k; ++pick) {
       Key head = keys[0];
-      int place = 0;
       MOEGRAPH_UNROLL
-      for (int i = 1; i < N; ++i) {
-        place = keys[i] > head ? i : place;
-        head = std::max(head, keys[i]);
-      }
-      const int expert = index_in(warp_max(Rank{head} << 32 | rank_of(0, lane_id() * N + place)));
+      for (int i = 1; i < N; ++i) head = std::max(head, keys[i]);
+      int place = N - 1;
+      MOEGRAPH_UNROLL
+      for (int i = N - 2; i >= 0; --i) place = keys[i] == head ? i : place;
+      const int expert = index_in(
+          warp_max(Rank{head} << 32 | static_cast<Key>(rank_of(0, lane_id() * N + place))));
       if (pick == own_pick) kept = expert;
       MOEGRAPH_UNROLL
       for (int i = 0; i < N; ++i) keys[i] = expert - lane_id() * N == i ? kNoKey : keys[i];
@@ -52,16 +52,19 @@ class ExactRow {
   }
 
  private:
+  using enum DenseGate::Trait;
+
   // Its branches would keep a run's scores apart anyway, and it is a hundred instructions long.
   MOEGRAPH_OUT_OF_LINE static float score_of(Scorer scorer, float logit) {
     return scorer.score(logit);
   }
 
-  MOEGRAPH_DEVICE std::array<Key, N> eligible_keys(Floats values, int lanes_per_group) const {
-    if (p_.ranks_by_score() && p_.scoring == Scoring::kSigmoid) {
+  MOEGRAPH_DEVICE std::array<Key, N> eligible_keys(Floats values) const {
+    const bool ranks_by_score = d_.has(kBias | kSumsGroups);
+    if (ranks_by_score && d_.has(kSigmoid)) {
       MOEGRAPH_UNROLL
       for (int i = 0; i < N; ++i) values[i] += sigmoid_by_fma(logits_[i]);
-    } else if (p_.ranks_by_score()) {
+    } else if (ranks_by_score) {
       MOEGRAPH_UNROLL
       for (int i = 0; i < N; ++i) values[i] += score_of(scorer_, logits_[i]);
     }
@@ -69,27 +72,29 @@ class ExactRow {
     BestTwo best;
     MOEGRAPH_UNROLL
     for (int i = 0; i < N; ++i) {
-      const ExpertKeys expert = keys_of_expert(p_, logits_[i], values[i]);
+      const ExpertKeys expert =
+          keys_of_expert(logits_[i], values[i], d_.has(kBias), d_.has(kSumsGroups));
       keys[i] = expert.rank;
       best.add({expert.group});
     }
-    const bool is_kept = p_.groups == 1 || is_group_kept(best, lanes_per_group);
-    return is_kept && has_experts_ ? keys : std::array<Key, N>{};
+    const bool is_kept = !d_.has(kGroups) || is_group_kept(best);
+    MOEGRAPH_UNROLL
+    for (int i = 0; i < N; ++i) keys[i] = is_kept && has_experts_ ? keys[i] : kNoKey;
+    return keys;
   }
 
-  // A group is `lanes` neighbours, and each brings its two best keys.
-  MOEGRAPH_DEVICE bool is_group_kept(BestTwo own, int lanes) const {
-    const int own_leader = lane_id() & -lanes;
-    const Key worth = merge_best_two(own, lanes).worth(p_.group_score);
-    int ahead = 0;
-    for (int group = 0; group < p_.groups; ++group) {
-      const Key other = __shfl_sync(kFullWarp, worth, group * lanes);
-      ahead += other > worth || (other == worth && group * lanes < own_leader) ? 1 : 0;
-    }
-    return ahead < p_.top_groups;
+  MOEGRAPH_DEVICE bool is_group_kept(BestTwo own) const {
+    const GroupLanes<N, 1> groups(d_);
+    std::array best{own};
+    groups.merge(best);
+    const Key worth = best[0].worth(d_.has(kSumsGroups) ? GroupScore::kTop2 : GroupScore::kMax);
+    const auto is_ahead = [](Key theirs, Key ours, bool is_earlier) {
+      return is_earlier ? theirs >= ours : theirs > ours;
+    };
+    return groups.count({worth}, is_ahead)[0] < d_.top_groups;
   }
 
-  const GateParams& p_;
+  const DenseGate& d_;
   Floats logits_;
   bool has_experts_;
   Summary summary_;

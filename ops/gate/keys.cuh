@@ -13,9 +13,10 @@ struct ExpertKeys {
   Key group;  // what it brings to its group's worth
 };
 
-MOEGRAPH_DEVICE ExpertKeys keys_of_expert(const GateParams& p, float logit, float biased_score) {
-  const Key rank = key_of(p.bias ? biased_rank_value(logit, biased_score) : logit);
-  return {rank, p.sums_groups() ? key_of(biased_score) : rank};
+MOEGRAPH_DEVICE ExpertKeys keys_of_expert(float logit, float biased_score, bool has_bias,
+                                          bool sums_groups) {
+  const Key rank = key_of(has_bias ? biased_rank_value(logit, biased_score) : logit);
+  return {rank, sums_groups ? key_of(biased_score) : rank};
 }
 
 MOEGRAPH_DEVICE Summary warp_summary(const Summary& own) {
@@ -25,13 +26,6 @@ MOEGRAPH_DEVICE Summary warp_summary(const Summary& own) {
 MOEGRAPH_DEVICE BestTwo of_other_lane(BestTwo own, int lane_bit) {
   return {__shfl_xor_sync(kFullWarp, own.first, lane_bit),
           __shfl_xor_sync(kFullWarp, own.second, lane_bit)};
-}
-
-// Over each aligned run of `width` lanes.
-MOEGRAPH_DEVICE BestTwo merge_best_two(BestTwo best, int width) {
-  MOEGRAPH_NO_UNROLL
-  for (int step = 1; step < width; step *= 2) best.add(of_other_lane(best, step));
-  return best;
 }
 
 }  // namespace moegraph::detail

@@ -25,19 +25,6 @@ struct GatePlan {
   int most_warps() const { return kDefaultSharedBytes / 4 / words_per_warp; }
 };
 
-// What a kernel gets. Rows in registers need `params` only for what is rare.
-struct GateLaunch {
-  DenseGate dense;
-  int words_per_warp;
-  GateParams params;
-
-  GateLaunch(const GateParams& p, const GatePlan& plan, int rows_per_block)
-      : dense(plan.in_registers() ? dense_gate(p, plan.experts_per_lane, rows_per_block)
-                                  : DenseGate{}),
-        words_per_warp(plan.words_per_warp),
-        params(p) {}
-};
-
 inline bool fits_registers(const GateParams& p, int run) {
   // A group is reduced by shuffles, so it must be a power of two of whole lanes.
   const bool groups_fit = p.groups == 1 || std::has_single_bit<unsigned>(p.group_size() / run);

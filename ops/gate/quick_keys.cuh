@@ -17,14 +17,28 @@ namespace moegraph::detail {
 
 inline constexpr Key kStep = 512;
 
-// Quick keys are for logits below this size.
-inline constexpr float kQuickLogits = 127.0F;
-
 // Of equal values, the lower expert has the greater key.
 MOEGRAPH_DEVICE Key quick_key(float in_binade, int expert) {
   return bits_of(in_binade) * kStep + (kStep - 1 - expert);
 }
 MOEGRAPH_DEVICE int expert_in(Key key) { return static_cast<int>(~key % kStep); }
+
+// Without a bias, experts rank by logit. Rounding keeps their order, so only two that fall on the
+// same step of 2^-15 can be misranked. The binade here is the subnormal floats, which cost a GPU
+// nothing extra. So a NaN, or a logit outside [-128, 128), shows as a bit above the mantissa.
+MOEGRAPH_DEVICE float logit_in_binade(float logit) { return fmaf(logit, 0x1p-134F, 0x1p-127F); }
+MOEGRAPH_DEVICE bool is_mantissa_alone(std::uint32_t bits) { return (bits & 0xFF800000U) == 0; }
+
+// From 2^-5 on, a 16-bit logit is a whole number of steps: two on one step are a true tie. A key
+// near that edge may have been rounded across it, so the margin ends only at 2^-4.
+MOEGRAPH_DEVICE Key margin_of_half_logit(Key key) {
+  constexpr Key kSixteenth = kStep << 11;
+  const bool near_zero = key - (kKeySign - kSixteenth) < 2 * kSixteenth;
+  return near_zero ? kStep : 0;
+}
+
+// Quick scores are for logits below this size.
+inline constexpr float kQuickLogits = 127.0F;
 
 // A sum of squares is NaN or too large if one of them is.
 template <std::size_t N>
@@ -33,18 +47,6 @@ MOEGRAPH_DEVICE bool are_quick(const std::array<float, N>& logits) {
   MOEGRAPH_UNROLL
   for (std::size_t i = 0; i < N; ++i) squares = fmaf(logits[i], logits[i], squares);
   return squares < kQuickLogits * kQuickLogits;
-}
-
-// Without a bias, experts rank by logit. Rounding keeps their order, so only two that fall on the
-// same step of 2^-15 can be misranked.
-MOEGRAPH_DEVICE float logit_in_binade(float logit) { return logit + 384.0F; }
-
-// From 2^-5 on, a 16-bit logit is a whole number of steps: two on one step are a true tie. A key
-// near that edge may have been rounded across it, so the margin ends only at 2^-4.
-MOEGRAPH_DEVICE Key margin_of_logit(Key key, bool is_float32) {
-  constexpr Key kSixteenth = kStep << 11;
-  const bool near_zero = key - (kKeySign - kSixteenth) < 2 * kSixteenth;
-  return is_float32 || near_zero ? kStep : 0;
 }
 
 // Within 6 u of the true value: exp2 and its argument err by (5 + 1.3 |x|) u, which the slope
@@ -64,6 +66,10 @@ MOEGRAPH_DEVICE float quick_sqrt_softplus(float logit) {
   MOEGRAPH_UNROLL
   for (int odd = 11; odd > 0; odd -= 2) series = fmaf(series, z, 2.0F / static_cast<float>(odd));
   return approximate_sqrt(fmaf(series, s, fmaxf(logit, 0.0F)));
+}
+
+MOEGRAPH_DEVICE float quick_score(Scoring scoring, float logit) {
+  return scoring == Scoring::kSigmoid ? quick_sigmoid(logit) : quick_sqrt_softplus(logit);
 }
 
 // With a bias, experts rank by score + bias. That is moved into [2, 4), where a step is 4 u.
@@ -109,23 +115,11 @@ class QuickBias {
   bool is_usable_;
 };
 
-// The mean of two keys errs as they do. Cutting it to whole steps, and the rounding of the exact
-// sum, add less than the keys' margin again.
-MOEGRAPH_DEVICE Key quick_worth(const BestTwo& best, bool sums, int group) {
-  const Key worth = sums ? best.first / 2 + best.second / 2 : best.first;
-  return (worth | (kStep - 1)) - group;
-}
-MOEGRAPH_DEVICE Key margin_of_groups(Key margin_of_keys) { return 2 * margin_of_keys; }
-
-// The greatest of `keys` below `top`, less `top`, modulo 2^32; a `top` of 0 admits all. Keys below
-// `top` wrap round to large numbers and beat all others. So a key costs one instruction from sm_90
-// on.
-template <std::size_t N>
-MOEGRAPH_DEVICE Key step_down(const std::array<Key, N>& keys, Key top) {
-  Key step = keys[0] - top;
-  MOEGRAPH_UNROLL
-  for (std::size_t i = 1; i < N; ++i) step = std::max(step, keys[i] - top);
-  return step;
+// The mean of two keys errs as they do. The experts in their low bits, and the rounding of the
+// exact sum, add less than the keys' margin again. Half that mean therefore has the keys' own
+// margin, and adding this to it cannot overflow.
+MOEGRAPH_DEVICE Key quick_worth(const BestTwo& best, bool sums) {
+  return best.first / 4 + (sums ? best.second : best.first) / 4;
 }
 
 }  // namespace moegraph::detail

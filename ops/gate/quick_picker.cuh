@@ -2,14 +2,17 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "common/packed.cuh"
-#include "gate/keys.cuh"
+#include "gate/group_lanes.cuh"
 #include "gate/plan.h"
 #include "gate/quick_keys.cuh"
+#include "gate/sorted_keys.cuh"
 
 namespace moegraph::detail {
+
+// Code for up to so many picks is unrolled.
+inline constexpr int kUsualPicks = 8;
 
 // A warp's lanes, shared out among `Rows` rows and within each among its picks.
 template <int Rows>
@@ -25,6 +28,14 @@ struct RowLanes {
   MOEGRAPH_DEVICE static float of_pick(int pick, float own) {
     return __shfl_sync(kFullWarp, own, pick, kWidth);
   }
+
+  // Whether any lane's `rows` has the bit of this lane's row.
+  MOEGRAPH_DEVICE static bool is_own_row_in_any(unsigned rows) {
+    std::array<unsigned, Rows> lanes;
+    MOEGRAPH_UNROLL
+    for (int r = 0; r < Rows; ++r) lanes[r] = __ballot_sync(kFullWarp, (rows >> r & 1U) != 0);
+    return select(lanes, row()) != 0;
+  }
 };
 
 struct QuickPicks {
@@ -32,8 +43,7 @@ struct QuickPicks {
   unsigned open_rows;  // a bit for each row that this lane has a doubt about
 };
 
-// Picks the experts of `Rows` rows by their quick keys. Nothing is sorted: each pop asks the warp
-// for the greatest key below the last.
+// Picks the experts of `Rows` rows by their quick keys.
 template <int N, int Rows>
 class QuickPicker {
  public:
@@ -43,42 +53,35 @@ class QuickPicker {
   // `scratch` is the warp's kPoppedWords.
   MOEGRAPH_DEVICE QuickPicks pick(const std::array<Packed<N>, Rows>& logits, const Packed<N>& bias,
                                   Key* scratch) {
-    const Key margin = make_keys(unpack(logits), bias);
-    if (d_.has(kGroups)) drop_groups(margin_of_groups(margin));
-
-    // The k + 1 best, or one more: the one after the picks shows how close the cut is.
-    auto* popped = reinterpret_cast<Packet<Rows>*>(scratch);
-    Packet<Rows> tops{};
-    const auto pop = [&](int place) {
-      MOEGRAPH_UNROLL
-      for (int r = 0; r < Rows; ++r) tops.words[r] += warp_max(step_down(keys_[r], tops.words[r]));
-      if (lane_id() == 0) popped[place] = tops;
-    };
-    pop(0);
+    Keys keys;
+    const Key margin = make_keys(unpack(logits), bias, keys);
     MOEGRAPH_UNROLL
-    for (int place = 1; place < Lanes::kWidth; place += 2) {
-      pop(place);
-      pop(place + 1);
-      if (place + 1 >= d_.k) break;
-    }
+    for (int r = 0; r < Rows; ++r) keys_[r] = SortedKeys<N>(keys[r]);
+    if (d_.has(kGroups)) drop_groups(margin);
+
+    auto* popped = reinterpret_cast<Packet<Rows>*>(scratch);
+    pop_best(popped);
     __syncwarp();
 
     const int place = std::min(Lanes::pick(), d_.k - 1);
     const Key key = popped[place].words[Lanes::row()];
     const Key lead = key - popped[place + 1].words[Lanes::row()];
-    __syncwarp();
-    if (lead < (d_.has(kBias) ? margin : margin_of_logit(key, d_.has(kFloat32))))
-      open_rows_ |= 1U << Lanes::row();
-    return {std::min(expert_in(key), d_.last_run + N - 1), open_rows_};
+    doubt(Lanes::row(), lead < (d_.has(kBias | kFloat32) ? margin : margin_of_half_logit(key)));
+    return {std::min(expert_in(key), d_.experts - 1), open_rows_};
   }
 
  private:
   using enum DenseGate::Trait;
   using Lanes = RowLanes<Rows>;
-  using Values = std::array<std::array<float, N>, Rows>;
+  using Floats = std::array<float, N>;
+  using Values = std::array<Floats, Rows>;
+  using Keys = std::array<std::array<Key, N>, Rows>;
 
   static_assert((Lanes::kWidth + 1) * Rows <= kPoppedWords);
 
+  MOEGRAPH_DEVICE void doubt(int row, bool has_doubt) { open_rows_ |= has_doubt ? 1U << row : 0; }
+
+  // One branch on the dtype serves all rows.
   MOEGRAPH_DEVICE Values unpack(const std::array<Packed<N>, Rows>& logits) const {
     const auto as = [&](DType dtype) {
       Values values;
@@ -86,73 +89,97 @@ class QuickPicker {
       for (int r = 0; r < Rows; ++r) values[r] = logits[r].unpack(dtype);
       return values;
     };
-    if (d_.has(kFloat32)) return as(DType::kFloat32);
-    return d_.has(kFloat16) ? as(DType::kFloat16) : as(DType::kBFloat16);
+    if (!d_.has(kFloat32 | kFloat16)) return as(DType::kBFloat16);
+    return d_.has(kFloat16) ? as(DType::kFloat16) : as(DType::kFloat32);
   }
 
-  // Returns their margin.
-  MOEGRAPH_DEVICE Key make_keys(const Values& logits, const Packed<N>& biases) {
+  // These three return the keys' margin.
+  MOEGRAPH_DEVICE Key make_keys(const Values& logits, const Packed<N>& bias, Keys& keys) {
+    if (!d_.has(kBias)) return keys_by_logit(logits, keys);
+    const Floats biases = d_.has(kFloat32Bias)   ? bias.unpack(DType::kFloat32)
+                          : d_.has(kFloat16Bias) ? bias.unpack(DType::kFloat16)
+                                                 : bias.unpack(DType::kBFloat16);
+    // With no branch between them, the bias and the scores are worked out side by side.
+    return d_.has(kSigmoid) ? keys_by_score(Scoring::kSigmoid, logits, biases, keys)
+                            : keys_by_score(Scoring::kSqrtSoftplus, logits, biases, keys);
+  }
+
+  MOEGRAPH_DEVICE Key keys_by_logit(const Values& logits, Keys& keys) {
     MOEGRAPH_UNROLL
-    for (int r = 0; r < Rows; ++r) open_rows_ |= are_quick(logits[r]) ? 0 : 1U << r;
-    const auto fill = [&](const auto& in_binade) {
+    for (int r = 0; r < Rows; ++r) {
+      std::uint32_t any_bits = 0;
       MOEGRAPH_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        MOEGRAPH_UNROLL
-        for (int i = 0; i < N; ++i)
-          keys_[r][i] = quick_key(in_binade(logits[r][i], i), first_expert_ + i);
+      for (int i = 0; i < N; ++i) {
+        const float moved = logit_in_binade(logits[r][i]);
+        any_bits |= bits_of(moved);
+        keys[r][i] = quick_key(moved, first_expert_ + i);
       }
-    };
-    if (!d_.has(kBias)) {
-      fill([](float logit, int) { return logit_in_binade(logit); });
-      return kStep;
+      doubt(r, !is_mantissa_alone(any_bits));
     }
-    const QuickBias<N> bias(d_.scoring(), biases.unpack(d_.bias_dtype()));
-    if (d_.has(kSigmoid)) {
-      fill([&](float logit, int i) { return bias.in_binade(quick_sigmoid(logit), i); });
-    } else {
-      fill([&](float logit, int i) { return bias.in_binade(quick_sqrt_softplus(logit), i); });
+    return kStep;
+  }
+
+  MOEGRAPH_DEVICE Key keys_by_score(Scoring scoring, const Values& logits, const Floats& biases,
+                                    Keys& keys) {
+    const QuickBias<N> bias(scoring, biases);
+    MOEGRAPH_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      MOEGRAPH_UNROLL
+      for (int i = 0; i < N; ++i) {
+        const float score = quick_score(scoring, logits[r][i]);
+        keys[r][i] = quick_key(bias.in_binade(score, i), first_expert_ + i);
+      }
+      doubt(r, !bias.is_usable() || !are_quick(logits[r]));
     }
-    if (!bias.is_usable()) open_rows_ = ~0U;
     return bias.margin();
   }
 
+  // A group is kept if it is sure of its place. Unless enough are, the row is open.
   MOEGRAPH_DEVICE void drop_groups(Key margin) {
+    const GroupLanes<N, Rows> groups(d_);
     std::array<BestTwo, Rows> best;
     MOEGRAPH_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      const Key first = step_down(keys_[r], 0);
-      best[r] = {first, first + step_down(keys_[r], first)};
-    }
-    MOEGRAPH_UNROLL
-    for (int step = 1; step < kWarpSize && step < d_.lanes_per_group; step *= 2) {
-      MOEGRAPH_UNROLL
-      for (int r = 0; r < Rows; ++r) best[r].add(of_other_lane(best[r], step));
-    }
+    for (int r = 0; r < Rows; ++r) best[r] = {keys_[r].first(), keys_[r].second()};
+    groups.merge(best);
 
     std::array<Key, Rows> worths;
-    std::array<Key, Rows> last_kept;
+    MOEGRAPH_UNROLL
+    for (int r = 0; r < Rows; ++r) worths[r] = quick_worth(best[r], d_.has(kSumsGroups));
+    // Its worst place: how many groups, itself among them, may be worth as much.
+    const std::array<int, Rows> worst_places =
+        groups.count(worths, [&](Key theirs, Key own, bool) { return theirs + margin > own; });
     MOEGRAPH_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const Key worth = quick_worth(best[r], d_.has(kSumsGroups), lane_id() & -d_.lanes_per_group);
-      worths[r] = lane_id() * N <= d_.last_run ? worth : 0;
-      last_kept[r] = warp_max(worths[r]);
+      const bool is_kept = groups.has_experts(lane_id()) && worst_places[r] <= d_.top_groups;
+      if (!is_kept) keys_[r].withdraw();
+      doubt(r, __popc(__ballot_sync(kFullWarp, is_kept)) != d_.top_groups * d_.lanes_per_group);
     }
-    MOEGRAPH_NO_UNROLL
-    for (int kept = 1; kept < d_.top_groups; ++kept) {
+  }
+
+  // The k + 1 best, or one more: the one after the picks shows how close the cut is.
+  MOEGRAPH_DEVICE void pop_best(Packet<Rows>* popped) {
+    const auto pop = [&] {
+      Packet<Rows> tops;
       MOEGRAPH_UNROLL
-      for (int r = 0; r < Rows; ++r) last_kept[r] += warp_max(worths[r] - last_kept[r]);
-    }
+      for (int r = 0; r < Rows; ++r) tops.words[r] = keys_[r].pop();
+      if (lane_id() == 0) *popped = tops;
+      ++popped;
+    };
+    // The rolled pops come first, so that the unrolled ones need move fewer and fewer keys.
+    MOEGRAPH_NO_UNROLL
+    for (int left = d_.k; Lanes::kWidth > kUsualPicks && left > kUsualPicks; --left) pop();
+    pop();
     MOEGRAPH_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      if (worths[r] >= last_kept[r]) continue;
-      keys_[r] = {};
-      if (last_kept[r] - worths[r] < margin) open_rows_ |= 1U << r;
+    for (int picks = 2; picks <= kUsualPicks; picks += 2) {
+      pop();
+      pop();
+      if (picks >= d_.k) break;
     }
   }
 
   const DenseGate& d_;
   int first_expert_;
-  std::array<std::array<Key, N>, Rows> keys_;
+  std::array<SortedKeys<N>, Rows> keys_;
   unsigned open_rows_ = 0;
 };
 

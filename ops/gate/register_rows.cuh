@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstdint>
 
 #include "common/packed.cuh"
@@ -11,14 +10,6 @@
 #include "gate/quick_picker.cuh"
 
 namespace moegraph::detail {
-
-// The pick that a lane has written, for an alignment in the same kernel.
-struct OwnPick {
-  int row = -1;  // if it has none
-  int pick = 0;
-  int id = 0;
-  bool padded = false;
-};
 
 // `Rows` rows in a warp's registers. To pick, the whole warp works on each row, with N consecutive
 // experts a lane. Then each row has a share of the lanes, one for each pick, so that the weights
@@ -29,94 +20,162 @@ template <int N, int Rows>
 class RegisterRows {
  public:
   static constexpr int kRows = Rows;
+  using Call = DenseGate;
 
-  // The whole warp calls it, for the rows from `first` on and before `end`.
-  MOEGRAPH_DEVICE static OwnPick gate(const GateLaunch& call, int first, int end, Key* scratch) {
+  static Call call_for(const GateParams& params, int rows_per_block) {
+    return dense_gate(params, N, rows_per_block);
+  }
+
+  // The whole warp calls it, for the rows from `first` on and before `end`. `scratch` is its
+  // kPoppedWords. A kernel that has other work between the three steps takes them itself.
+  MOEGRAPH_DEVICE static void gate(const DenseGate& call, int first, int end, Key* scratch) {
     RegisterRows rows(call, first, end);
-    const QuickPicks quick = QuickPicker<N, Rows>(call.dense, rows.first_expert_)
-                                 .pick(rows.logits_, rows.bias_, scratch);
-    rows.id_ = quick.id;
-    const unsigned open_rows = call.dense.has(kNoQuickKeys) ? ~0U : quick.open_rows;
-    if (__ballot_sync(kFullWarp, open_rows != 0 || call.dense.has(kNeedsTotal)) != 0) {
-      rows.settle_exactly(open_rows);
+    rows.start_loads();
+    rows.pick(scratch);
+    rows.write();
+  }
+
+  MOEGRAPH_DEVICE RegisterRows(const DenseGate& call, int first, int end)
+      : d_(call),
+        first_(first),
+        end_(end),
+        // Spare lanes repeat the last experts, and equal keys are popped together.
+        first_expert_(std::min(lane_id() * N, d_.experts - N)),
+        present_(Rows == 1 || first + Lanes::row() < end),
+        row_(present_ ? first + Lanes::row() : first),
+        source_(row_) {}
+
+  // The logits, the bias and the padding are all asked for before any is needed.
+  MOEGRAPH_DEVICE void start_loads() {
+    MOEGRAPH_UNROLL
+    for (int r = 0; r < Rows; ++r)
+      load(logits_[r], r == 0 ? first_ : std::min(first_ + r, end_ - 1));
+    if (d_.has(kBias)) load_bias(bias_);
+    live_rows_ = d_.host_count;
+    if (d_.has(kMayPad)) read_padding();
+  }
+
+  MOEGRAPH_DEVICE void pick(Key* scratch) {
+    d_.traits = kept_in_register(d_.traits);
+    d_.k = kept_in_register(d_.k);
+    const QuickPicks quick = QuickPicker<N, Rows>(d_, first_expert_).pick(logits_, bias_, scratch);
+    id_ = quick.id;
+    logit_ = picked_logit();
+    if (__ballot_sync(kFullWarp, quick.open_rows != 0 || d_.has(kNoQuickKeys | kNeedsTotal)) != 0)
+      settle_exactly(d_.has(kNoQuickKeys) ? ~0U : quick.open_rows);
+  }
+
+  MOEGRAPH_DEVICE void write() const {
+    const float own = numerator();
+    const float sum = sum_over_picks(column() < d_.k ? own : 0.0F);
+    if (!has_column()) return;
+    if (d_.has(kPlain)) {  // what the rest comes to for such a call
+      const Finding found{false, Status::kOk};
+      return store(found, id_, found.weight(own, sum, d_.scale), false);
     }
-    return rows.write();
+    const Finding found{is_padded(), has_source() ? status_ : Status::kEmpty};
+    const float routed = found.weight(own, d_.has(kRenormalize) ? sum : total_, d_.scale);
+    const float shared = found.padded ? 0.0F : d_.shared_weight;
+    const bool is_routed = column() < d_.k;
+    const int id = is_routed ? found.id(column(), id_) : expert();
+    store(found, found.padded && d_.has(kSkip) ? -1 : id, is_routed ? routed : shared,
+          d_.has(kWideIds));
+    if (!d_.has(kTotals)) return;
+    if (!found.padded && is_routed) add_atomically(d_.pick_totals[id], 1);
+    if (column() == 0) add_atomically(d_.row_totals[static_cast<int>(found.reported())], 1);
+  }
+
+  // This lane's entry of the results, known after pick(): its columns are the k picks, then the
+  // shared experts.
+  MOEGRAPH_DEVICE bool has_column() const { return present_ && column() < d_.picks; }
+  MOEGRAPH_DEVICE int row() const { return row_; }
+  MOEGRAPH_DEVICE static int column() { return Lanes::pick(); }
+  MOEGRAPH_DEVICE bool is_padded() const { return row_ >= live_rows_ || flag_ != 0; }
+  MOEGRAPH_DEVICE int expert() const {
+    return column() < d_.k ? id_ : d_.experts - d_.k + column();
   }
 
  private:
   using enum DenseGate::Trait;
   using Lanes = RowLanes<Rows>;
-  static constexpr int kUsualPicks = 8;
 
-  // The logits, the bias and the padding are all asked for before any is needed.
-  MOEGRAPH_DEVICE RegisterRows(const GateLaunch& call, int first, int end)
-      : d_(call.dense),
-        p_(call.params),
-        // Spare lanes repeat the last experts, and equal keys are popped together.
-        first_expert_(std::min(lane_id() * N, d_.last_run)),
-        present_(Rows == 1 || first + Lanes::row() < end),
-        row_(present_ ? first + Lanes::row() : first),
-        source_(row_) {
-    MOEGRAPH_UNROLL
-    for (int r = 0; r < Rows; ++r) load(logits_[r], r == 0 ? first : std::min(first + r, end - 1));
-    if (d_.has(kBias)) load_bias(bias_);
-    const int live_rows = d_.device_count != nullptr ? *d_.device_count : d_.host_count;
-    const std::uint8_t flag = d_.has(kFlagsPadding) ? d_.is_padding[row_] : 0;
-    found_.padded = row_ >= live_rows || flag != 0;
-    found_.status = found_.padded ? Status::kEmpty : Status::kOk;
-    if (__ballot_sync(kFullWarp, found_.padded && d_.mirrors != 0) == 0) return;
+  MOEGRAPH_DEVICE void read_padding() {
+    if (d_.device_count != nullptr) live_rows_ = *d_.device_count;
+    flag_ = flag_of(row_);
+    if (!d_.has(kMirror) || __ballot_sync(kFullWarp, is_padded()) == 0) return;
 
-    if (found_.padded) source_ = 0;
+    if (is_padded()) source_ = 0;
     MOEGRAPH_UNROLL
     for (int r = 0; r < Rows; ++r) load(logits_[r], Lanes::of_row(r, source_));
-    const bool has_first_row = live_rows > 0 && !(d_.has(kFlagsPadding) && d_.is_padding[0] != 0);
-    if (has_first_row) found_.status = Status::kOk;
   }
 
-  MOEGRAPH_DEVICE const char* address_of(unsigned row, unsigned expert) const {
-    const char* column = d_.logits + static_cast<std::size_t>(expert * (d_.has(kFloat32) ? 4 : 2));
-    return column + std::size_t{row} * d_.row_bytes;
+  MOEGRAPH_DEVICE unsigned flag_of(int row) const {
+    return d_.has(kFlagsPadding) ? d_.is_padding[row] : 0;
+  }
+  MOEGRAPH_DEVICE bool has_source() const {
+    return !is_padded() || (d_.has(kMirror) && live_rows_ > 0 && flag_of(0) == 0);
+  }
+
+  MOEGRAPH_DEVICE const char* start_of(unsigned row) const {
+    return d_.logits + std::size_t{row} * d_.row_bytes;
+  }
+  MOEGRAPH_DEVICE static std::size_t offset_of(unsigned expert, unsigned bytes) {
+    return std::size_t{expert} * bytes;
   }
   MOEGRAPH_DEVICE void load(Packed<N>& logits, int row) const {
-    logits.load(address_of(row, first_expert_), d_.has(kFloat32), 0);
+    logits.load(start_of(row) + offset_of(first_expert_, d_.logit_bytes), d_.has(kFloat32), 0);
   }
   MOEGRAPH_DEVICE void load_bias(Packed<N>& bias) const {
-    bias.load(d_.bias, d_.has(kFloat32Bias), first_expert_);
+    bias.load(d_.bias + offset_of(first_expert_, d_.bias_bytes), d_.has(kFloat32Bias), 0);
+  }
+
+  // Unlike read_float(), it has no branch: the warp would wait in there for the load.
+  MOEGRAPH_DEVICE float picked_logit() const {
+    const bool wanted = Lanes::kWidth == kUsualPicks || column() < d_.k;
+    const bool wide = d_.has(kFloat32);
+    const char* address = start_of(source_) + offset_of(id_, d_.logit_bytes);
+    std::uint32_t bits = 0;
+    if (wanted && wide) bits = read_input(reinterpret_cast<const std::uint32_t*>(address));
+    if (wanted && !wide) bits = read_input(reinterpret_cast<const std::uint16_t*>(address));
+    if (d_.has(kFloat16)) return to_float(Float16{static_cast<std::uint16_t>(bits)});
+    return float_of(wide ? bits : bits << 16);
   }
 
   // Also finds the softmax's denominator, for which quick keys are no help.
   MOEGRAPH_DEVICE void settle_exactly(unsigned open_rows) {
-    const bool has_source = present_ && found_.status == Status::kOk;
+    d_.traits &= ~kPlain;  // the status may be any
+    const bool is_open = Lanes::is_own_row_in_any(open_rows);
+    const bool is_due = present_ && has_source() && (is_open || d_.has(kNeedsTotal));
+    const unsigned open_lanes = __ballot_sync(kFullWarp, is_open);
     MOEGRAPH_NO_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      const int source = Lanes::of_row(r, has_source ? source_ : -1);
-      const bool is_open = __ballot_sync(kFullWarp, (open_rows >> r & 1U) != 0) != 0;
-      if (source < 0 || !(is_open || d_.has(kNeedsTotal))) continue;
+    for (unsigned due = __ballot_sync(kFullWarp, is_due && column() == 0); due != 0;
+         due &= due - 1) {
+      // Else the compiler tests all traits before the loop, and runs out of predicate registers.
+      d_.traits = kept_in_register(d_.traits);
+      const int leader = lowest_bit(due);
+      const bool is_own = lane_id() - column() == leader;
       Packed<N> logits{};
-      load(logits, source);
-      const ExactRow<N> row(p_, logits.unpack(d_.dtype()));
-      int id = id_;
-      if (is_open) {
-        Packed<N> bias{};
-        if (d_.has(kBias)) load_bias(bias);
-        id = row.pick_best(bias.unpack(d_.bias_dtype()), d_.lanes_per_group, Lanes::pick());
-      }
-      if (r != Lanes::row()) continue;
-      id_ = id;
-      found_.status = row.status();
+      load(logits, __shfl_sync(kFullWarp, source_, leader));
+      const ExactRow<N> row(d_, logits.unpack(d_.dtype()));
+      if (is_own) total_ = row.scorer().total;
+      if ((open_lanes >> leader & 1U) == 0) continue;
+
+      Packed<N> bias{};
+      if (d_.has(kBias)) load_bias(bias);
+      const int id = row.pick_best(bias.unpack(d_.bias_dtype()), column());
+      if (!is_own) continue;
+      status_ = row.status();
       peak_ = row.scorer().softmax.peak;
-      total_ = row.scorer().total;
+      id_ = Finding{false, status_}.id(std::min(column(), d_.k - 1), id);
+      logit_ = capped(picked_logit());
     }
   }
 
   MOEGRAPH_DEVICE float numerator() const {
-    const bool wanted = Lanes::kWidth == kUsualPicks || Lanes::pick() < d_.k;
-    const float logit = read_float(address_of(source_, id_), d_.dtype(), wanted);
-    if (d_.has(kSigmoid)) return sigmoid_by_fma(logit);
-    if (!d_.has(kSoftmax)) return sqrt_softplus(logit);
+    if (d_.has(kSigmoid)) return sigmoid_by_fma(logit_);
+    if (!d_.has(kSoftmax)) return sqrt_softplus(logit_);
     // Where quick keys settle a softmax, its first pick is the peak.
-    const float first = Lanes::of_pick(0, logit);
-    return Softmax{peak_ == -kInfinity ? first : peak_}.weight(logit);
+    return exp_nonpositive(logit_ - larger(peak_, Lanes::of_pick(0, logit_)));
   }
 
   // In the order of the picks. Lanes without one bring 0.
@@ -131,36 +190,20 @@ class RegisterRows {
     return sum;
   }
 
-  MOEGRAPH_DEVICE OwnPick write() const {
-    const int pick = Lanes::pick();
-    const float own = numerator();
-    const float sum = sum_over_picks(pick < d_.k ? own : 0.0F);
-    float weight = found_.weight(own, d_.has(kRenormalize) ? sum : total_, d_.scale);
-    int id = found_.id(pick, id_);
-    if (pick >= d_.k) {
-      id = d_.last_run + N + pick - d_.k;
-      weight = found_.padded ? 0.0F : d_.shared_weight;
-    }
-    if (!present_ || pick >= d_.picks) return {};
-
-    const int at = row_ * d_.columns + pick;
-    const int stored = found_.padded && d_.has(kSkip) ? -1 : id;
-    if (d_.has(kWideIds)) {
-      reinterpret_cast<std::int64_t*>(d_.ids)[at] = stored;
+  MOEGRAPH_DEVICE void store(Finding found, int id, float weight, bool wide_ids) const {
+    if (column() == 0) d_.status[row_] = found.reported();
+    const int at = row_ * d_.columns + column();
+    if (wide_ids) {
+      reinterpret_cast<std::int64_t*>(d_.ids)[at] = id;
     } else {
-      reinterpret_cast<std::int32_t*>(d_.ids)[at] = stored;
+      reinterpret_cast<std::int32_t*>(d_.ids)[at] = id;
     }
     d_.weights[at] = weight;
-    if (pick == 0) d_.status[row_] = found_.reported();
-    if (d_.has(kTotals)) {
-      if (!found_.padded && pick < d_.k) add_atomically(d_.pick_totals[id], 1);
-      if (pick == 0) add_atomically(d_.row_totals[static_cast<int>(found_.reported())], 1);
-    }
-    return {row_, pick, id, found_.padded};
   }
 
-  const DenseGate& d_;
-  const GateParams& p_;
+  DenseGate d_;  // a copy, so that some fields can stay in registers
+  int first_;
+  int end_;
   int first_expert_;
   std::array<Packed<N>, Rows> logits_;
   Packed<N> bias_;
@@ -169,8 +212,11 @@ class RegisterRows {
   bool present_;
   int row_;
   int source_;
-  Finding found_;
+  int live_rows_ = 0;
+  unsigned flag_ = 0;
+  Status status_ = Status::kOk;  // of the source
   int id_ = 0;
+  float logit_ = 0.0F;
   float peak_ = -kInfinity;
   float total_ = 1.0F;
 };

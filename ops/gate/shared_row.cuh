@@ -13,6 +13,9 @@ namespace moegraph::detail {
 class SharedRow {
  public:
   static constexpr int kRows = 1;
+  using Call = GateParams;
+
+  static Call call_for(const GateParams& params, int /*rows_per_block*/) { return params; }
 
   // The whole warp calls it, with the words of shared memory that its plan gives it.
   MOEGRAPH_DEVICE static void gate(const GateParams& p, std::int64_t row, Key* scratch) {
@@ -49,7 +52,6 @@ class SharedRow {
     MOEGRAPH_NO_UNROLL
     for (int shared = lane_id(); shared < p.shared_experts; shared += kWarpSize)
       p.write_shared(row, shared, found.padded);
-    __syncwarp();  // the next row reuses the scratch
   }
 
  private:
@@ -105,12 +107,14 @@ class SharedRow {
       for (int e = group * size + lane_id(); e < (group + 1) * size; e += kWarpSize) {
         const float x = logit(e);
         const float bias = p_.bias ? p_.bias.real(e) : 0.0F;
+        const float score = p_.ranks_by_score() ? scorer.score(x) + bias : 0.0F;
         const ExpertKeys keys =
-            keys_of_expert(p_, x, p_.ranks_by_score() ? scorer.score(x) + bias : 0.0F);
+            keys_of_expert(x, score, static_cast<bool>(p_.bias), p_.sums_groups());
         keys_[e] = keys.rank;
         best.add({keys.group});
       }
-      best = merge_best_two(best, kWarpSize);
+      MOEGRAPH_NO_UNROLL
+      for (int step = 1; step < kWarpSize; step *= 2) best.add(of_other_lane(best, step));
       if (lane_id() == 0) worths_[group] = best.worth(p_.group_score);
     }
     __syncwarp();
@@ -120,11 +124,11 @@ class SharedRow {
   MOEGRAPH_DEVICE void drop_groups() const {
     Rank last_kept = 0;
     for (Rank bit = Rank{1} << (kRankBits - 1); bit != 0; bit >>= 1) {
-      int reach = 0;
+      std::uint32_t own = 0;
       for (int group = lane_id(); group < p_.groups; group += kWarpSize) {
-        reach += rank_of(worths_[group], group) >= (last_kept | bit) ? 1 : 0;
+        own += rank_of(worths_[group], group) >= (last_kept | bit) ? 1 : 0;
       }
-      reach = __reduce_add_sync(kFullWarp, reach);
+      const auto reach = static_cast<int>(warp_sum(own));
       if (reach >= p_.top_groups) last_kept |= bit;
       if (reach == p_.top_groups) break;
     }

@@ -116,9 +116,9 @@ TEST_F(Counts, OfVerify) {
 }
 
 TEST_F(Counts, OfRoute) {
-  expect_routing(16, {1, 0, 4, 1.03});
-  expect_routing(256, {1, 1, 4, 1.03});
-  expect_routing(4096, {2, 0, 6, 1.03});
+  expect_routing(16, {1, 0, 3, 1.03});
+  expect_routing(256, {1, 1, 3, 1.03});
+  expect_routing(4096, {2, 0, 5, 1.03});
 }
 
 TEST_F(Counts, OfGate) {

@@ -1,5 +1,6 @@
 #include "ops/verify.h"
 #include "support/backend_test.h"
+#include "support/overridden_thresholds.h"
 
 namespace moegraph::test {
 namespace {
@@ -48,6 +49,14 @@ TEST_P(Align, OneExpertCanTakeEveryPair) {
   for (const int pairs : {32, 5000, 70000}) {
     check({{.experts = 64, .k = 2, .block_size = 16}, Ints(pairs, 63)});
   }
+}
+
+// Between two launches, a slot then has no room for a pair's bin beside its rank.
+TEST_P(Align, RanksPairsPast16BitsWithinAChunk) {
+  const OverriddenThresholds overridden({{"align_most_blocks", 32}});
+  AlignProblem problem{{.experts = 5, .k = 64, .block_size = 16}, Ints(32 * 1040 * 64, 3)};
+  for (std::size_t i = 0; i < problem.ids.size(); i += 997) problem.ids[i] = random.integer(-1, 5);
+  check(problem);
 }
 
 TEST_P(Align, FillsItsCapacityWhenEveryExpertHasOnePair) {

@@ -100,6 +100,23 @@ TEST_P(CloseCalls, BetweenTinyHalfLogits) {
   }
 }
 
+// Quick keys hold logits from -128 up to 128, and one beyond must not wrap round.
+TEST_P(CloseCalls, AtTheEndsOfQuickKeys) {
+  GateProblem problem{.settings = {.experts = 512, .k = 3}};
+  for (const float end : {-128.0F, 128.0F}) {
+    for (const int ulps : {-9, -2, -1, 0, 1, 2, 9}) {
+      for (const int expert : {0, 300, 511}) {
+        Floats row(512, -128.0F);
+        row[7] = -127.0F;
+        row[100] = -127.5F;
+        row[expert] = detail::value_of(detail::key_of(end) + ulps);
+        problem.logits.insert(problem.logits.end(), row.begin(), row.end());
+      }
+    }
+  }
+  verify(*this, problem);
+}
+
 TEST_P(CloseCalls, BetweenTwoBiasedScores) {
   for (const Scoring scoring : {Scoring::kSigmoid, Scoring::kSqrtSoftplus}) {
     for (const float offset : {0.0F, -3.0F, 34.0F}) {
