@@ -76,7 +76,7 @@ struct BasicAlignParams {
     return classify_id(id, mask.padded(row));
   }
 
-  // The only reader of ids: nothing becomes an index without passing here.
+  // A caller's ids become indices only here.
   MOEGRAPH_HD Pair classify_id(std::int64_t id, bool padded) const {
     if (padded || !is_expert(id)) return {dropped_bin, !padded && id != -1};
     return {bin_of(static_cast<int>(id)), false};

@@ -42,6 +42,15 @@ struct AlignPlan {
 
   MOEGRAPH_HD int column_threads() const { return (warps - first_column_warp) * kWarpSize; }
 
+  // Gives the pairs and the columns warps of their own, as far as there is room.
+  AlignPlan with_separate_warps() const {
+    AlignPlan plan = *this;
+    const int column_warps = warps - first_column_warp;
+    plan.warps = std::min(pair_warps + column_warps, kAlignMaxWarps);
+    plan.first_column_warp = plan.warps - column_warps;
+    return plan;
+  }
+
   // Whether no thread has a second pair or column.
   bool has_one_round(const AlignParams& p) const {
     return pairs_per_warp <= kWarpSize && p.columns() <= column_threads();
@@ -87,23 +96,23 @@ inline AlignPlan plan_chunks(const AlignParams& p, int chunks, int rows, bool on
   if (pair_warps == 0)
     pair_warps = std::clamp(runs, 1, std::min(kMaxPairWarps, vectors_that_fit * kWarpsPerVector));
   const int column_warps = std::min(padded_columns / kWarpSize, kAlignMaxWarps);
-  const int warps = one_launch ? std::min(pair_warps + column_warps, kAlignMaxWarps)
-                               : std::max(pair_warps, column_warps);
-  return {.chunks = chunks,
-          .rows_per_chunk = rows,
-          .pair_warps = pair_warps,
-          .first_column_warp = warps - column_warps,
-          .warps = warps,
-          .padded_columns = padded_columns,
-          .count_vectors = ceil_div(pair_warps, kWarpsPerVector),
-          .k = Divisor(p.k),
-          .block_size = Divisor(p.block_size),
-          .pairs_per_warp = ceil_div(runs, pair_warps) * kWarpSize,
-          .count_bytes = bytes_to_hold(rows * p.k),
-          .joined_chunks = 1,
-          .meeting = chunks == 1  ? AlignPlan::kNone
-                     : one_launch ? AlignPlan::kInCluster
-                                  : AlignPlan::kAtSecondLaunch};
+  const int warps = std::max(pair_warps, column_warps);
+  const AlignPlan plan{.chunks = chunks,
+                       .rows_per_chunk = rows,
+                       .pair_warps = pair_warps,
+                       .first_column_warp = warps - column_warps,
+                       .warps = warps,
+                       .padded_columns = padded_columns,
+                       .count_vectors = ceil_div(pair_warps, kWarpsPerVector),
+                       .k = Divisor(p.k),
+                       .block_size = Divisor(p.block_size),
+                       .pairs_per_warp = ceil_div(runs, pair_warps) * kWarpSize,
+                       .count_bytes = bytes_to_hold(rows * p.k),
+                       .joined_chunks = 1,
+                       .meeting = chunks == 1  ? AlignPlan::kNone
+                                  : one_launch ? AlignPlan::kInCluster
+                                               : AlignPlan::kAtSecondLaunch};
+  return one_launch ? plan.with_separate_warps() : plan;
 }
 
 inline AlignPlan plan_align(const AlignParams& p, const GpuTraits& gpu, const Tuning& tuning) {

@@ -10,7 +10,8 @@ struct GateLaunch {
   int words_per_warp;
 };
 
-// As many blocks on a multiprocessor as leave a thread the registers that it needs.
+// Blocks on a multiprocessor: 7, 6 and 5 cap a thread at 72, 80 and 96 registers. Four rows a warp
+// come in large batches, which gain most from another block. The widest rows would spill below 96.
 template <class Rows>
 constexpr int kBlocksAtOnce = Rows::kRows == 4 ? 7 : 6;
 template <>

@@ -116,8 +116,8 @@ class QuickBias {
 };
 
 // The mean of two keys errs as they do. The experts in their low bits, and the rounding of the
-// exact sum, add less than the keys' margin again. Half that mean therefore has the keys' own
-// margin, and adding this to it cannot overflow.
+// exact sum, add less than the keys' margin again. This returns half that mean, or half the best
+// key. So the keys' own margin serves, and `worth + margin` cannot overflow.
 MOEGRAPH_DEVICE Key quick_worth(const BestTwo& best, bool sums) {
   return best.first / 4 + (sums ? best.second : best.first) / 4;
 }

@@ -53,7 +53,7 @@ inline RoutePlan plan_route(const RouteParams& p, const GpuTraits& gpu, const Tu
   const int rows_per_warp = general_rows_per_warp(gate.experts_per_lane);
   gate = plan_gate(p.gate, rows_per_warp);
   if (gate.rows_per_warp != rows_per_warp) gate = plan_shared_row(p.gate);
-  const AlignPlan align = align_with(0);
+  const AlignPlan align = align_with(0).with_separate_warps();  // here all of them gate
   return {false, std::min(gate.most_warps(), align.warps), gate, align};
 }
 

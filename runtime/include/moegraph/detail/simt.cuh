@@ -71,7 +71,8 @@ MOEGRAPH_DEVICE T uniform(T value) {
 }
 
 // Returns `parameter`, in a way that the compiler cannot see through. It would otherwise fetch a
-// kernel's parameter anew after each branch, and wait for it each time.
+// kernel's parameter anew after each branch, and wait for it each time. The whole warp calls it,
+// with the same integer.
 template <class T>
 MOEGRAPH_DEVICE T kept_in_register(T parameter) {
   return uniform(parameter + lane_id());
