@@ -1,6 +1,7 @@
 """Measures a case: prepares and checks each side, then times those that were right."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -54,7 +55,9 @@ def _run(trial: Trial, sides: list[Side], stopwatch: Stopwatch, outcome: Outcome
         timings = [_less(timing, eviction, "the eviction") for timing in timings]
     elif steps := trial.steps:
         rests = [stopwatch.work(run, [steps.without], replayed=False) for *_, run, _ in entrants]
-        timings = stopwatch.interleave([*works, *rests])
+        # A difference of two long times needs more than the fewest rounds.
+        patient = replace(stopwatch, side_seconds=8 * stopwatch.side_seconds)
+        timings = patient.interleave([*works, *rests])
         pairs = zip(timings, timings[len(works) :], strict=False)
         timings = [_less(whole, rest, "the call's set-up", steps.number) for whole, rest in pairs]
     else:
