@@ -58,6 +58,16 @@ MOEGRAPH_DEVICE std::uint32_t larger_or_nan(std::uint32_t a, std::uint32_t b) {
   return result;
 }
 
+// All ones in each half of the word whose highest bit is set.
+MOEGRAPH_DEVICE std::uint32_t signs_of_halves(std::uint32_t pair) {
+#ifdef __CUDA_ARCH__
+  asm("prmt.b32 %0, %0, 0, 0xBB99;" : "+r"(pair));
+  return pair;
+#else
+  return (pair >> 15 & 0x10001U) * 0xFFFFU;
+#endif
+}
+
 // N consecutive floats of any dtype but float64, as they lie in memory. A thread waits for a load
 // only when it unpacks it, so several can be in flight. The dtype costs a uniform branch, where a
 // template argument would triple the kernels.

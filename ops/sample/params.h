@@ -68,7 +68,6 @@ struct DraftTree {
 };
 
 struct SampleParams {
-  AnyStrided logits;
   int vocabulary;
   TopPOver top_p_over;
   bool filters_only;  // this is filter_logits
@@ -78,6 +77,7 @@ struct SampleParams {
   bool writes_kept;
   int top_count;
   std::int64_t rows;
+  AnyStrided logits;
   PerRow<float> temperature, top_p, min_p;
   PerRow<std::int64_t> top_k;
   Strided<const std::uint32_t> allowed;
@@ -87,8 +87,8 @@ struct SampleParams {
   // For sample. Between what a kernel reads first, the outputs cost it no further wait.
   PerRow<std::int64_t> seeds;
   Strided<std::int64_t> tokens;
-  PerRow<std::int64_t> positions;
   Strided<Status> status;
+  PerRow<std::int64_t> positions;
   RowMask mask;
   Strided<float> logprobs;
   LogprobsOf logprobs_of;
@@ -103,6 +103,10 @@ struct SampleParams {
   // For filter_logits.
   AnyStrided filtered;
   std::int64_t columns;
+
+  MOEGRAPH_HD bool may_adjust() const {
+    return allowed.data != nullptr || history.size > 0 || has_edits;
+  }
 };
 
 SampleParams check_sample(const Checker& check, const TensorView& logits,

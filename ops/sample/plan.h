@@ -9,23 +9,26 @@
 #include "sample/edits.h"
 #include "sample/params.h"
 #include "sample/race.h"
+#include "sample/settings.h"
 
 namespace moegraph::detail {
 
 inline constexpr int kSampleMaxThreads = 512;
 inline constexpr int kSampleMaxWarps = kSampleMaxThreads / kWarpSize;
+inline constexpr int kRunSize = kTileSize / kWarpSize;  // a lane's share of a tile
 
 // Shared memory: what every row takes, and what each of its tiles and edits does.
 inline constexpr int kSampleSharedBytes = 30 * 1024;
 inline constexpr int kSharedBytesPerTile = 10;
 inline constexpr int kSharedBytesPerEdit = 8;
+inline constexpr int kListSlack = 48;  // tiles: a pass reads so far past the end of its list
 
-static_assert(kSampleSharedBytes + kMaxVocabulary / kTileSize * kSharedBytesPerTile +
+static_assert(kSampleSharedBytes + (kMaxVocabulary / kTileSize + kListSlack) * kSharedBytesPerTile +
                   (kMaxBiases + kMaxDraftDepth) * kSharedBytesPerEdit <=
               kMaxSharedBytes);
 
 MOEGRAPH_HD int shared_bytes_before_edits(int vocabulary) {
-  const int bytes = kSampleSharedBytes + kSharedBytesPerTile * tiles_of(vocabulary);
+  const int bytes = kSampleSharedBytes + kSharedBytesPerTile * (tiles_of(vocabulary) + kListSlack);
   return (bytes + kSharedBytesPerEdit - 1) & -kSharedBytesPerEdit;
 }
 
@@ -49,29 +52,71 @@ inline LaunchShape plan_sample(const SampleParams& p, const GpuTraits& gpu, cons
       .cluster_size = blocks};
 }
 
+// Where the logits lie, in the terms that cost a kernel least.
+struct LogitRows {
+  // Without any, a row is whole, aligned runs of bfloat16.
+  enum Trait : unsigned {
+    kFloat16 = 1,
+    kFloat32 = 2,
+    kScattered = 4,  // strided or misaligned
+    kCutShort = 8,   // in its last run
+  };
+
+  const char* data;
+  std::int64_t row_bytes;
+  std::int64_t column_bytes;
+  int size;
+  unsigned traits = 0;
+
+  explicit LogitRows(const SampleParams& p)
+      : data(p.logits.layout.data),
+        row_bytes(p.rows > 1 ? p.logits.layout.row_stride * size_of(p.logits.dtype) : 0),
+        column_bytes(p.logits.layout.column_stride * size_of(p.logits.dtype)),
+        size(p.vocabulary) {
+    const bool is_aligned = (reinterpret_cast<std::intptr_t>(data) | row_bytes) % 16 == 0;
+    if (p.logits.dtype == DType::kFloat16) traits |= kFloat16;
+    if (p.logits.dtype == DType::kFloat32) traits |= kFloat32;
+    if (p.logits.layout.column_stride != 1 || !is_aligned) traits |= kScattered;
+    if (size % kRunSize != 0) traits |= kCutShort;
+  }
+
+  MOEGRAPH_HD static bool is_dense(unsigned traits) {
+    return (traits & (kScattered | kCutShort)) == 0;
+  }
+};
+
 // What the kernel gets. It waits for each 64 bytes when it first reads them, so what the first
 // loads need comes first.
 struct SampleLaunch {
-  std::uint8_t cluster_size;
+  LogitRows logits;
+  int cluster_size;
+  int tiles_per_warp;  // in the first pass
+  int tiles;
   std::uint8_t log_cluster_size;
-  // If a row may be padded or adjusted. Otherwise logits and settings load together.
-  bool reads_settings_first;
+  bool may_pad;
+  bool is_plain;    // if the rows are dense, and none is adjusted
+  bool is_settled;  // if, besides, `filters` hold for all
   // A single row usually accepts its first candidate. Of many rows, one usually does not.
   bool tries_one_first;
-  std::uint16_t tiles;
-  std::uint16_t tiles_per_warp;  // in the first pass
+  RowFilters filters{};
   SampleParams params;
 
   SampleLaunch(const SampleParams& p, const LaunchShape& shape, const Tuning& tuning)
-      : cluster_size(static_cast<std::uint8_t>(shape.cluster_size)),
-        log_cluster_size(static_cast<std::uint8_t>(std::countr_zero(cluster_size))),
-        reads_settings_first(p.allowed.data != nullptr || p.history.size > 0 || p.has_edits ||
-                             (!p.filters_only && p.mask.may_pad(p.rows))),
+      : logits(p),
+        cluster_size(shape.cluster_size),
+        tiles_per_warp(ceil_div(tiles_of(p.vocabulary), cluster_size * shape.threads / kWarpSize)),
+        tiles(tiles_of(p.vocabulary)),
+        log_cluster_size(
+            static_cast<std::uint8_t>(std::countr_zero(static_cast<unsigned>(cluster_size)))),
+        may_pad(!p.filters_only && p.mask.may_pad(p.rows)),
+        is_plain(LogitRows::is_dense(logits.traits) && !p.may_adjust()),
+        is_settled(is_plain && RowFilters::are_same_for_all(p)),
         tries_one_first(p.rows <= tuning.sample_one_candidate_up_to_rows),
-        tiles(static_cast<std::uint16_t>(tiles_of(p.vocabulary))),
-        tiles_per_warp(static_cast<std::uint16_t>(
-            ceil_div<int>(tiles, shape.cluster_size * shape.threads / kWarpSize))),
-        params(p) {}
+        params(p) {
+    if (!is_settled) return;
+    for (int part = 0; part < RowFilters::kParts; ++part) filters.read(part, p, 0);
+    filters.settle(p);
+  }
 };
 
 }  // namespace moegraph::detail

@@ -70,28 +70,23 @@ MOEGRAPH_DEVICE Decided decide_in_row(Row& row, const RowSettings& settings, Ran
                                       Wanted wanted) {
   const Rank by_count = settings.top_k > 0 ? row.last_by_count(settings.top_k) : kLastFinite;
   Rank last = by_count > min_p_last ? by_count : min_p_last;
-  const bool has_top_p = settings.has_top_p();
-  typename Row::Needed needed{kAllMass};
-  if (has_top_p) needed = row.needed(settings, settings.top_p_base(by_count, last));
-
   Rank drawn = 0;
-  if (wanted.token && (!has_top_p || row.tries_one_first())) {
-    const Candidates candidate = row.race(last, 1, settings.noise());
-    drawn = has_top_p ? row.first_within(candidate, 1, needed) : candidate[0];
+  if (settings.has_top_p()) {
+    auto needed = row.needed(settings, settings.top_p_base(by_count, last));
+    if (wanted.token && row.tries_one_first())
+      drawn = row.first_within(row.race(last, 1, settings.noise()), 1, needed);
+    if (wanted.token && drawn == 0) {
+      const Candidates candidates = row.race(last, kRaces, settings.noise());
+      drawn = row.first_within(candidates, kRaces, needed);
+      // If all were rejected, the cut lies above them.
+      MOEGRAPH_UNROLL
+      for (int race = 0; race < kRaces; ++race)
+        last = drawn == 0 ? std::max(last, candidates[race]) : last;
+    }
+    if (wanted.last || drawn == 0) last = row.last_by_mass(row.exactly(needed), last);
   }
-  if (!has_top_p) return {index_in(drawn), last};
-
-  if (wanted.token && drawn == 0) {
-    const Candidates candidates = row.race(last, kRaces, settings.noise());
-    drawn = row.first_within(candidates, kRaces, needed);
-    // If all were rejected, the cut lies above them.
-    MOEGRAPH_UNROLL
-    for (int race = 0; race < kRaces; ++race)
-      last = drawn == 0 ? std::max(last, candidates[race]) : last;
-  }
-  const bool lacks_token = wanted.token && drawn == 0;
-  if (wanted.last || lacks_token) last = row.last_by_mass(row.exactly(needed), last);
-  if (lacks_token) drawn = row.race(last, 1, settings.noise(1))[0];
+  if (wanted.token && drawn == 0)
+    drawn = row.race(last, 1, settings.noise(settings.has_top_p() ? 1 : 0))[0];
   return {index_in(drawn), last};
 }
 
@@ -118,7 +113,7 @@ template <class Row>
 MOEGRAPH_DEVICE void write_logprobs(Row& row, const SampleParams& p, std::int64_t index,
                                     const RowSettings& settings, Decided drawn, Softmax softmax) {
   if (p.logprobs_of == LogprobsOf::kRaw) {
-    const bool is_adjusted = p.has_edits || settings.adjuster.changes_any();
+    const bool is_adjusted = p.has_edits || (p.may_adjust() && settings.adjuster.changes_any());
     softmax = {is_adjusted ? row.summarize_raw().peak() : softmax.peak};
     row.set_softmax(softmax);
     drawn.last = kLastFinite;
@@ -139,7 +134,8 @@ MOEGRAPH_DEVICE void write_logprobs(Row& row, const SampleParams& p, std::int64_
 
 // For a row that is padded or empty.
 template <class Row>
-MOEGRAPH_DEVICE void write_nothing(Row& row, const SampleParams& p, std::int64_t index) {
+MOEGRAPH_DEVICE void write_nothing(Row& row, const SampleParams& p, std::int64_t index,
+                                   const RowSettings& settings) {
   if (p.filters_only) return row.write_filtered(kBeforeAll);
   if (p.writes_kept) row.write_kept(kBeforeAll);
   if (!row.is_writer()) return;
@@ -147,6 +143,7 @@ MOEGRAPH_DEVICE void write_nothing(Row& row, const SampleParams& p, std::int64_t
   MOEGRAPH_NO_UNROLL
   for (int place = 0; place < p.top_count; ++place) write_top(p, index, place, 0, -kInfinity);
   p.tokens(index) = 0;
+  p.status(index) = settings.route == RowSettings::kPadded ? Status::kPadded : Status::kEmpty;
 }
 
 // Does one row of either operation. `settings` are read only after the row is summarised.
@@ -154,15 +151,15 @@ template <class Row>
 MOEGRAPH_DEVICE void sample_row(Row& row, const SampleParams& p, std::int64_t index,
                                 const RowSettings& settings) {
   const Summary summary = row.summarize();
-  if (!p.filters_only && row.is_writer()) {
-    p.status(index) = settings.route == RowSettings::kPadded ? Status::kPadded : summary.status();
-  }
-  if (summary.status() == Status::kEmpty) return write_nothing(row, p, index);
+  if (summary.status() == Status::kEmpty) return write_nothing(row, p, index, settings);
   const Softmax softmax{summary.peak(), settings.inverse_temperature};
   row.set_softmax(softmax);
   const Decided decided = decide(row, settings, softmax.peak, {!p.filters_only, p.needs_last});
   if (p.filters_only) return row.write_filtered(decided.last);
-  if (row.is_writer()) p.tokens(index) = decided.token;
+  if (row.is_writer()) {
+    p.tokens(index) = decided.token;
+    p.status(index) = summary.status();
+  }
   if (p.writes_kept) row.write_kept(decided.last);
   if (p.is_scored) write_logprobs(row, p, index, settings, decided, softmax);
 }

@@ -86,10 +86,10 @@ SampleParams check_filters(const Checker& check, const TensorView& logits, const
     check.in_range("V, the vocabulary of logits,", columns, 1, kMaxVocabulary);
   }
   SampleParams params{
-      .logits = AnyStrided(logits),
       .vocabulary = static_cast<int>(filters.vocab_size.value_or(columns)),
       .top_p_over = filters.top_p_over,
       .rows = rows,
+      .logits = AnyStrided(logits),
       .temperature = check_up_to(check, "temperature", filters.temperature, kInfinity, rows),
       .top_p = check_up_to(check, "top_p", filters.top_p, 1.0F, rows),
       .min_p = check_up_to(check, "min_p", filters.min_p, 1.0F, rows),

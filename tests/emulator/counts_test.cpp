@@ -93,13 +93,13 @@ class Counts : public testing::Test {
 };
 
 TEST_F(Counts, OfTopKWithTopP) {
-  expect_sampling("top-k 50 + top-p 0.9", {.top_k = 50, .top_p = 0.9F}, 1, {1, 2, 17, 1.74});
-  expect_sampling("top-k 50 + top-p 0.9", {.top_k = 50, .top_p = 0.9F}, 128, {1, 0, 18, 1.09});
+  expect_sampling("top-k 50 + top-p 0.9", {.top_k = 50, .top_p = 0.9F}, 1, {1, 2, 9, 1.74});
+  expect_sampling("top-k 50 + top-p 0.9", {.top_k = 50, .top_p = 0.9F}, 128, {1, 0, 10, 1.09});
 }
 
 TEST_F(Counts, OfTopPAlone) {
-  expect_sampling("top-p 0.9", {.top_p = 0.9F}, 1, {1, 3, 14, 1.02});
-  expect_sampling("top-p 0.9", {.top_p = 0.9F}, 128, {1, 0, 16, 1.91});
+  expect_sampling("top-p 0.9", {.top_p = 0.9F}, 1, {1, 3, 9, 1.02});
+  expect_sampling("top-p 0.9", {.top_p = 0.9F}, 128, {1, 0, 11, 1.91});
 }
 
 TEST_F(Counts, OfVerify) {
@@ -112,7 +112,7 @@ TEST_F(Counts, OfVerify) {
   const SampleOptions options{.filters = {.top_k = std::int64_t{50}, .top_p = 0.9F}};
   expect_cost("verify, top-k 50 + top-p 0.9, 4 rows", logits,
               [&] { verify(logits, drafts, options, out, accepted, rig.stream()); },
-              {2, 2, 19, 1.73});
+              {2, 2, 11, 1.73});
 }
 
 TEST_F(Counts, OfRoute) {

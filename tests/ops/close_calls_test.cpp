@@ -148,6 +148,17 @@ TEST_P(CloseCalls, BetweenTwoTiles) {
   }
 }
 
+// In the race of one tile, and in that of a shortlist.
+TEST_P(CloseCalls, BetweenTwoTokens) {
+  for (const int top_k : {0, 100}) {
+    const SampleProblem one{.columns = 250,
+                            .logits = random.normals(250),
+                            .filters = {{.temperature = 0.7F, .top_k = top_k}}};
+    expect_exact_draws(one, 0, 20,
+                       [](SampleProblem& problem, float logit) { problem.logits[77] = logit; });
+  }
+}
+
 // Without top-k, after a shortlist, and after an exact cut.
 TEST_P(CloseCalls, AtTheEdgeOfTopP) {
   for (const int top_k : {0, 200, 700}) {

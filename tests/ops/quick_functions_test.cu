@@ -93,8 +93,8 @@ __global__ void tile_mass_kernel(std::uint32_t* words) {
   const auto quick = detail::QuickSoftmax::of({0.0F, 1.0F / 0.7F});
   const detail::Key peak = detail::warp_max(detail::key_of(logit));
   const detail::Run run{logit, logit, logit, logit, logit, logit, logit, logit};
-  words[detail::grid_thread_id()] =
-      bits_of(quick.mass(detail::TileEntry{peak, detail::quick_weight(run, peak, quick.scale)}));
+  words[detail::grid_thread_id()] = bits_of(quick.mass(
+      detail::TileEntry{peak, detail::tile_weight(detail::TileWeigher(peak, quick.scale)(run))}));
 }
 
 TEST_P(QuickFunctions, TileMassesStayNearTheExactOnes) {

@@ -28,7 +28,7 @@ class HostRow {
   // A row whose path of drafts is too long becomes a padded one.
   void move_to(std::int64_t row, RowSettings& settings) {
     row_ = row;
-    padded_ = settings.route == RowSettings::kPadded || !logits_.open(row, settings.adjuster);
+    padded_ = (!p_.filters_only && p_.mask.padded(row)) || !logits_.open(row, settings.adjuster);
     if (padded_) settings.route = RowSettings::kPadded;
   }
   static bool tries_one_first() { return false; }

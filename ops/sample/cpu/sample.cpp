@@ -97,6 +97,7 @@ void run_on_cpu(const SampleParams& params, const Threads& threads) {
       for (const int word : {0, 1})
         settings.noise_words[word] = RowSettings::read_noise(word, params, index);
       settings.settle(params);
+      settings.adjuster = {params, index};
       row.move_to(index, settings);
       sample_row(row, params, index, settings);
     }

@@ -12,46 +12,50 @@
 
 namespace moegraph::detail {
 
-struct TileBound {
-  float value;  // the peaks of k tiles reach it, unless it is -kLargest
-  int tiles;    // about how many do
-};
-
-// The bins are of 1 + the depth of a tile's peak below the row's: 128 for each of eight octaves.
-// The histogram must be clear.
-MOEGRAPH_DEVICE TileBound bound_by_tiles(int tiles, float peak, int k) {
+// The bins are of 1 + the depth of a tile's peak below the row's: 128 for each octave. The last 32
+// counts are those of groups of 32 bins. The histogram must be clear.
+MOEGRAPH_DEVICE TileBound bound_by_tiles(int tiles, float peak, unsigned k) {
   constexpr int kShift = 16;
   constexpr std::uint32_t kFirstBin = 0x3F800000U >> kShift;
+  constexpr unsigned kGroupsAt = kBins - kWarpSize;
+  std::uint32_t* counts = shared().counts.data();
   for_each_entry(tiles, [&](int tile) {
     const std::uint32_t bin =
         (bits_of(peak - value_of(tile_table()[tile].peak) + 1.0F) >> kShift) - kFirstBin;
-    if (bin < kBins) atomicAdd(&shared().counts[bin], 1U);
+    if (bin >= kGroupsAt) return;
+    atomicAdd(&counts[bin], 1U);
+    atomicAdd(&counts[kGroupsAt + bin / kWarpSize], 1U);
   });
-  const Crossing crossing = find_crossing<false>({kAlone}, k);
-  if (crossing.bin == kBins) return {-kLargest, 0};
-  // A little below the bin's edge, to make up for the roundings in the depths.
-  const float depth = float_of((kFirstBin + crossing.bin + 1) << kShift) * (1.0F + 0x1p-20F) - 1.0F;
-  return {fmaxf(peak - depth, -kLargest), static_cast<int>(crossing.ahead) + crossing.count};
+  __syncthreads();
+  if (uniform(warp_id()) == searching_warp()) {
+    TileBound bound{-kLargest, 0};
+    std::uint32_t ahead = 0;
+    unsigned bin = kWarpSize * crossing_lane(counts[kGroupsAt + lane_id()], k, ahead);
+    if (bin < kGroupsAt) {
+      bin += crossing_lane(counts[bin + lane_id()], k, ahead);
+      // A little below the bin's edge, to make up for the roundings in the depths.
+      const float depth = float_of((kFirstBin + bin + 1) << kShift) * (1.0F + 0x1p-20F) - 1.0F;
+      bound = {fmaxf(peak - depth, -kLargest), static_cast<int>(ahead + counts[bin])};
+    }
+    if (lane_id() == 0) shared().tile_bound = bound;
+  }
+  __syncthreads();
+  return shared().tile_bound;
 }
 
 // Collects the ranks of the tokens that reach `bound` in shared().gathered, and returns how many
 // there are. If they are more than the block's threads, the list is of no use.
 MOEGRAPH_DEVICE int gather_best(const Logits& logits, float bound) {
-  // Few lanes of a tile hold such a token, so the warp only notes their runs.
-  const Key least = key_of_finite(bound);
-  for_each_tile_if<4>(
-      logits, {kAlone}, [&](int tile) { return tile_table()[tile].peak >= least; },
-      [&](int tile, const auto& opened) {
-        if (opened.peak() < bound) return;
-        const unsigned slot = take_slot(shared().counters.noted_size);
-        if (slot < kSampleMaxThreads) shared().noted_runs[slot] = run_in(tile);
-      });
+  for_each_run_reaching(logits, {kAlone}, bound, [&](int token) {
+    const unsigned slot = take_slot(shared().counters.noted_size);
+    if (slot < kSampleMaxThreads) shared().noted_runs[slot] = token;
+  });
   __syncthreads();
   const auto runs = static_cast<int>(shared().counters.noted_size);
   if (runs > block_size()) return runs;
   MOEGRAPH_NO_UNROLL
-  for (int i = thread_id(); i < runs * kRunSize; i += block_size()) {
-    const int token = shared().noted_runs[i / kRunSize] + i % kRunSize;
+  for (int run = thread_id() / kRunSize; run < runs; run += block_size() / kRunSize) {
+    const int token = shared().noted_runs[run] + lane_id() % kRunSize;
     const float logit = token < logits.size() ? logits.at(token) : -kInfinity;
     if (logit < bound) continue;
     const unsigned slot = take_slot(shared().counters.best_size);
@@ -64,8 +68,8 @@ MOEGRAPH_DEVICE int gather_best(const Logits& logits, float bound) {
 // The k-th finite rank. `top` is that of the best tile.
 MOEGRAPH_DEVICE Rank cut_by_count(const Logits& logits, Cluster cluster, Rank top, int k,
                                   TileBound guess) {
-  return select_rank<false>(logits, cluster, {}, {kLastFinite, top},
-                            rank_of(key_of_finite(guess.value), kLastIndex), k);
+  return uniform(select_rank<false>(logits, cluster, {}, {kLastFinite, top},
+                                    rank_of(key_of_finite(guess.value), kLastIndex), k));
 }
 
 // Puts the k best ranks in shared().sorted, and returns how many there are. Ties can put more
@@ -77,7 +81,8 @@ MOEGRAPH_DEVICE int sort_best(const Logits& logits, Cluster cluster, int tiles, 
   if (size > block_size()) {
     const Rank last = cut_by_count(logits, cluster, top, k, bound);
     cluster.sync();
-    size = gather_window(logits, cluster, {last, top});
+    size = uniform(gather_window(logits, cluster, {last, top}));
+    reconverge();
   }
   sort_gathered(size);
   return std::min(size, k);

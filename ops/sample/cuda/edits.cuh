@@ -36,6 +36,8 @@ MOEGRAPH_DEVICE unsigned& first_edit_near(int token) {
   return shared().edit_buckets[static_cast<unsigned>(token) / kTileSize % kEditBuckets];
 }
 
+MOEGRAPH_DEVICE bool has_edits_near(int token) { return first_edit_near(token) != Edit::kEnd; }
+
 // The logits of N tokens from `first` on, with their edits put in.
 template <std::size_t N>
 MOEGRAPH_OUT_OF_LINE std::array<float, N> with_edits(std::array<float, N> logits, int first) {
@@ -48,6 +50,19 @@ MOEGRAPH_OUT_OF_LINE std::array<float, N> with_edits(std::array<float, N> logits
     number = edit.next();
   }
   return logits;
+}
+
+// Bit i is set if token `first + i` has an edit, for i below `size`.
+MOEGRAPH_OUT_OF_LINE static unsigned edited_among(int first, unsigned size) {
+  unsigned bits = 0;
+  MOEGRAPH_NO_UNROLL
+  for (unsigned number = first_edit_near(first); number != Edit::kEnd;) {
+    const Edit edit = edit_at(number);
+    const unsigned place = edit.token() - first;
+    if (place < size) bits |= 1U << place;
+    number = edit.next();
+  }
+  return bits;
 }
 
 MOEGRAPH_DEVICE float edited_logit(const SampleParams& p, int row, int token) {

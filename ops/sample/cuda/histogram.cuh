@@ -83,10 +83,23 @@ MOEGRAPH_DEVICE void add_mass_to_bin(int bin, Mass mass) {
   if (high != 0) atomicAdd(&shared().high_masses[bin], high);
 }
 
+// It has little else to do.
+MOEGRAPH_DEVICE int searching_warp() { return block_warps() - 6; }
+
+// The first lane at which `ahead` and the lanes' weights reach `needed`, or 32. Adds those before
+// it to `ahead`.
+template <class Weight>
+MOEGRAPH_DEVICE int crossing_lane(Weight own, Weight needed, Weight& ahead) {
+  const bool falls_short = ahead + warp_inclusive_sum(own) < needed;
+  ahead += warp_sum(falls_short ? own : 0);
+  return __popc(__ballot_sync(kFullWarp, falls_short));
+}
+
 // Over the histograms of the team's blocks. If the sum stays below `needed`, `ahead` is all of it.
-// One warp searches groups of 32 bins, and then the bins of one group.
+// One warp searches groups of 32 bins, and then the bins of one group. Inlined, the blocks'
+// addresses would be hoisted out of the caller's loop and fill the registers.
 template <bool ByMass>
-MOEGRAPH_DEVICE Crossing find_crossing(Cluster team, std::uint64_t needed) {
+MOEGRAPH_OUT_OF_LINE Crossing find_crossing(Cluster team, std::uint64_t needed) {
   using Weight = std::conditional_t<ByMass, Mass, std::uint32_t>;
   const auto weight_of = [](const SampleShared& of, int bin) -> Weight {
     if constexpr (ByMass) return Mass{of.high_masses[bin]} << 32 | of.low_masses[bin];
@@ -101,12 +114,7 @@ MOEGRAPH_DEVICE Crossing find_crossing(Cluster team, std::uint64_t needed) {
     return sum;
   };
   Weight ahead = 0;
-  const auto crossing_lane = [&](Weight own) {
-    const Weight through = ahead + warp_inclusive_sum(own);
-    const bool falls_short = through < static_cast<Weight>(needed);
-    ahead += warp_sum(falls_short ? own : 0);
-    return __popc(__ballot_sync(kFullWarp, falls_short));
-  };
+  const auto lane_in = [&](Weight own) { return crossing_lane<Weight>(own, needed, ahead); };
 
   const int warp = uniform(warp_id());
   __syncthreads();
@@ -119,8 +127,8 @@ MOEGRAPH_DEVICE Crossing find_crossing(Cluster team, std::uint64_t needed) {
     if (thread_id() % 8 == 0) shared().of_bin_groups[thread_id() / 8] = sum;
   }
   team.sync();
-  if (warp == block_warps() / 2) {
-    int bin = kWarpSize * crossing_lane(over_team([](const SampleShared& of) {
+  if (warp == searching_warp()) {
+    int bin = kWarpSize * lane_in(over_team([](const SampleShared& of) {
                 return static_cast<Weight>(of.of_bin_groups[lane_id()]);
               }));
     int count = 0;
@@ -128,7 +136,7 @@ MOEGRAPH_DEVICE Crossing find_crossing(Cluster team, std::uint64_t needed) {
       const int own = bin + lane_id();
       const std::uint32_t counted =
           over_team([&](const SampleShared& of) { return of.counts[own]; });
-      const int lane = crossing_lane(
+      const int lane = lane_in(
           ByMass ? over_team([&](const SampleShared& of) { return weight_of(of, own); }) : counted);
       bin += lane;
       count = static_cast<int>(__shfl_sync(kFullWarp, counted, lane));

@@ -18,7 +18,6 @@
 
 namespace moegraph::detail {
 
-inline constexpr int kRunSize = kTileSize / kWarpSize;
 using Run = std::array<float, kRunSize>;
 using PackedRun = Packed<kRunSize>;
 
@@ -54,6 +53,9 @@ struct PlainReader {
     return run;
   }
   MOEGRAPH_DEVICE Opened open(const PackedRun& run, int /*token*/) const { return {run}; }
+  MOEGRAPH_DEVICE float at(unsigned token) const {
+    return read_float(data + token * (kWide ? 4 : 2), Type);
+  }
 };
 
 struct OpenRun {
@@ -65,8 +67,10 @@ struct OpenRun {
   }
 };
 
+MOEGRAPH_DEVICE const Adjuster& adjuster() { return shared().settings.adjuster; }
+
 MOEGRAPH_OUT_OF_LINE static float call_penalized(float logit, int token) {
-  return shared().settings.adjuster.penalized(logit, token);
+  return adjuster().penalized(logit, token);
 }
 
 MOEGRAPH_DEVICE void adjust(Run& run, int token, Adjuster::Changes changes, bool has_edits) {
@@ -81,33 +85,8 @@ MOEGRAPH_DEVICE void adjust(Run& run, int token, Adjuster::Changes changes, bool
     MOEGRAPH_UNROLL
     for (int i = 0; i < kRunSize; ++i) run[i] = i == bit ? logit : run[i];
   }
-  if (has_edits && first_edit_near(token) != Edit::kEnd) run = with_edits(run, token);
+  if (has_edits && has_edits_near(token)) run = with_edits(run, token);
 }
-
-// The same with edits, or a contiguous mask or history, of which a run has one byte.
-template <DType Type>
-struct AdjustingReader {
-  struct Fetched {
-    PackedRun logits;
-    std::uint32_t allowed, seen;
-  };
-
-  PlainReader<Type> plain;
-  const std::uint8_t* allowed;  // either may be null
-  const std::uint8_t* seen;
-  bool has_edits;
-
-  MOEGRAPH_DEVICE int size() const { return plain.size(); }
-  MOEGRAPH_DEVICE Fetched fetch(int token, bool wanted) const {
-    return {plain.fetch(token, wanted), wanted && allowed != nullptr ? allowed[token >> 3] : ~0U,
-            wanted && seen != nullptr ? seen[token >> 3] : 0U};
-  }
-  MOEGRAPH_DEVICE OpenRun open(const Fetched& fetched, int token) const {
-    Run run = fetched.logits.unpack(Type);
-    adjust(run, token, {~fetched.allowed, fetched.seen}, has_edits);
-    return {run};
-  }
-};
 
 // A row of any dtype and stride as the passes see it: after its mask, bias and penalties, and -Inf
 // past the vocabulary. It is the reader for all rows that are not plain.
@@ -117,57 +96,54 @@ class Logits {
     PackedRun logits;
     Adjuster::Words words;
   };
+  using Opened = OpenRun;
 
-  MOEGRAPH_DEVICE Logits(const SampleParams& params, int row)
-      : p_(&params),
-        row_(row),
-        size_(params.vocabulary),
-        dtype_(static_cast<int>(params.logits.dtype)) {
-    data_ = params.logits.layout.data + row * params.logits.layout.row_stride * (is_wide() ? 4 : 2);
-    const bool aligned = reinterpret_cast<std::uintptr_t>(data_) % alignof(PackedRun) == 0;
-    dense_ = params.logits.layout.column_stride == 1 && aligned ? size_ & -kRunSize : 0;
-  }
+  MOEGRAPH_DEVICE Logits(const SampleLaunch& call, unsigned row)
+      : call_(&call),
+        data_(kept_whole(call.logits.data + row * call.logits.row_bytes)),
+        row_(static_cast<int>(row)),
+        size_(call.logits.size),
+        traits_(call.logits.traits) {}
 
-  MOEGRAPH_DEVICE const SampleParams& params() const { return *p_; }
+  MOEGRAPH_DEVICE const SampleParams& params() const { return call_->params; }
   MOEGRAPH_DEVICE int row() const { return row_; }
   MOEGRAPH_DEVICE int size() const { return size_; }
   MOEGRAPH_DEVICE int tiles() const { return tiles_of(size_); }
+  MOEGRAPH_DEVICE bool is_dense() const { return LogitRows::is_dense(traits_); }
 
   MOEGRAPH_DEVICE void set_adjusted(bool adjusted) {
-    care_ = adjusted && (p_->has_edits || adjuster().changes_any()) ? kAdjusts : 0;
+    set_cleans(false);
+    set(kAdjusts, adjusted && (params().has_edits || adjuster().changes_any()));
   }
 
   // If so, NaN reads as -Inf and +Inf is capped, so that no pass has to test for them.
-  MOEGRAPH_DEVICE bool cleans() const { return (care_ & kCleans) != 0; }
-  MOEGRAPH_DEVICE void set_cleans(bool cleans) {
-    care_ = (care_ & kAdjusts) | (cleans ? kCleans : 0);
-  }
+  MOEGRAPH_DEVICE bool cleans() const { return has(kCleans); }
+  MOEGRAPH_DEVICE void set_cleans(bool cleans) { set(kCleans, cleans); }
 
   // Calls `visit` with the cheapest reader of this row.
   template <class Visit>
   MOEGRAPH_DEVICE void with_reader(const Visit& visit) const {
-    if (care_ != 0 || dense_ != size_) return visit(*this);
+    if (has(kAdjusts | kCleans) || !is_dense()) return visit(*this);
     with_plain_reader(visit);
   }
 
-  // The same for the first pass, which is worth three more instantiations.
+  // Of a dense row, as it is given.
   template <class Visit>
-  MOEGRAPH_DEVICE void with_first_reader(const Visit& visit) const {
-    if (dense_ != size_ || (adjusts() && !adjuster().is_contiguous())) return visit(*this);
-    with_plain_reader([&]<DType Type>(PlainReader<Type> plain) {
-      if (!adjusts()) return visit(plain);
-      visit(AdjustingReader<Type>{plain, adjuster().allowed_bytes(), adjuster().seen_bytes(),
-                                  p_->has_edits});
-    });
+  MOEGRAPH_DEVICE void with_plain_reader(const Visit& visit) const {
+    if (!has(LogitRows::kFloat16 | LogitRows::kFloat32))
+      return visit(PlainReader<DType::kBFloat16>{data_, size_});
+    if (is_wide()) return visit(PlainReader<DType::kFloat32>{data_, size_});
+    visit(PlainReader<DType::kFloat16>{data_, size_});
   }
 
   MOEGRAPH_DEVICE Fetched fetch(int token, bool wanted) const {
     Fetched run{minus_infinities(dtype()), {}};
     if (!wanted) return run;
-    if (token < dense_) {
+    if (!has(LogitRows::kScattered) && token + kRunSize <= size_) {
       run.logits.load(data_, is_wide(), token);
     } else {
-      run.logits = gather(data_, p_->logits.layout.column_stride, dtype(), token, size_ - token);
+      run.logits =
+          gather(data_, params().logits.layout.column_stride, dtype(), token, size_ - token);
     }
     if (adjusts()) run.words = adjuster().words_at(token);
     return run;
@@ -175,7 +151,7 @@ class Logits {
 
   MOEGRAPH_DEVICE OpenRun open(const Fetched& fetched, int token) const {
     Run run = fetched.logits.unpack(dtype());
-    if (adjusts()) adjust(run, token, fetched.words.from(token), p_->has_edits);
+    if (adjusts()) adjust(run, token, fetched.words.from(token), params().has_edits);
     if (cleans()) {
       MOEGRAPH_UNROLL
       for (int i = 0; i < kRunSize; ++i) run[i] = cleaned(run[i]);
@@ -185,48 +161,70 @@ class Logits {
 
   // Of a token in the vocabulary.
   MOEGRAPH_DEVICE float at(int token) const {
-    const std::int64_t offset = token * p_->logits.layout.column_stride;
-    float logit = read_float(data_ + offset * (is_wide() ? 4 : 2), dtype());
-    if (care_ == 0) return logit;
+    float logit =
+        read_float(data_ + static_cast<unsigned>(token) * call_->logits.column_bytes, dtype());
+    if (!has(kAdjusts | kCleans)) return logit;
     if (adjusts()) {
       const Adjuster::Changes changes = adjuster().changes_from(token);
       if (changes.banned % 2 != 0) return -kInfinity;
       if (changes.seen % 2 != 0) logit = call_penalized(logit, token);
-      if (p_->has_edits) logit = with_edits(std::array{logit}, token)[0];
+      if (params().has_edits && has_edits_near(token))
+        logit = with_edits(std::array{logit}, token)[0];
     }
     return cleaned(logit);
   }
 
  private:
-  static constexpr int kAdjusts = 1;
-  static constexpr int kCleans = 2;
+  // Beside the traits of LogitRows.
+  static constexpr unsigned kAdjusts = 16;
+  static constexpr unsigned kCleans = 32;
 
-  template <class Visit>
-  MOEGRAPH_DEVICE void with_plain_reader(const Visit& visit) const {
-    if (dtype() == DType::kBFloat16) return visit(PlainReader<DType::kBFloat16>{data_, size_});
-    if (is_wide()) return visit(PlainReader<DType::kFloat32>{data_, size_});
-    visit(PlainReader<DType::kFloat16>{data_, size_});
+  MOEGRAPH_DEVICE bool has(unsigned any) const { return (traits_ & any) != 0; }
+  MOEGRAPH_DEVICE void set(unsigned trait, bool on) {
+    traits_ = (traits_ & ~trait) | (on ? trait : 0);
   }
-
-  MOEGRAPH_DEVICE DType dtype() const { return static_cast<DType>(dtype_); }
-  MOEGRAPH_DEVICE bool is_wide() const { return dtype_ == static_cast<int>(DType::kFloat32); }
-  MOEGRAPH_DEVICE bool adjusts() const { return (care_ & kAdjusts) != 0; }
-  MOEGRAPH_DEVICE static const Adjuster& adjuster() { return shared().settings.adjuster; }
+  MOEGRAPH_DEVICE bool adjusts() const { return has(kAdjusts); }
+  MOEGRAPH_DEVICE bool is_wide() const { return has(LogitRows::kFloat32); }
+  MOEGRAPH_DEVICE DType dtype() const {
+    return is_wide()                  ? DType::kFloat32
+           : has(LogitRows::kFloat16) ? DType::kFloat16
+                                      : DType::kBFloat16;
+  }
   MOEGRAPH_DEVICE static float cleaned(float logit) { return capped(larger(-kInfinity, logit)); }
+
+  // Else the compiler keeps the terms of the address, and adds them up for each load.
+  MOEGRAPH_DEVICE static const char* kept_whole(const char* address) {
+#ifdef __CUDA_ARCH__
+    asm("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
+#endif
+    return address;
+  }
 
   template <class T>
   MOEGRAPH_DEVICE static PackedRun gather_as(const char* data, std::int64_t stride, DType dtype,
                                              int token, int left) {
     auto elements =
         std::bit_cast<std::array<T, sizeof(PackedRun) / sizeof(T)>>(minus_infinities(dtype));
-    const auto load = [&](std::int64_t step) {
-      const T* first = reinterpret_cast<const T*>(data) + token * step;
+    const T* next = reinterpret_cast<const T*>(data) + token * stride;
+    if (stride == 1) {
       MOEGRAPH_UNROLL
       for (int i = 0; i < kRunSize; ++i) {
-        if (i < left) elements[i] = read_input(first + i * step);
+        if (i < left) elements[i] = read_input(next + i);
       }
-    };
-    stride == 1 ? load(1) : load(stride);
+    } else {
+      // Half at a time: the registers of eight addresses would be lost to every caller.
+      constexpr int kHalf = kRunSize / 2;
+      const T banned = elements[0];
+      MOEGRAPH_NO_UNROLL
+      for (int first = 0; first < kRunSize; first += kHalf) {
+        MOEGRAPH_UNROLL
+        for (int i = 0; i < kHalf; ++i) {
+          elements[i] = elements[kHalf + i];
+          elements[kHalf + i] = first + i < left ? read_input(next + (first + i) * stride) : banned;
+        }
+      }
+    }
     return std::bit_cast<PackedRun>(elements);
   }
 
@@ -238,13 +236,11 @@ class Logits {
     return gather_as<std::uint16_t>(data, stride, dtype, token, left);
   }
 
-  const SampleParams* p_;
+  const SampleLaunch* call_;
   const char* data_;
   int row_;
   int size_;
-  int dtype_;  // a byte would be widened at each use
-  int dense_;  // runs before it are loaded as vectors
-  int care_ = 0;
+  unsigned traits_;
 };
 
 }  // namespace moegraph::detail

@@ -41,20 +41,18 @@ MOEGRAPH_OUT_OF_LINE static Mass exact_mass_of_prefix(Logits logits, Cluster clu
 }
 
 // Of the prefix whose weights the table holds, within kQuickTotalError.
-MOEGRAPH_DEVICE float quick_total(int tiles, QuickSoftmax softmax, Rank last) {
+MOEGRAPH_DEVICE float quick_total(int tiles, QuickSoftmax softmax) {
   float own = 0.0F;
-  for_each_entry(tiles, [&](int tile) {
-    if (rank_of_tile(tile) >= last) own += softmax.mass(tile_table()[tile]);
-  });
+  for_each_entry(tiles, [&](int tile) { own += softmax.mass(tile_table()[tile]); });
   constexpr float kUnit = 0x1p32F;
   return static_cast<float>(block_sum<54>(static_cast<Mass>(own * kUnit))) / kUnit;
 }
 
 // Lane i gets the quick mass that lies ahead of candidate i, as a share of `base`. It is called
-// once at most for each number of races.
+// once at most for each number of races. `is_sparse` says that few runs can be ahead of any.
 template <int Races>
 MOEGRAPH_DEVICE float quick_share_ahead(const Logits& logits, Cluster cluster, QuickSoftmax softmax,
-                                        const Candidates& candidates, float base) {
+                                        const Candidates& candidates, float base, bool is_sparse) {
   std::array<RunPrefix, Races> prefixes;
   Rank worst = candidates[0];
   MOEGRAPH_UNROLL
@@ -64,13 +62,10 @@ MOEGRAPH_DEVICE float quick_share_ahead(const Logits& logits, Cluster cluster, Q
     worst = std::min(worst, candidates[race]);
   }
   std::array<float, Races> sums{};
-  for_each_tile<Races == 1 ? 3 : 2>(logits, cluster, worst, [&](int tile, const auto& opened) {
-    const Run run = opened.values();
-    const int token = run_in(tile);
+  const auto add = [&](int token, const Run& run) {
     Run masses;
     MOEGRAPH_UNROLL
     for (int i = 0; i < kRunSize; ++i) masses[i] = softmax.mass(run[i]);
-    bool has_ties = false;
     MOEGRAPH_UNROLL
     for (int race = 0; race < Races; ++race) {
       const float least = prefixes[race].least_in(token);
@@ -79,17 +74,29 @@ MOEGRAPH_DEVICE float quick_share_ahead(const Logits& logits, Cluster cluster, Q
       for (int i = 0; i < kRunSize; ++i)
         of_run = fmaf(run[i] >= least ? 1.0F : 0.0F, masses[i], of_run);
       sums[race] += of_run;
-      has_ties |= prefixes[race].splits(token);
     }
-    if (!has_ties) return;
+  };
+  if (is_sparse) {
+    for_each_run_reaching(logits, cluster, value_of(key_in(worst)), [&](int token) {
+      add(token, logits.open(logits.fetch(token, true), token).run);
+    });
+  } else {
+    for_each_tile<Races == 1 ? 3 : 2>(logits, cluster, worst, [&](int tile, const auto& opened) {
+      add(run_in(tile), opened.values());
+    });
+  }
+  // What remains are a candidate's equals before it in its own run. The last warp looks for
+  // them, since it has the fewest tiles.
+  if (cluster.rank() == 0 && thread_id() >= block_size() - Races * kRunSize) {
+    const int own_race = lane_id() / kRunSize % Races;
+    const Rank candidate = select(candidates, own_race);
+    const float value = value_of(key_in(candidate));
+    const int token = (index_in(candidate) & -kRunSize) + lane_id() % kRunSize;
+    const bool ties = token < index_in(candidate) && logits.at(token) == value;
     MOEGRAPH_UNROLL
-    for (int race = 0; race < Races; ++race) {
-      const RunPrefix& prefix = prefixes[race];
-      if (!prefix.splits(token)) continue;
-      const int ties = RunPrefix::count_ties(run, prefix.last_value, prefix.last_index - token);
-      sums[race] = fmaf(static_cast<float>(ties), softmax.mass(prefix.last_value), sums[race]);
-    }
-  });
+    for (int race = 0; race < Races; ++race)
+      sums[race] += ties && race == own_race ? softmax.mass(value) : 0.0F;
+  }
 
   // In fixed point, so that every block gets the same sums. Lane i adds that of race i % Races
   // in block i / Races.

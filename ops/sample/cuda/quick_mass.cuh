@@ -26,7 +26,8 @@ inline constexpr float kRoundedOffATile = 0x1p-33F;
 // it, and adding and converting the quick ones 24 u.
 inline constexpr float kQuickTotalError = kQuickMassError + 32 * 0x1p-24F;
 
-inline constexpr float kPeakWeight = 0x1p23F;
+inline constexpr int kPeakWeightBits = 23;
+inline constexpr float kPeakWeight = 1 << kPeakWeightBits;
 
 struct QuickSoftmax {
   float peak;
@@ -42,14 +43,32 @@ struct QuickSoftmax {
   }
 };
 
-// A tile's mass relative to its own peak, which needs nothing of the other tiles. The whole warp
-// calls it.
-MOEGRAPH_DEVICE std::uint32_t quick_weight(const Run& run, Key peak, float scale) {
-  const QuickSoftmax softmax{fmaxf(value_of(peak), -kLargest), scale};
-  std::array<float, 2> sums{softmax.mass(run[0]), softmax.mass(run[1])};
-  MOEGRAPH_UNROLL
-  for (int i = 2; i < kRunSize; ++i) sums[i % 2] += softmax.mass(run[i]);
-  return warp_sum(__float2uint_rn((sums[0] + sums[1]) * kPeakWeight));
+// Weights are masses relative to their tile's peak, so they need nothing of the other tiles.
+class TileWeigher {
+ public:
+  MOEGRAPH_DEVICE TileWeigher(Key peak, float scale) : peak_(value_of(peak)), scale_(scale) {}
+
+  // The sum lies within 23 of zero where the product may reach 43, so it errs no more.
+  MOEGRAPH_DEVICE float operator()(float logit) const {
+    return approximate_exp2(fmaf(logit - peak_, scale_, kPeakWeightBits));
+  }
+
+  MOEGRAPH_DEVICE float operator()(const Run& run) const {
+    std::array<float, 2> sums{(*this)(run[0]), (*this)(run[1])};
+    MOEGRAPH_UNROLL
+    for (int i = 2; i < kRunSize; ++i) sums[i % 2] += (*this)(run[i]);
+    return sums[0] + sums[1];
+  }
+
+ private:
+  float peak_;
+  float scale_;
+};
+
+// The whole warp calls it, with the weights of a tile's runs. Those of a tile of -Inf are NaN,
+// which converts to 0.
+MOEGRAPH_DEVICE std::uint32_t tile_weight(float of_run) {
+  return warp_sum(__float2uint_rn(of_run));
 }
 
 // 1 / exponential(word) within 96 u. That function is within 12 u of -log(1 - v), where v is the

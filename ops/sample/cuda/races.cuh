@@ -7,17 +7,15 @@
 #include <cstdint>
 
 #include "sample/cuda/masses.cuh"
-#include "sample/cuda/quick_mass.cuh"
+#include "sample/cuda/quick_race.cuh"
 
 namespace moegraph::detail {
 
 using RaceTiles = std::array<int, kRaces>;
 
-// The whole warp calls it with a tile's runs. Lane i gets the tile's entry in race i % 4.
-// Inlined, the noise's keys would be hoisted out of the caller's loop, and spill.
-MOEGRAPH_OUT_OF_LINE static Rank exact_tile_entry(Softmax softmax, Rank last, Noise noise, int tile,
-                                                  Run run) {
-  const Mass mass = warp_sum(exact_mass(softmax, RunPrefix::of(last).cut(run_in(tile), run)));
+// Lane i gets the tile's entry in race i % 4. Inlined, the noise's keys would be hoisted out of the
+// caller's loop, and spill.
+MOEGRAPH_OUT_OF_LINE static Rank exact_tile_entry(Mass mass, Noise noise, int tile) {
   return race_entry(mass, select(noise.words(Noise::kTile, tile), lane_id() % kRaces), tile);
 }
 
@@ -28,7 +26,9 @@ MOEGRAPH_OUT_OF_LINE static RaceTiles race_tiles_exactly(Logits logits, Softmax 
   for_each_tile_if<1>(
       logits, {kAlone}, [&](int tile) { return contending && rank_of_tile(tile) >= last; },
       [&](int tile, const OpenRun& opened) {
-        leader = std::max(leader, exact_tile_entry(softmax, last, noise, tile, opened.run));
+        const Run run = RunPrefix::of(last).cut(run_in(tile), opened.run);
+        leader =
+            std::max(leader, exact_tile_entry(warp_sum(exact_mass(softmax, run)), noise, tile));
       });
   RaceTiles winners{};
   MOEGRAPH_NO_UNROLL
@@ -44,14 +44,13 @@ MOEGRAPH_OUT_OF_LINE static RaceTiles race_tiles_exactly(Logits logits, Softmax 
 // the mass, 96 u for the noise, and a few roundings. So a race is settled if no second tile comes
 // within twice that of the leader.
 template <int Races>
-MOEGRAPH_DEVICE RaceTiles race_tiles(const Logits& logits, const Softmax& softmax, Rank last,
-                                     const Noise& noise) {
+MOEGRAPH_DEVICE RaceTiles race_tiles(const Logits& logits, int tiles, const Softmax& softmax,
+                                     Rank last, const Noise& noise) {
   constexpr float kWithinReach = 1.0F - 0x1p-14F;
   const QuickSoftmax quick = QuickSoftmax::of(softmax);
   std::array<float, Races> best{}, second{}, assured{};
   std::array<std::uint32_t, Races> best_tile{};
-  for_each_entry(logits.tiles(), [&](int tile) {
-    if (rank_of_tile(tile) < last) return;
+  for_each_entry(tiles, [&](int tile) {
     const float mass = quick.mass(tile_table()[tile]);
     const RandomWords words = noise.words(Noise::kTile, tile);
     MOEGRAPH_UNROLL
@@ -86,38 +85,63 @@ MOEGRAPH_DEVICE RaceTiles race_tiles(const Logits& logits, const Softmax& softma
     winners[race] = static_cast<int>(rivals[race] % kOne);
     settled &= rivals[race] < 2 * kOne;
   }
-  return settled ? winners : race_tiles_exactly(logits, softmax, last, noise, contending);
+  if (settled) return winners;
+  winners = race_tiles_exactly(logits, softmax, last, noise, contending);
+  MOEGRAPH_UNROLL
+  for (int race = 0; race < Races; ++race) winners[race] = uniform(winners[race]);
+  return winners;
 }
 
-// A thread for each race and token of its tile. Returns the winners' ranks.
+// The winner's rank, with a thread for each token of the tile.
+MOEGRAPH_OUT_OF_LINE static Rank race_tokens_exactly(Logits logits, Softmax softmax, Rank last,
+                                                     Noise noise, int race, int tile) {
+  const int token = tile * kTileSize + thread_id();
+  const float logit =
+      thread_id() < kTileSize && token < logits.size() ? logits.at(token) : -kInfinity;
+  const Mass mass = Prefix(last).holds(logit, token) ? softmax.mass_of_capped(logit) : 0;
+  const int winner =
+      index_in(block_max(race_entry(mass, select(noise.words(Noise::kToken, token), race), token)));
+  return rank_of(key_of_finite(logits.at(winner)), winner);
+}
+
+// A thread for each race and token of its tile. Returns the winners' ranks. A block barrier must
+// come before the next call.
 template <int Races>
 MOEGRAPH_DEVICE Candidates race_tokens(const Logits& logits, const Softmax& softmax, Rank last,
                                        const Noise& noise, const RaceTiles& tiles) {
-  constexpr int kWarpsOfARace = kTileSize / kWarpSize;
-  const Prefix prefix(last);
+  static_assert(kTileSize == kEntrants);
+  // An exact mass is rounded down by less than 2^-42, which is 4 u of this.
+  constexpr float kLeastMass = 0x1p-20F;
+  const QuickSoftmax quick = QuickSoftmax::of(softmax);
+  const RunPrefix prefix = RunPrefix::of(last);
   MOEGRAPH_NO_UNROLL
-  for (int job = uniform(warp_id()); job < Races * kWarpsOfARace; job += block_warps()) {
-    const int race = Races > 1 ? job / kWarpsOfARace : 0;
-    const int token = select(tiles, race) * kTileSize + job % kWarpsOfARace * kWarpSize + lane_id();
+  for (unsigned job = uniform(warp_id()); job < Races * kHeatsOfARace; job += block_warps()) {
+    const auto race = static_cast<int>(Races > 1 ? job / kHeatsOfARace : 0);
+    const auto heat = static_cast<int>(job % kHeatsOfARace);
+    const int token = select(tiles, race) * kTileSize + heat * kWarpSize + lane_id();
     const float logit = token < logits.size() ? logits.at(token) : -kInfinity;
-    const std::uint32_t word = select(noise.words(Noise::kToken, token), race);
-    const Mass mass = prefix.holds(logit, token) ? softmax.mass_of_capped(logit) : 0;
-    const Rank entry = std::max(race_entry(mass, word, token), rank_of(0, token));  // no two equal
-    if (entry != warp_max(entry)) continue;
-    shared().of_warps[race][job % kWarpsOfARace] = entry;
-    shared().of_warps[race][job % kWarpsOfARace + kWarpsOfARace] = key_of_finite(logit);
+    const float speed = quick_speed(select(noise.words(Noise::kToken, token), race));
+    const float mass = prefix.holds(logit, token) ? quick.mass(logit) : 0.0F;
+    run_heat(race, heat, {mass, speed, mass < kLeastMass, key_of_finite(logit)});
+    if (Races == 1) break;  // a block has a warp for each heat
   }
   __syncthreads();
   Candidates winners{};
+  bool settled = true;
   MOEGRAPH_UNROLL
   for (int race = 0; race < Races; ++race) {
-    const Rank entry = shared().of_warps[race][lane_id() % kWarpsOfARace];
-    const auto key =
-        static_cast<Key>(shared().of_warps[race][lane_id() % kWarpsOfARace + kWarpsOfARace]);
-    const Rank leader = warp_max(entry);
-    winners[race] = rank_of(warp_max(entry == leader ? key : 0), index_in(leader));
+    const QuickResult result = result_of_race(race);
+    winners[race] = rank_of(result.tag, tiles[race] * kTileSize + result.place);
+    settled &= result.is_settled;
   }
-  __syncthreads();
+  if (settled) return winners;
+  MOEGRAPH_NO_UNROLL
+  for (int race = 0; race < Races; ++race) {
+    const Rank winner =
+        uniform(race_tokens_exactly(logits, softmax, last, noise, race, select(tiles, race)));
+    MOEGRAPH_UNROLL
+    for (int i = 0; i < Races; ++i) winners[i] = i == race ? winner : winners[i];
+  }
   return winners;
 }
 

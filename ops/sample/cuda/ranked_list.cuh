@@ -24,27 +24,31 @@ MOEGRAPH_OUT_OF_LINE static int gather_window(Logits logits, Cluster cluster, Wi
   return size;
 }
 
-// Sorts them into shared().sorted. A rank's place is the count of better ones, and up to eight
-// lanes share that count.
+// Sorts them into shared().sorted. A rank's place is the count of better ones, which eight lanes
+// share.
 MOEGRAPH_DEVICE void sort_gathered(int size) {
-  const int log_lanes = 8 * size <= block_size()   ? 3
-                        : 4 * size <= block_size() ? 2
-                        : 2 * size <= block_size() ? 1
-                                                   : 0;
-  if (uniform(warp_id()) * kWarpSize < size << log_lanes) {
-    const int entry = thread_id() >> log_lanes;
-    const int lanes = 1 << log_lanes;
-    const Rank rank = shared().gathered[std::min(entry, size - 1)];
-    int place = 0;
-    MOEGRAPH_UNROLL_BY(4)
-    for (int i = thread_id() & (lanes - 1); i < size; i += lanes)
-      place += shared().gathered[i] > rank ? 1 : 0;
-    MOEGRAPH_UNROLL
-    for (int step = 1; step < 8; step *= 2) {
-      const int other = __shfl_xor_sync(kFullWarp, place, step);
-      if (step < lanes) place += other;
+  constexpr int kLanes = 8;
+  constexpr int kAtOnce = 8;  // ranks that a lane compares
+  static_assert(kSampleMaxThreads % (kLanes * kAtOnce) == 0, "it reads past `size`");
+  constexpr int kOfAWarp = kWarpSize / kLanes;
+  const int lane = lane_id() % kLanes;
+  MOEGRAPH_NO_UNROLL
+  for (int first = uniform(warp_id()) * kOfAWarp; first < size; first += block_warps() * kOfAWarp) {
+    const int entry = first + lane_id() / kLanes;
+    const Rank rank = shared().gathered[entry];
+    const Rank* others = &shared().gathered[lane];
+    unsigned place = 0;
+    MOEGRAPH_NO_UNROLL
+    for (int left = size; left > 0; left -= kLanes * kAtOnce, others += kLanes * kAtOnce) {
+      MOEGRAPH_UNROLL
+      for (int i = 0; i < kLanes * kAtOnce; i += kLanes) {
+        const auto is_better = static_cast<unsigned>((rank - others[i]) >> 63);
+        if (i < left - lane) place += is_better;
+      }
     }
-    if (entry < size && (thread_id() & (lanes - 1)) == 0) shared().sorted[place] = rank;
+    MOEGRAPH_UNROLL
+    for (int step = 1; step < kLanes; step *= 2) place += __shfl_xor_sync(kFullWarp, place, step);
+    if (entry < size && lane == 0) shared().sorted[place] = rank;
   }
   __syncthreads();
 }
@@ -56,7 +60,13 @@ struct ListEntry {
   Mass ahead = 0;
 };
 
-// Thread i gets the i-th of the first `size`. A block barrier must come before the next reduction.
+// Of the tokens that weigh_sorted() gave to the warps of the first `threads`.
+MOEGRAPH_DEVICE Mass mass_of_list_warps(int threads) {
+  return warp_sum<kPeakMassBits + 6>(
+      lane_id() * kWarpSize < threads ? shared().of_list_warps[lane_id()] : 0);
+}
+
+// Thread i gets the i-th of the first `size`. A block barrier must come before the next call.
 MOEGRAPH_DEVICE ListEntry weigh_sorted(const Softmax& softmax, int size) {
   const int warp = uniform(warp_id());
   const bool has_entries = warp * kWarpSize < size;
@@ -67,13 +77,11 @@ MOEGRAPH_DEVICE ListEntry weigh_sorted(const Softmax& softmax, int size) {
       own.mass = softmax.mass_of_capped(value_of(key_in(own.rank)));
     }
     const Mass through = warp_inclusive_sum(own.mass);
-    if (lane_id() == kWarpSize - 1) shared().of_warps[0][warp] = through;
+    if (lane_id() == kWarpSize - 1) shared().of_list_warps[warp] = through;
     own.ahead = through - own.mass;
   }
   __syncthreads();
-  if (has_entries && warp > 0)
-    own.ahead +=
-        warp_sum<kPeakMassBits + 6>(lane_id() < warp ? shared().of_warps[0][lane_id()] : 0);
+  if (has_entries && warp > 0) own.ahead += mass_of_list_warps(warp * kWarpSize);
   return own;
 }
 

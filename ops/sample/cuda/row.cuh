@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <type_traits>
 
 #include "sample/cuda/best_tokens.cuh"
 #include "sample/cuda/filtered.cuh"
@@ -22,80 +21,60 @@ class DeviceRow {
  public:
   using Needed = LazyNeeded;
 
-  // Touches no global memory.
-  MOEGRAPH_DEVICE DeviceRow(const SampleLaunch& call, int row)
-      : call_(call), logits_(call.params, row) {
-    if (thread_id() == block_size() - 1) shared().counters = {};
-    clear_histogram<false>();
-  }
+  // Touches no memory.
+  MOEGRAPH_DEVICE DeviceRow(const SampleLaunch& call, unsigned row)
+      : call_(call), logits_(call, row) {}
 
-  MOEGRAPH_DEVICE bool is_writer() const { return cluster().rank() == 0 && thread_id() == 0; }
+  // The middle thread of the first block: the first and the last warps have more to do.
+  MOEGRAPH_DEVICE bool is_writer() const {
+    return (cluster().rank() | (threadIdx.x ^ blockDim.x / 2)) == 0;
+  }
   MOEGRAPH_DEVICE float logit(int token) const { return logits_.at(token); }
   MOEGRAPH_DEVICE void set_softmax(Softmax softmax) { softmax_ = softmax; }
   MOEGRAPH_DEVICE bool tries_one_first() const { return call_.tries_one_first; }
 
+  // The first logits of a plain row are on their way while its settings are read.
   MOEGRAPH_DEVICE Summary summarize() {
+    if (call_.may_pad && uniform<int>(call_.params.mask.padded(logits_.row())) != 0)
+      return as_padded();
     const int warp = uniform(warp_id());
-    if (warp < RowSettings::kParts && lane_id() == 0)
-      shared().settings.read(warp, call_.params, logits_.row());
-    // The noise is needed last, so nothing waits for it before the pass is over.
-    const int noise_part = warp - RowSettings::kParts;
-    std::int64_t noise_word = 0;
-    if (noise_part == 0 || noise_part == 1)
-      noise_word = RowSettings::read_noise(noise_part, call_.params, logits_.row());
-
-    const bool waits = call_.reads_settings_first;
-    if (waits) {
-      await_settings();
-      if (uniform<unsigned>(settings().route) == RowSettings::kPadded) return {};
-      if (call_.params.has_edits && !list_edits(call_.params, logits_.row())) {
-        if (thread_id() == 0) shared().settings.route = RowSettings::kPadded;  // for the writer
-        return {};
-      }
-      logits_.set_adjusted(true);
+    if (!call_.is_settled) read_settings(warp);
+    const FirstPass pass(call_, warp);
+    if (call_.is_plain) {
+      logits_.with_plain_reader([&](const auto& reader) {
+        pass.run(ReaderRound(reader), [&] { return await_settings(); });
+      });
+    } else if (!pass_with_care(pass)) {
+      return as_padded();
     }
-    const auto get_ready = [&] {
-      if (!waits) await_settings();
-      return uniform(settings().weighing * kLog2E);
-    };
-    logits_.with_first_reader([&]<class Reader>(const Reader& reader) {
-      fill_tile_table<std::is_same_v<Reader, Logits> ? 4 : 5>(reader, tiles(), cluster(),
-                                                              call_.tiles_per_warp, get_ready);
-    });
-    if ((noise_part == 0 || noise_part == 1) && lane_id() == 0)
-      shared().settings.noise_words[noise_part] = noise_word;
-    cluster().sync();
     return summarize_table();
   }
 
   MOEGRAPH_DEVICE Summary summarize_raw() {
     logits_.set_adjusted(false);
-    refill_tile_table(logits_, cluster(), call_.tiles_per_warp, 0.0F);
+    refill_table(0.0F);
     return summarize_table();
   }
 
-  // A warp finds it in the best tile. Only the writer's does, unless all need the rank.
+  // A thread for each token of the first tile that has the peak.
   MOEGRAPH_DEVICE Rank best() const {
-    if (uniform(warp_id()) != 0 && !call_.params.needs_last) return best_tile_;
-    const int token = index_in(best_tile_) + lane_id() * kRunSize;
-    Run run;
-    logits_.with_reader([&](const auto& reader) {
-      run = reader.open(reader.fetch(token, token < reader.size()), token).values();
-    });
-    int place = kLastIndex - token;
-    MOEGRAPH_UNROLL
-    for (int i = kRunSize - 1; i >= 0; --i) place = run[i] == softmax_.peak ? i : place;
-    return rank_of(key_in(best_tile_), kLastIndex) |
-           warp_max(static_cast<Key>(kLastIndex - token - place));
+    unsigned& low_bits = shared().counters.low_bits_of_best;
+    if (uniform(warp_id()) < kTileSize / kWarpSize) {
+      const int token = first_tile_with(key_in(top()), call_) * kTileSize + thread_id();
+      if (token < logits_.size() && logits_.at(token) == softmax_.peak)
+        atomicMax(&low_bits, static_cast<unsigned>(kLastIndex - token));
+    }
+    __syncthreads();
+    return rank_of(key_in(top()), kLastIndex) | low_bits;
   }
 
   MOEGRAPH_DEVICE Mass mass(Rank last) const {
-    return exact_mass_of_prefix(logits_, cluster(), softmax_, last);
+    return uniform(exact_mass_of_prefix(logits_, cluster(), softmax_, last));
   }
 
   MOEGRAPH_DEVICE Needed needed(const RowSettings& /*settings*/, Rank base) {
     weigh(base);
-    return {0, base, quick_total(tiles(), QuickSoftmax::of(softmax_), base)};
+    return {0, base, quick_total(tiles(), QuickSoftmax::of(softmax_))};
   }
 
   MOEGRAPH_DEVICE Mass exactly(Needed& needed) const {
@@ -105,7 +84,7 @@ class DeviceRow {
 
   MOEGRAPH_DEVICE Rank last_by_count(int k) const {
     // Seldom do more than four tokens a tile lie above the lowest of the tiles' peaks.
-    return cut_by_count(logits_, cluster(), best_tile_, k,
+    return cut_by_count(logits_, cluster(), top(), k,
                         k > 4 * tiles()
                             ? TileBound{-kLargest, 0}
                             : bound_by_tiles(tiles(), softmax_.peak, std::min(k, tiles())));
@@ -114,17 +93,18 @@ class DeviceRow {
   MOEGRAPH_DEVICE Rank last_by_mass(Mass needed, Rank last) const {
     // A peaked row's cut seldom lies among tokens with less than e^-8 of the best one's mass.
     const float guess = softmax_.peak - 8.0F * approximate_reciprocal(softmax_.inverse_temperature);
-    return select_rank<true>(logits_, cluster(), softmax_, {last, best_tile_},
-                             std::max(last, rank_of(key_of_finite(guess), kLastIndex)), needed);
+    return uniform(select_rank<true>(logits_, cluster(), softmax_, {last, top()},
+                                     std::max(last, rank_of(key_of_finite(guess), kLastIndex)),
+                                     needed));
   }
 
   MOEGRAPH_DEVICE DeviceShortlist<DeviceRow> shortlist(int k) {
-    return {*this, softmax_, sort_best(logits_, cluster(), tiles(), best_tile_, k)};
+    return {*this, softmax_, sort_best(logits_, cluster(), tiles(), top(), k)};
   }
 
   template <class Visit>
   MOEGRAPH_DEVICE void for_each_best(int n, const Visit& visit) const {
-    const int size = sort_best_again(logits_, cluster(), best_tile_, n);
+    const int size = sort_best_again(logits_, cluster(), top(), n);
     const int place = thread_id();
     if (cluster().rank() == 0 && place < n) visit(place, place < size ? shared().sorted[place] : 0);
   }
@@ -136,10 +116,13 @@ class DeviceRow {
 
   MOEGRAPH_DEVICE Rank first_within(const Candidates& candidates, int races, Needed& needed) const {
     const QuickSoftmax quick = QuickSoftmax::of(softmax_);
+    // The candidates are among the top k, and so is all that lies ahead of them.
+    const bool is_sparse = settings().top_k > 0 && settings().top_k <= 4 * tiles();
     const float ahead =
         races == 1
-            ? quick_share_ahead<1>(logits_, cluster(), quick, candidates, needed.quick_base)
-            : quick_share_ahead<kRaces>(logits_, cluster(), quick, candidates, needed.quick_base);
+            ? quick_share_ahead<1>(logits_, cluster(), quick, candidates, needed.quick_base, false)
+            : quick_share_ahead<kRaces>(logits_, cluster(), quick, candidates, needed.quick_base,
+                                        is_sparse);
     const float excess = ahead - settings().top_p();
     const float margin = margin_of_share(settings().top_p(), tiles());
     const unsigned surely = __ballot_sync(kFullWarp, excess < -margin);
@@ -165,36 +148,89 @@ class DeviceRow {
   MOEGRAPH_DEVICE Cluster cluster() const { return {call_.cluster_size}; }
   MOEGRAPH_DEVICE int tiles() const { return call_.tiles; }
 
-  MOEGRAPH_DEVICE void await_settings() const {
-    cluster().await_start();
-    __syncthreads();
-    if (thread_id() == block_size() - 1) {
-      shared().settings.settle(call_.params);
-      shared().weighed_last = settings().weighing != 0.0F ? kLastFinite : 0;
+  // No token ranks higher.
+  MOEGRAPH_DEVICE Rank top() const { return rank_of(key_of_finite(softmax_.peak), 0); }
+
+  MOEGRAPH_DEVICE Summary as_padded() const {
+    if (is_writer()) shared().settings.route = RowSettings::kPadded;  // no other thread asks
+    return {};
+  }
+
+  // The first warps read a part each.
+  MOEGRAPH_DEVICE void read_settings(int warp) const {
+    if (lane_id() != 0) return;
+    if (warp < RowFilters::kParts) {
+      shared().settings.read(warp, call_.params, logits_.row());
+    } else if (warp == RowFilters::kParts && !call_.is_plain) {
+      shared().settings.adjuster = {call_.params, logits_.row()};
     }
-    __syncthreads();
+  }
+
+  // Returns the scale of the first pass. The last two warps read the noise meanwhile, which is not
+  // needed before the pass is over.
+  MOEGRAPH_DEVICE float await_settings() const {
+    const int noise_part = block_warps() - 1 - warp_id();
+    const bool sets_up = thread_id() == block_size() - 5 * kWarpSize;
+    RowFilters& of_block = shared().settings;
+    const auto set_up = [&](const RowFilters& filters) {
+      of_block = filters;
+      shared().weighed_last = filters.weighing != 0.0F ? kLastFinite : 0;
+      shared().counters = {};
+    };
+    cluster().announce_start();
+    clear_histogram<false>();
+    const std::int64_t noise_word =
+        noise_part < 2 ? RowSettings::read_noise(noise_part, call_.params, logits_.row()) : 0;
+    float scale = call_.filters.weighing * kLog2E;
+    if (call_.is_settled) {
+      if (sets_up) set_up(call_.filters);
+    } else {
+      __syncthreads();
+      if (sets_up) {
+        RowFilters filters = of_block;
+        filters.settle(call_.params);
+        set_up(filters);
+      }
+      __syncthreads();
+      scale = settings().weighing * kLog2E;
+    }
+    if (noise_part < 2 && lane_id() == 0) shared().settings.noise_words[noise_part] = noise_word;
+    cluster().await_start();
+    return scale;
+  }
+
+  // For a call that is not plain. Returns false if the row's path of drafts is too long.
+  MOEGRAPH_DEVICE bool pass_with_care(const FirstPass& pass) {
+    const SampleParams& p = call_.params;
+    const float scale = await_settings();
+    if (p.has_edits && uniform<int>(list_edits(p, logits_.row())) == 0) return false;
+    logits_.set_adjusted(p.may_adjust());
+    if (logits_.is_dense() && adjuster().is_contiguous()) {
+      logits_.with_plain_reader([&](const auto& reader) {
+        pass.run(AdjustedRound(reader, p.has_edits), [&] { return scale; });
+      });
+    } else {
+      fill_tile_table(logits_, pass, scale);
+      reconverge();
+    }
+    return true;
+  }
+
+  MOEGRAPH_DEVICE void refill_table(float scale) const {
+    cluster().sync();
+    fill_tile_table(logits_, FirstPass(call_, warp_id()), scale);
+    reconverge();
   }
 
   // A row with a NaN or +Inf is read again, with care.
   MOEGRAPH_DEVICE Summary summarize_table() {
-    const auto find_peak = [&] {
-      // Halves of a word cost less to make and to compare than a Rank.
-      std::uint64_t own = 0;
-      for_each_entry(tiles(), [&](int tile) {
-        own = std::max(own,
-                       std::uint64_t{tile_table()[tile].peak} << 32 | ~static_cast<unsigned>(tile));
-      });
-      own = block_max(own);
-      best_tile_ = rank_of(static_cast<Key>(own >> 32),
-                           static_cast<int>(~static_cast<unsigned>(own)) * kTileSize);
-    };
-    find_peak();
-    if (key_in(best_tile_) >= kInfinityKey) {
+    Key peak = await_peak(cluster());
+    if (peak >= kInfinityKey) {
       logits_.set_cleans(true);
-      refill_tile_table(logits_, cluster(), call_.tiles_per_warp, settings().weighing * kLog2E);
-      find_peak();
+      refill_table(settings().weighing * kLog2E);
+      peak = await_peak(cluster());
     }
-    return {value_of(key_in(best_tile_)), logits_.cleans()};
+    return {value_of(peak), logits_.cleans()};
   }
 
   MOEGRAPH_DEVICE void weigh(Rank last) {
@@ -205,13 +241,12 @@ class DeviceRow {
   template <int Races>
   MOEGRAPH_DEVICE Candidates race(Rank last, const Noise& noise) const {
     return race_tokens<Races>(logits_, softmax_, last, noise,
-                              race_tiles<Races>(logits_, softmax_, last, noise));
+                              race_tiles<Races>(logits_, tiles(), softmax_, last, noise));
   }
 
   const SampleLaunch& call_;
   Logits logits_;
   Softmax softmax_{};
-  Rank best_tile_ = 0;
 };
 
 }  // namespace moegraph::detail

@@ -5,14 +5,13 @@ namespace moegraph::detail {
 namespace {
 
 static_assert(kMaxShortlist <= kSampleMaxThreads / 2, "a shortlist needs a thread for each token");
-static_assert(RowSettings::kParts + 2 <= kSampleMaxWarps / 2,
-              "and the settings a warp for each part");
+static_assert(RowFilters::kParts + 1 <= kSampleMaxWarps / 2,
+              "and the filters and the adjuster a warp for each part");
 
 // A barrier follows every access to another block's shared memory, so blocks may leave at any time.
 __global__ void __launch_bounds__(kSampleMaxThreads, 1)
     sample_kernel(const __grid_constant__ SampleLaunch call) {
-  Cluster{call.cluster_size}.announce_start();
-  const int index = block_id() >> call.log_cluster_size;
+  const unsigned index = blockIdx.x >> call.log_cluster_size;
   DeviceRow row(call, index);
   await_earlier_kernels();
   sample_row(row, call.params, index, shared().settings);

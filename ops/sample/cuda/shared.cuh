@@ -14,7 +14,7 @@ namespace moegraph::detail {
 // What the first pass finds in a tile. Each block of a cluster has this of all the row's tiles.
 struct alignas(8) TileEntry {
   Key peak;
-  std::uint32_t weight;  // see quick_weight()
+  std::uint32_t weight;  // see TileWeigher
 };
 
 inline constexpr int kBins = kWarpSize * kWarpSize;
@@ -26,10 +26,22 @@ struct Crossing {
   std::uint64_t ahead;
 };
 
+struct alignas(8) TileBound {
+  float value;  // the peaks of k tiles reach it, unless it is -kLargest
+  int tiles;    // about how many do
+};
+
+// See quick_race.cuh.
+inline constexpr int kHeatsOfARace = 8;
+struct alignas(16) Heat {
+  std::uint32_t best, rival, tag;
+};
+
 // They start at 0.
 struct alignas(16) Counters {
   std::array<std::uint32_t, kRaces> ahead;
   std::uint32_t ahead_of_first;
+  unsigned low_bits_of_best;  // of its rank
   unsigned listed_size, noted_size, best_size, gathered_size;
 };
 
@@ -40,20 +52,27 @@ struct SampleShared {
   Counters counters;
   Rank weighed_last;  // of the prefix whose weights the table holds, or 0
 
+  // Of each warp's tiles in the first pass, for all warps of the cluster.
+  alignas(16) std::array<Key, kMaxClusterSize * kSampleMaxWarps> warp_peaks;
+
   // For reductions.
+  std::array<Mass, kSampleMaxWarps> of_list_warps;
   std::array<std::array<std::uint64_t, kSampleMaxWarps>, kRaces> of_warps;
   std::array<std::uint64_t, kMaxClusterSize> of_blocks;
+
+  std::array<std::array<Heat, kHeatsOfARace>, kRaces> heats;
 
   // A histogram. Masses are in halves: shared memory adds 32 bits natively, and 64 by a loop.
   alignas(16) std::array<std::uint32_t, kBins> low_masses, high_masses;
   alignas(16) std::array<std::uint32_t, kBins + 1> counts;  // the last is never read
   std::array<std::uint64_t, kWarpSize> of_bin_groups;
   Crossing crossing;
+  TileBound tile_bound;
 
   // A list of tokens.
   std::array<int, kSampleMaxThreads> noted_runs;
   std::array<Rank, kSampleMaxThreads> gathered, sorted;
-  std::array<Mass, kMaxShortlist> masses_through;
+  std::array<float, kMaxShortlist> speeds;
 
   // See edits.cuh.
   alignas(16) std::array<unsigned, kEditBuckets> edit_buckets;
@@ -63,8 +82,8 @@ struct SampleShared {
 MOEGRAPH_DEVICE SampleShared& shared() { return *reinterpret_cast<SampleShared*>(shared_memory()); }
 
 // The table of tiles follows, then a list of those that a pass is to read, then the edits.
-MOEGRAPH_DEVICE TileEntry* tile_table() {
-  return reinterpret_cast<TileEntry*>(shared_memory() + kSampleSharedBytes);
+MOEGRAPH_DEVICE TileEntry* tile_table(SampleShared& of_block = shared()) {
+  return reinterpret_cast<TileEntry*>(reinterpret_cast<std::byte*>(&of_block) + kSampleSharedBytes);
 }
 MOEGRAPH_DEVICE std::uint16_t* listed_tiles(int tiles) {
   return reinterpret_cast<std::uint16_t*>(tile_table() + tiles);
@@ -110,8 +129,12 @@ MOEGRAPH_DEVICE Mass block_sum(Mass value) {
   return over_block(std::array{value}, [](Mass own) { return warp_sum<Bits>(own); })[0];
 }
 
-// The next place in a list. For atomicAdd, the compiler would first have the warp pool its
-// requests, which costs more than it saves where few lanes ask.
-MOEGRAPH_DEVICE unsigned take_slot(unsigned& size) { return atomicInc(&size, ~0U); }
+// For the end of a rare path that calls a function. The barrier orders nothing, but without it the
+// compiler would test for diverged lanes in the usual path that follows.
+MOEGRAPH_DEVICE void reconverge() { __syncthreads(); }
+
+// The next place in a list. For an addition, or an increment without a limit, the compiler would
+// first have the warp pool its requests, which costs more than it saves where few lanes ask.
+MOEGRAPH_DEVICE unsigned take_slot(unsigned& size) { return atomicInc(&size, kMaxVocabulary); }
 
 }  // namespace moegraph::detail

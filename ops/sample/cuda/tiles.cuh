@@ -17,7 +17,7 @@ namespace moegraph::detail {
 
 inline constexpr int kAlone = 1;
 
-MOEGRAPH_DEVICE int run_in(int tile) { return (tile * kWarpSize + lane_id()) * kRunSize; }
+MOEGRAPH_DEVICE int run_in(int tile) { return tile * kTileSize + lane_id() * kRunSize; }
 
 // No token of the tile ranks higher.
 MOEGRAPH_DEVICE Rank rank_of_tile(int tile) {
@@ -54,32 +54,76 @@ MOEGRAPH_DEVICE void stream_tiles(const Reader& reader, int first, int end, int 
   }
 }
 
-// The warp calls `visit(tile, opened)` for its share of the tiles that are `wanted`. They are
-// listed first, so that each warp gets as many. A block barrier must come before the next such
-// call. It loads `InFlight` tiles of a plain row at once, and half as many of others, which take
-// more registers. A pass with one tile in flight is rare, and gets no plain readers.
-template <int InFlight, class Wanted, class Visit>
-MOEGRAPH_DEVICE void for_each_tile_if(const Logits& logits, Cluster team, const Wanted& wanted,
-                                      const Visit& visit) {
-  const int tiles = logits.tiles();
-  std::uint16_t* listed = listed_tiles(tiles);
-  for_each_entry(tiles, [&](int tile) {
-    if ((tile & (team.size - 1)) != team.rank() || !wanted(tile)) return;
-    listed[take_slot(shared().counters.listed_size)] = static_cast<std::uint16_t>(tile);
-  });
-  __syncthreads();
-  const int size = uniform(static_cast<int>(shared().counters.listed_size));
-  __syncthreads();
-  if (thread_id() == 0) shared().counters.listed_size = 0;
-  const int first = uniform(warp_id());
-  const auto tile_at = [&](int i) { return int{listed[std::min(i, size - 1)]}; };
+// The block's share of the tiles that a pass is to read. Listed, they go to its warps in turn.
+class TileList {
+ public:
+  // The whole block makes it. A block barrier must come before the next one is made.
+  template <class Wanted>
+  MOEGRAPH_DEVICE TileList(int tiles, Cluster team, const Wanted& wanted)
+      : listed_(listed_tiles(tiles)) {
+    for_each_entry(tiles, [&](int tile) {
+      if ((tile & (team.size - 1)) != team.rank() || !wanted(tile)) return;
+      listed_[take_slot(shared().counters.listed_size)] = static_cast<std::uint16_t>(tile);
+    });
+    __syncthreads();
+    size_ = uniform(static_cast<int>(shared().counters.listed_size));
+    __syncthreads();
+    if (thread_id() == 0) shared().counters.listed_size = 0;
+  }
+
+  MOEGRAPH_DEVICE int size() const { return size_; }
+  // Any number, for a place up to kListSlack past the end.
+  MOEGRAPH_DEVICE int operator()(int place) const { return listed_[place]; }
+
+ private:
+  std::uint16_t* listed_;
+  int size_;
+};
+
+// It loads `InFlight` tiles of a plain row at once, and half as many of others, which take more
+// registers. A pass with one tile in flight is rare, and gets no plain readers.
+template <int InFlight, class Visit>
+MOEGRAPH_DEVICE void stream_listed(const Logits& logits, const TileList& list, int first, int end,
+                                   const Visit& visit) {
+  static_assert((InFlight - 1) * kSampleMaxWarps <= kListSlack);
   if constexpr (InFlight == 1) {
-    stream_tiles<1>(logits, first, size, block_warps(), tile_at, visit);
+    stream_tiles<1>(logits, first, end, block_warps(), list, visit);
   } else {
     logits.with_reader([&]<class Reader>(const Reader& reader) {
       stream_tiles<std::is_same_v<Reader, Logits> ? InFlight / 2 : InFlight>(
-          reader, first, size, block_warps(), tile_at, visit);
+          reader, first, end, block_warps(), list, visit);
     });
+  }
+}
+
+// The warp calls `visit(tile, opened)` for its share of the tiles that are `wanted`.
+template <int InFlight, class Wanted, class Visit>
+MOEGRAPH_DEVICE void for_each_tile_if(const Logits& logits, Cluster team, const Wanted& wanted,
+                                      const Visit& visit) {
+  const TileList list(logits.tiles(), team, wanted);
+  stream_listed<InFlight>(logits, list, uniform(warp_id()), list.size(), visit);
+}
+
+// A lane calls `visit(token)` for each of its runs whose peak reaches `bound`. Where few do, it
+// first collects those of up to 32 tiles, so that the lanes visit theirs at the same time.
+template <class Visit>
+MOEGRAPH_DEVICE void for_each_run_reaching(const Logits& logits, Cluster team, float bound,
+                                           const Visit& visit) {
+  const Key least = key_of_finite(bound);
+  const TileList list(logits.tiles(), team,
+                      [&](int tile) { return tile_table()[tile].peak >= least; });
+  const int step = block_warps();
+  MOEGRAPH_NO_UNROLL
+  for (int first = uniform(warp_id()); first < list.size(); first += 32 * step) {
+    unsigned held = 0;
+    unsigned bit = 1;
+    stream_listed<4>(logits, list, first, std::min(first + 32 * step, list.size()),
+                     [&](int /*tile*/, const auto& opened) {
+                       held |= opened.peak() >= bound ? bit : 0;
+                       bit *= 2;
+                     });
+    MOEGRAPH_NO_UNROLL
+    for (; held != 0; held &= held - 1) visit(run_in(list(first + lowest_bit(held) * step)));
   }
 }
 
@@ -128,6 +172,10 @@ struct RunPrefix {
     return {value_of(key_in(last)), value_of(key_in(last) + 1), index_in(last)};
   }
 
+  MOEGRAPH_DEVICE bool holds(float logit, int token) const {
+    return logit >= (token <= last_index ? last_value : next_value);
+  }
+
   // The least logit that is in the prefix wherever it stands in the run from `token` on.
   MOEGRAPH_DEVICE float least_in(int token) const {
     return token + kRunSize - 1 <= last_index ? last_value : next_value;
@@ -146,18 +194,8 @@ struct RunPrefix {
       return run;
     }
     MOEGRAPH_UNROLL
-    for (int i = 0; i < kRunSize; ++i) {
-      run[i] = run[i] >= (i <= last_index - token ? last_value : next_value) ? run[i] : -kInfinity;
-    }
+    for (int i = 0; i < kRunSize; ++i) run[i] = holds(run[i], token + i) ? run[i] : -kInfinity;
     return run;
-  }
-
-  // For the run that it splits: how many tokens of the prefix lie below least_in().
-  MOEGRAPH_OUT_OF_LINE static int count_ties(Run run, float value, int last) {
-    int ties = 0;
-    MOEGRAPH_UNROLL
-    for (int i = 0; i < kRunSize - 1; ++i) ties += run[i] == value && i <= last ? 1 : 0;
-    return ties;
   }
 };
 

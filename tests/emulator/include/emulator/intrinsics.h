@@ -172,8 +172,9 @@ inline int atomicAdd(int* address, int value) {
 }
 
 inline unsigned atomicInc(unsigned* address, unsigned limit) {
-  if (limit != ~0U) moegraph::emulator::fault("only an atomicInc that never wraps is emulated");
-  return atomicAdd(address, 1U);
+  const unsigned old = atomicAdd(address, 1U);
+  if (old >= limit) moegraph::emulator::fault("only an atomicInc that never wraps is emulated");
+  return old;
 }
 
 inline unsigned atomicExch(unsigned* address, unsigned value) {
