@@ -120,8 +120,12 @@ class Worker {
         const Matrices matrices = p_.matrices[matrix];  // a copy, which no store can change
         float* const sums = products(pair, matrix);
         for (int i = 0; interleaved_ && i < outputs; ++i) sums[i] = *values_.at(2 * i + matrix);
-        for (int i = 0; i < outputs; ++i)
-          sums[i] = matrices.biased(sums[i], expert, first_output + i);
+        if (matrices.bias) {
+          for (int i = 0; i < outputs; ++i)
+            sums[i] = matrices.biased(sums[i], expert, first_output + i);
+        } else {
+          for (int i = 0; i < outputs; ++i) sums[i] += 0.0F;  // as `biased`, but in vectors
+        }
       }
     }
   }

@@ -159,6 +159,15 @@ TEST_P(CloseCalls, BetweenTwoTokens) {
   }
 }
 
+// Top-p rejects most first candidates here, so the close call is often in a later race.
+TEST_P(CloseCalls, BetweenTwoTokensOfALaterRace) {
+  const SampleProblem one{.columns = 250,
+                          .logits = random.normals(250),
+                          .filters = {{.temperature = 0.7F, .top_p = 0.4F}}};
+  expect_exact_draws(one, 0, 20,
+                     [](SampleProblem& problem, float logit) { problem.logits[77] = logit; });
+}
+
 // Without top-k, after a shortlist, and after an exact cut.
 TEST_P(CloseCalls, AtTheEdgeOfTopP) {
   for (const int top_k : {0, 200, 700}) {

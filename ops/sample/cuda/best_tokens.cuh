@@ -65,7 +65,7 @@ MOEGRAPH_DEVICE int gather_best(const Logits& logits, float bound) {
   return static_cast<int>(shared().counters.best_size);
 }
 
-// The k-th finite rank. `top` is that of the best tile.
+// The k-th finite rank. No token ranks above `top`.
 MOEGRAPH_DEVICE Rank cut_by_count(const Logits& logits, Cluster cluster, Rank top, int k,
                                   TileBound guess) {
   return uniform(select_rank<false>(logits, cluster, {}, {kLastFinite, top},

@@ -84,7 +84,8 @@ class FirstPass {
   int tokens_;  // none if 0 or less
 };
 
-// For a row that is strided or misaligned, or that is read a second time.
+// For a row that is misaligned, cut short or read a second time, or if it, its mask or its history
+// is strided.
 MOEGRAPH_OUT_OF_LINE static void fill_tile_table(Logits logits, FirstPass pass, float scale) {
   pass.run(ReaderRound<Logits>(logits), [&] { return scale; });
 }

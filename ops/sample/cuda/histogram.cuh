@@ -83,7 +83,7 @@ MOEGRAPH_DEVICE void add_mass_to_bin(int bin, Mass mass) {
   if (high != 0) atomicAdd(&shared().high_masses[bin], high);
 }
 
-// It has little else to do.
+// The warp that searches the bins. The five after it read the settings and the noise.
 MOEGRAPH_DEVICE int searching_warp() { return block_warps() - 6; }
 
 // The first lane at which `ahead` and the lanes' weights reach `needed`, or 32. Adds those before

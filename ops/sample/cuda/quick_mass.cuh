@@ -6,6 +6,7 @@
 // A token has a mass only if x = (logit - peak) / temperature is above -30. Against exp(x):
 //   the exact mass     rounds twice in x, and errs by 3 u in its series           63 u
 //   the quick one      rounds 3.3 times in x                                      99 u
+//                      rounds the exponent of a weight, which is near 23         11 u
 //                      takes exp2 twice, for the token and for its tile           10 u
 //                      adds a run, and rounds it to 2^-23 of the tile's peak      39 u
 //                      converts and multiplies                                     3 u
@@ -48,7 +49,6 @@ class TileWeigher {
  public:
   MOEGRAPH_DEVICE TileWeigher(Key peak, float scale) : peak_(value_of(peak)), scale_(scale) {}
 
-  // The sum lies within 23 of zero where the product may reach 43, so it errs no more.
   MOEGRAPH_DEVICE float operator()(float logit) const {
     return approximate_exp2(fmaf(logit - peak_, scale_, kPeakWeightBits));
   }

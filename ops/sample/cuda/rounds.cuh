@@ -17,7 +17,7 @@
 
 namespace moegraph::detail {
 
-// Of what a reader gives.
+// A round that takes its runs from a reader, unchanged.
 template <class Reader>
 class ReaderRound {
  public:

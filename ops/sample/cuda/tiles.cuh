@@ -127,7 +127,7 @@ MOEGRAPH_DEVICE void for_each_run_reaching(const Logits& logits, Cluster team, f
   }
 }
 
-// The same for the tiles that can hold a rank of `last` or better.
+// As for_each_tile_if, for the tiles that can hold a rank of `last` or better.
 template <int InFlight, class Visit>
 MOEGRAPH_DEVICE void for_each_tile(const Logits& logits, Cluster team, Rank last,
                                    const Visit& visit) {
