@@ -164,6 +164,11 @@ def test_a_step_leaves_out_its_side_s_set_up_and_is_held_against_floor_and_memor
     assert [*map(outcome.verdict, targets)] == ["reached", "missed", "missed"]
     assert "| step it, memory | 100 MiB |" in report.markdown({}, [outcome])
 
+    # The reader takes turns with the sides: here it is as slow as the peer's 10 tokens.
+    floor = FLOOR._replace(reading=(lambda _: sides[1].prepare()(10), torch.zeros(250)))
+    outcome = measure(Case("step it", lambda: trial), Stopwatch(clock=clock), floor)
+    assert outcome.floor == pytest.approx(10**9 / 1000 * (1 + 6 * 10))
+
 
 def test_a_verdict_names_its_peer_and_counts_the_absent(clock):
     def absent():
@@ -246,7 +251,7 @@ def test_a_replay_holds_many_calls_and_is_what_gets_checked(device, clock):
 def test_the_floor_takes_the_better_bandwidth(monkeypatch):
     medians = iter([1.0, 0.5, 0.25, 0.5, 1e-6])  # a copy, three ways to read, a launch
     monkeypatch.setattr(Stopwatch, "median", lambda *_: next(medians))
-    assert measure_floor(torch.device("cpu"), Stopwatch(), size=1024) == (4096, 1e-6)
+    assert measure_floor(torch.device("cpu"), Stopwatch(), size=1024)[:2] == (4096, 1e-6)
 
 
 def test_the_loop_that_measures_the_bandwidth_reads_every_word():

@@ -26,14 +26,14 @@ def measure(
             return outcome
         with trial.cleanup:
             sides = [side for side in trial.sides if side.name == OURS or wanted(side.name)]
-            _run(trial, sides, stopwatch, outcome)
+            _run(trial, sides, stopwatch, floor, outcome)
     outcome.tokens = trial.tokens
-    if trial.bytes_moved is not None:
-        outcome.floor = floor.seconds(trial.bytes_moved)
     return outcome
 
 
-def _run(trial: Trial, sides: list[Side], stopwatch: Stopwatch, outcome: Outcome) -> None:
+def _run(
+    trial: Trial, sides: list[Side], stopwatch: Stopwatch, floor: Floor, outcome: Outcome
+) -> None:
     entrants: list[tuple[Side, Measurement, Run, Work]] = []
     for side in sides:
         measurement = Measurement(side.name, side.aside)
@@ -57,11 +57,18 @@ def _run(trial: Trial, sides: list[Side], stopwatch: Stopwatch, outcome: Outcome
         rests = [stopwatch.work(run, [steps.without], replayed=False) for *_, run, _ in entrants]
         # A difference of two long times needs more than the fewest rounds.
         patient = replace(stopwatch, side_seconds=8 * stopwatch.side_seconds)
-        timings = patient.interleave([*works, *rests])
+        # A shared host's bandwidth changes within the minutes that this takes.
+        reading = floor.reading if trial.bytes_moved else None
+        reads = [stopwatch.work(reading[0], [reading[1]], replayed=False)] if reading else []
+        timings = patient.interleave([*works, *rests, *reads])
+        if reading and isinstance(read := timings.pop(), Timing):
+            floor = floor._replace(bytes_per_second=reading[1].nbytes / read.median)
         pairs = zip(timings, timings[len(works) :], strict=False)
         timings = [_less(whole, rest, "the call's set-up", steps.number) for whole, rest in pairs]
     else:
         timings = stopwatch.interleave(works)
+    if trial.bytes_moved is not None:
+        outcome.floor = floor.seconds(trial.bytes_moved)
     for (side, measurement, *_), timing in zip(entrants, timings, strict=True):
         if isinstance(timing, Exception):
             _disqualify(measurement, timing)

@@ -54,6 +54,7 @@ uint64_t read_all(const Line* data, int64_t lines, int threads) {
 class Floor(NamedTuple):
     bytes_per_second: float
     launch_seconds: float
+    reading: tuple[Run, Tensor] | None = None  # on a CPU: the fastest reader, and what it read
 
     def seconds(self, bytes_moved: int) -> float:
         return max(bytes_moved / self.bytes_per_second, self.launch_seconds)
@@ -63,9 +64,11 @@ def measure_floor(device: torch.device, stopwatch: Stopwatch, size: int = 512 <<
     """From the fastest way to copy or to read `size` bytes, and from zeroing one element."""
     source = torch.ones(size // 4, device=device)
     copy = stopwatch.median(torch.empty_like(source).copy_, [source])
-    read = min(stopwatch.median(reader, [source]) for reader in readers(device))
+    reads = {reader: stopwatch.median(reader, [source]) for reader in readers(device)}
+    fastest = min(reads, key=reads.__getitem__)
     launch = stopwatch.median(Tensor.zero_, [source.new_empty(1)])
-    return Floor(max(2 * size / copy, size / read), launch)
+    reading = (fastest, source) if source.is_cpu else None
+    return Floor(max(2 * size / copy, size / reads[fastest]), launch, reading)
 
 
 def readers(device: torch.device) -> list[Run]:
