@@ -21,7 +21,8 @@ class Recorder {
   TensorView view(nb::handle tensor) {
     kept_.push_back(nb::borrow(tensor));
     References checked;
-    return to_tensor(tensor, checked);
+    const Tensor held = to_tensor(tensor, checked);
+    return static_cast<const TensorView&>(held);
   }
 
   std::optional<Launches> finish(bool is_taken = true) {
