@@ -15,10 +15,10 @@ from torch.nn import functional
 
 from moegraph import _native
 from moegraph.capture.backends.cpu_calls import SHORTCUTS
+from moegraph.engines.transformers.moe.patch import DTYPES
 
 # Flash attention shares out keys by up to 256 to a block, so with fewer slots it gains little.
 LEAST_FLASH_SLOTS = 512
-_CPU_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class _Runs(NamedTuple):
@@ -51,7 +51,7 @@ class Visible:
         query = query.reshape(requests, keys.shape[1], -1, size)
         if self._in_runs and _suits_flash(query, keys, values):
             output = self._flash(query, keys, values, scale)
-        elif query.is_cpu and query.dtype == keys.dtype and query.dtype in _CPU_DTYPES:
+        elif query.is_cpu and query.dtype == keys.dtype and query.dtype in DTYPES:
             scale = size**-0.5 if scale is None else scale
             output = _attend_to_first(query, keys, values, self.mask, self._length, scale)
         else:
