@@ -218,3 +218,11 @@ def build_family(family, model_class, device, **overrides):
                 is_matrix = tensor.dim() > 1 and "correction" not in name
                 tensor.add_(torch.randn_like(tensor), alpha=0.2 if is_matrix else 0.05)
     return model.to(device).eval()
+
+
+def build_for_hooks(family):
+    """The family's model for text, on the CPU, set so that a hook in a layer costs only a break."""
+    settings = {"num_kv_shared_layers": 0} if family == "gemma4" else {}
+    classes = generating_classes(family)
+    for_text = (each for each in classes if re.search("CausalLM|Thinker", each.__name__))
+    return build_family(family, next(for_text, classes[0]), "cpu", **settings)

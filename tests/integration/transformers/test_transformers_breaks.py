@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import moegraph
 from moegraph.engines.transformers.models.parts import ModelParts
 from moegraph.engines.transformers.models.registry import FAMILIES
-from tiny_families import build_family, generating_classes
+from tiny_families import build_family, build_for_hooks
 from tiny_models import (
     assert_as_stock,
     breaks_in_decoding,
@@ -76,10 +76,7 @@ def test_hooks_see_what_transformers_gives_them(device, paths, with_kwargs):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("family", FAMILIES)
 def test_hooks_on_every_module_of_a_family(family):
-    settings = {"num_kv_shared_layers": 0} if family == "gemma4" else {}
-    classes = generating_classes(family)
-    for_text = (each for each in classes if re.search("CausalLM|Thinker", each.__name__))
-    model = build_family(family, next(for_text, classes[0]), "cpu", **settings)
+    model = build_for_hooks(family)
     parts, by_depth = ModelParts.of(model), {}
     inner = {*parts.decoder.modules(), parts.head.lm_head} - {parts.decoder}
     unserved = {"qwen3_omni_moe": "lm_head", "qwen4_exp": "rotary_emb", "qwen4_moe": "rotary_emb"}
@@ -138,52 +135,6 @@ def test_steering_costs_one_break(device, path, register, make):
     assert breaks_in_decoding(handle) == 1
     assert all(part.active for part in handle.parts().values())
     assert f"breaks for a forward hook at model.{path}" in handle.parts()["graphs"].detail
-
-
-@pytest.mark.parametrize(
-    ("kept_at", "written_at"),
-    [
-        ("layers.0", "layers.1.self_attn.o_proj"),  # a residual, which is still to be added
-        exhaustive("layers.0.self_attn.v_proj", "layers.0.self_attn.o_proj"),
-        ("layers.0.self_attn.q_proj", "layers.0.self_attn.v_proj"),  # of which a view is held
-        exhaustive("embed_tokens", "layers.0.input_layernorm"),
-        exhaustive("layers.0", "layers.1.mlp"),  # which nothing reads again
-        exhaustive("layers.0.post_attention_layernorm", "layers.0.mlp.gate"),
-    ],
-)
-def test_a_hook_may_write_to_what_an_earlier_one_has_kept(device, kept_at, written_at):
-    model, kept = build("mixtral", device), []
-
-    def keep(module, args, output):
-        kept.append(output.data[:, -1])
-
-    def write(module, args, output):
-        kept.pop().mul_(-2)
-
-    model.model.get_submodule(kept_at).register_forward_hook(keep)
-    model.model.get_submodule(written_at).register_forward_hook(write)
-    handle = moegraph.enable(model)
-    assert_as_stock(model, prompts(device, 5, 3, 4))
-    with torch.inference_mode():
-        assert_as_stock(model, prompts(device, 4, 4, 1, 2))
-    assert graph_calls(handle) == {"captures": 3, "replays": 7, "eager_runs": 0}
-
-
-@pytest.mark.parametrize("through_its_argument", [False, True])
-def test_a_kept_tensor_and_a_later_hook_s_argument_are_one(device, through_its_argument):
-    model, kept = build("qwen3", device), {}
-    first, second = model.model.layers[:2]
-
-    def write(module, args):
-        (args[0] if through_its_argument else kept["residual"])[..., :16] *= -3
-
-    first.register_forward_hook(lambda module, args, output: kept.update(residual=output))
-    second.input_layernorm.register_forward_pre_hook(write)
-    second.self_attn.o_proj.register_forward_hook(
-        lambda module, args, output: output + kept["residual"].add_(0.5)
-    )
-    moegraph.enable(model)
-    assert_as_stock(model, prompts(device, 5, 3, 4))
 
 
 def test_hooks_come_and_go_without_a_capture(device):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from moegraph import capture
-from moegraph._native import places
+from moegraph.engines.transformers.attention.base import AttentionLayer, Options
 from moegraph.engines.transformers.attention.dynamic import DynamicAttention
 from moegraph.engines.transformers.models.parts import CACHE_NAMES, parameter_names
 
@@ -42,7 +42,7 @@ class InBreak(nn.Module):
         self._context = context
         # The graph's positions have all their axes, which no stock mixer reads.
         self._from_graph = set() if is_stock else {"position_ids"}
-        self._call = _OnSequences(module, context, is_stock)
+        self._call = _OnSequences(context, is_stock)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -96,7 +96,7 @@ class Hooked:
         self._has_before = bool(module._forward_pre_hooks)
         self._has_after = bool(module._forward_hooks)
         self._names = parameter_names(module)
-        self._call = _OnSequences(module, context, is_stock=False)
+        self._call = _OnSequences(context, is_stock=False)
         self._whole = InBreak(module, context, is_stock=False)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -122,11 +122,27 @@ class Hooked:
         return output
 
 
+class UsersAttention:
+    """The backend for an attention function of the user's, which may do all that a hook may."""
+
+    def __init__(self, context: DynamicAttention) -> None:
+        self._attend = context.attend_to_sequences
+        self._call = _OnSequences(context, is_stock=False)
+
+    def __call__(
+        self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, options: Options
+    ) -> Tensor:
+        output: Tensor = self._call(
+            self._attend, layer, query[None], key[None], value[None], options
+        )
+        return output[0]
+
+
 class _OnSequences:
     """Calls a function in a break, on the step's live tokens in the shape of their batch."""
 
-    def __init__(self, module: nn.Module, context: DynamicAttention, is_stock: bool) -> None:
-        self._module, self._context, self._is_stock = module, context, is_stock
+    def __init__(self, context: DynamicAttention, is_stock: bool) -> None:
+        self._context, self._is_stock = context, is_stock
         run: Callable[..., Any] = self._run_stock if is_stock else self._run_users
         self._run_in_break = capture.eager(run)
 
@@ -139,22 +155,18 @@ class _OnSequences:
         if self._is_stock:
             return _convert(_from_rows, *self._run_in_break(function, arguments, forms))
         kept = self._context.kept
-        earlier = kept.originals_for(self._module).items()
+        earlier = kept.originals().items()
         held = {number: (_to_rows(each, form), form) for number, (each, form) in earlier}
-        first_number = kept.add_originals(self._module, tensors, forms)
+        first_number = kept.add_originals(tensors, forms)
         results, forms = self._run_in_break(function, arguments, forms, first_number, held)
         results = _convert(_from_rows, results, forms)
-        kept.add_originals(self._module, _tensors_in(results), forms)
+        kept.add_originals(_tensors_in(results), forms)
         return results
 
     def _run_stock(
         self, function: Callable[..., Any], arguments: Any, forms: tuple[_Form, ...]
     ) -> tuple[Any, tuple[_Form, ...]]:
-        def copy(rows: Tensor, form: _Form) -> Tensor:
-            """It may keep what it gets, and the rows belong to the graph."""
-            return rows if form is _Form.NOWHERE else self._live(rows, form).clone()
-
-        args, kwargs = _convert(copy, arguments, forms)
+        args, kwargs = self._copies(torch.clone, arguments, forms)
         return self._as_rows(function(*args, **kwargs))
 
     def _run_users(
@@ -167,28 +179,21 @@ class _OnSequences:
     ) -> tuple[Any, tuple[_Form, ...]]:
         """A user's code may also write to what it gets, or to what it has kept of `held`."""
         kept = self._context.kept
-        lent: list[tuple[Tensor, Tensor]] = []
         earlier = {n: self._live(*each) for n, each in held.items() if kept.is_kept(n)}
-
-        def copy(rows: Tensor, form: _Form) -> Tensor:
-            """What the user has kept of these rows, or else a new one."""
-            if form is _Form.NOWHERE:
-                return rows
-            live = self._live(rows, form)
-            place = places([live])
-            same = next((each for original, each in pairs if places([original]) == place), None)
-            lent.append((live, live.clone() if same is None else same.copy_(live)))
-            return lent[-1][1]
-
-        with kept.in_step_with(earlier) as pairs:
-            args, kwargs = _convert(copy, arguments, forms)
+        with kept.lending(earlier) as lend:
+            args, kwargs = self._copies(lend, arguments, forms)
             kept.add_copies(first_number, _tensors_in((args, kwargs)))
             results = function(*args, **kwargs)
-            for live, written in lent:
-                if live.is_floating_point():
-                    live.copy_(written)
         kept.add_copies(first_number + len(forms), _tensors_in(results))
         return self._as_rows(tree_map_only(Tensor, torch.clone, results))  # It may keep those too.
+
+    def _copies(self, copy: Callable[[Tensor], Tensor], tree: Any, forms: tuple[_Form, ...]) -> Any:
+        """The function may keep what it gets, and the rows belong to the graph."""
+
+        def of(rows: Tensor, form: _Form) -> Tensor:
+            return rows if form is _Form.NOWHERE else copy(self._live(rows, form))
+
+        return _convert(of, tree, forms)
 
     def _as_rows(self, results: Any) -> tuple[Any, tuple[_Form, ...]]:
         forms = tuple(map(_form_of_result, _tensors_in(results)))

@@ -5,14 +5,15 @@ gets a copy. So each later break also receives the originals that the model may 
 """
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from moegraph.capture.operators import is_plain
+from moegraph._native import places
+from moegraph.capture.operators import extent_of, is_plain, storage_id, tensors_in
 
 
 class _Copy(NamedTuple):
@@ -24,50 +25,59 @@ class _Copy(NamedTuple):
 
 class _Original(NamedTuple):
     number: int
-    group: int  # the number of the first that came with it
-    layer: int | None
     tensor: Tensor
     form: Any  # for the caller
+    is_a_layer_s: bool = False
 
 
 class KeptTensors:
-    """Numbers the tensors that go into and come out of one graph's breaks, in order."""
+    """Numbers the tensors that go into and come out of a step's breaks, in order."""
 
-    def __init__(self, decoder: nn.Module) -> None:
-        lists = (each for each in decoder.children() if isinstance(each, nn.ModuleList))
-        layers = enumerate(layer for each in lists for layer in each)
-        self._layer_of = {module: index for index, layer in layers for module in layer.modules()}
+    def __init__(self) -> None:
         self._copies: dict[int, _Copy] = {}  # of the last run of each break
         self._originals: list[_Original] = []  # while a graph's Python runs
+        # The number and form of the body's result, if a break gives it. Set once.
+        self._for_the_head: tuple[int, Any] | None = None
 
-    @contextmanager
-    def graph(self) -> Iterator[None]:
-        self._originals = []
-        try:
-            yield
-        finally:
-            self._originals = []
+    def run_body(self, body: Callable[[], Tensor]) -> Tensor:
+        with self._graph():
+            hidden = body()
+            for number, tensor, form, _ in reversed(self._originals):
+                if not self._for_the_head and storage_id(tensor) == storage_id(hidden):
+                    self._for_the_head = number, form
+            return hidden
 
-    def originals_for(self, module: nn.Module) -> dict[int, tuple[Tensor, Any]]:
-        """Those that the model may read after this module's break, with their forms.
+    def run_head(self, head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        """After a prompt it is a graph of its own, on each request's last token."""
+        with self._graph():
+            if self._for_the_head:
+                number, form = self._for_the_head
+                self._originals.append(_Original(number, hidden, form))
+            return head(hidden)
 
-        They are the layer's own, those from outside the layers, and the last results before the
-        layer, which may be its input. Letting the others go frees their memory in the graph.
-        """
-        layer = self._layer_of.get(module)
-        if self._originals and (last := self._originals[-1]).layer != layer:
-            self._originals = [
-                each for each in self._originals if each.layer is None or each.group == last.group
-            ]
+    def run_layer(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Lets go of the layers' originals that go no further, which frees the graph's memory."""
+        count = len(self._originals)
+        results = forward(*args, **kwargs)
+        passed_on = set(map(storage_id, tensors_in(args, kwargs, results)))
+        own = [each._replace(is_a_layer_s=True) for each in self._originals[count:]]
+        self._originals = [
+            each
+            for each in self._originals[:count] + own
+            if not each.is_a_layer_s or storage_id(each.tensor) in passed_on
+        ]
+        return results
+
+    def originals(self) -> dict[int, tuple[Tensor, Any]]:
+        """Those that the model may still read, with their forms."""
         found = (each for each in self._originals if each.tensor.dim() > 1)
         return {each.number: (each.tensor, each.form) for each in found}
 
-    def add_originals(self, module: nn.Module, tensors: list[Tensor], forms: Iterable[Any]) -> int:
+    def add_originals(self, tensors: list[Tensor], forms: Iterable[Any]) -> int:
         """A break's arguments, or its results. Gives the number of the first."""
         first = self._originals[-1].number + 1 if self._originals else 0
-        layer = self._layer_of.get(module)
         for number, (tensor, form) in enumerate(zip(tensors, forms, strict=True), first):
-            self._originals.append(_Original(number, first, layer, tensor, form))
+            self._originals.append(_Original(number, tensor, form))
         return first
 
     def add_copies(self, first: int, tensors: Iterable[Tensor]) -> None:
@@ -81,23 +91,67 @@ class KeptTensors:
         return number in self._copies and self._copies[number].storage() is not None
 
     @contextmanager
-    def in_step_with(self, originals: Mapping[int, Tensor]) -> Iterator[list[tuple[Tensor, ...]]]:
-        """Refreshes the kept copies, gives each beside its original, and carries changes back."""
-        pairs: list[tuple[Tensor, ...]] = []
-        for number, original in originals.items():
-            storage, *layout = self._copies[number]
-            if layout[1] == original.shape and (kept := storage()) is not None:
-                pairs.append((original, original.new_empty(0).set_(kept, *layout).copy_(original)))
-        before = [copy.clone() for _, copy in pairs]
-        yield pairs
+    def lending(self, originals: Mapping[int, Tensor]) -> Iterator[Callable[[Tensor], Tensor]]:
+        """Refreshes the kept copies, and gives a function that lends out one of a graph's tensors.
+
+        At the end, what was written to any copy goes to its original.
+        """
+        kept = [pair for each in originals.items() if (pair := self._refresh(*each))]
+        before = [copy.clone() for _, copy in kept]
+        new: list[tuple[Tensor, Tensor]] = []
+
+        def lend(tensor: Tensor) -> Tensor:
+            for original, copy in (*kept, *new):
+                if (part := _same_part(tensor, original, copy)) is not None:
+                    return part.copy_(tensor)
+            new.append((tensor, tensor.clone()))
+            return new[-1][1]
+
+        yield lend
+        for original, copy in new:
+            if not _is_broadcast(original):
+                original.copy_(copy)
         # Only what has changed, since the break may have written to an original in another way.
-        for (original, copy), old in zip(pairs, before, strict=True):
+        for (original, copy), old in zip(kept, before, strict=True):
             original.copy_(torch.where(copy != old, copy, original))
+
+    @contextmanager
+    def _graph(self) -> Iterator[None]:
+        self._originals = []
+        try:
+            yield
+        finally:
+            self._originals = []
+
+    def _refresh(self, number: int, original: Tensor) -> tuple[Tensor, Tensor] | None:
+        storage, *layout = self._copies[number]
+        if (kept := storage()) is None or _is_broadcast(original):
+            return None
+        copy = original.new_empty(0).set_(kept, *layout)
+        if copy.dim() > 2:
+            copy = copy[:, -original.shape[1] :]  # The head has only a prompt's last tokens.
+        return (original, copy.copy_(original)) if copy.shape == original.shape else None
+
+
+def _same_part(tensor: Tensor, original: Tensor, copy: Tensor) -> Tensor | None:
+    """The view of `copy` that `tensor` is of `original`, if it is one."""
+    if places([tensor]) == places([original]):
+        return copy
+    if not (tensor.dtype == copy.dtype and original.is_contiguous() and copy.is_contiguous()):
+        return None
+    first, end = extent_of(tensor)
+    start = tensor.data_ptr() - original.data_ptr()
+    if start < 0 or start + end - first > copy.nbytes or _is_broadcast(tensor):
+        return None
+    offset = int(copy.storage_offset()) + start // copy.itemsize
+    return copy.as_strided(tensor.shape, tensor.stride(), offset)
+
+
+def _is_broadcast(tensor: Tensor) -> bool:
+    """torch refuses to write to such a one."""
+    return 0 in tensor.squeeze().stride()
 
 
 def _is_writable(tensor: Tensor) -> bool:
     """A hook may return one that is broadcast, or that lies in a file mapped for reading."""
-    if not (is_plain(tensor) and tensor.is_floating_point()):
-        return False
-    is_broadcast = 0 in tensor.squeeze().stride()
-    return tensor.untyped_storage().resizable() and not is_broadcast
+    return is_plain(tensor) and tensor.untyped_storage().resizable() and not _is_broadcast(tensor)

@@ -3,16 +3,18 @@
 import copy
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from moegraph.engines.transformers import dense, lora
 from moegraph.engines.transformers.attention import base
 from moegraph.engines.transformers.attention.dynamic import DynamicAttention
 from moegraph.engines.transformers.hub_kernels import keep_capturable
-from moegraph.engines.transformers.in_break import Hooked, InBreak
+from moegraph.engines.transformers.in_break import Hooked, InBreak, UsersAttention
 from moegraph.engines.transformers.models.parts import ModelParts, defined_beside, towers
 from moegraph.engines.transformers.models.registry import family_of
 from moegraph.engines.transformers.module_copy import copy_tree, shallow_copy
@@ -79,6 +81,10 @@ class Network:
         _reconfigure(self._head)
         self._family.adjust(decoder)
         self._with_hooks_and_adapters(model, twin)
+        self._is_packed, self._users_attention = packed, UsersAttention(self.dynamic)
+        if self.has_users_code:
+            for layer in _layers(decoder):
+                layer.forward = partial(self.dynamic.kept.run_layer, layer.forward)
         # The head's own `forward` scales and caps the logits, so it runs on a trunk that is done.
         stand_in = shallow_copy(self._trunk)
         stand_in.forward = lambda *_, **arguments: _TrunkOutput(**arguments)
@@ -150,25 +156,28 @@ class Network:
         self, tokens: Tensor, position_ids: Tensor, backend: base.AttentionBackend
     ) -> Tensor:
         """The last hidden states of `tokens` [rows], at `position_ids` [rows] or [rows, axes]."""
+        if self._whole:  # A hook may write to them, and they may be the caller's.
+            tokens, position_ids = tokens.clone(), position_ids.clone()
+        arguments = {
+            "input_ids": tokens[None],
+            "position_ids": position_ids.movedim(0, -1).unsqueeze(-2),
+            "attention_mask": self.dynamic.kinds,
+            "use_cache": False,
+            **self._family.options,
+        }
         self._attend = backend.begin(len(tokens))
         try:
-            with self.dynamic.kept.graph():
-                output = self._trunk(
-                    input_ids=tokens[None],
-                    position_ids=position_ids.movedim(0, -1).unsqueeze(-2),
-                    attention_mask=self.dynamic.kinds,
-                    use_cache=False,
-                    **self._family.options,
-                )
+            return self.dynamic.kept.run_body(lambda: self._trunk(**arguments).last_hidden_state)[0]
         finally:
             self._attend = None
-        return output.last_hidden_state[0]  # type: ignore[no-any-return]
 
     def logits(self, hidden: Tensor) -> Tensor:
+        return self.dynamic.kept.run_head(self._run_head, hidden[None])[0]
+
+    def _run_head(self, hidden: Tensor) -> Tensor:
         # Nothing reads the positions, but some heads would compute missing ones.
-        with self.dynamic.kept.graph():
-            output = self._head(inputs_embeds=hidden[None], position_ids=hidden[None, :, 0])
-        return output.logits[0]  # type: ignore[no-any-return]
+        logits: Tensor = self._head(inputs_embeds=hidden, position_ids=hidden[..., 0]).logits
+        return logits
 
     def _with_hooks_and_adapters(self, module: nn.Module, twin: Any) -> Any:
         """Gives what takes the place of `twin`, the copy of `module`."""
@@ -194,7 +203,13 @@ class Network:
     def _call_backend(self, layer: base.AttentionLayer, kind: str | None, *others: Any) -> Tensor:
         assert self._attend
         layer.mask_kind = kind or self.dynamic.default_kind
-        return self._attend(layer, *others)
+        attend = self._attend if layer.is_stock or self._is_packed else self._users_attention
+        return attend(layer, *others)
+
+
+def _layers(decoder: nn.Module) -> list[nn.Module]:
+    lists = (each for each in decoder.children() if isinstance(each, nn.ModuleList))
+    return [layer for layer in chain(*lists) if isinstance(layer, GradientCheckpointingLayer)]
 
 
 def _reconfigure(twin: nn.Module) -> None:

@@ -64,7 +64,7 @@ class DynamicAttention:
         self.shape = torch.Size([1, 0])  # [batch, length] of the step's tokens
         self.given_names: frozenset[str] = frozenset()  # Set once, so a graph may depend on it.
         self.is_used_by_modules = False  # one in a break has taken the cache or a mask
-        self.kept = KeptTensors(decoder)
+        self.kept = KeptTensors()
         config = decoder.config
         self.kinds = dict(_KINDS)
         if family.slides and config.sliding_window is not None:
@@ -132,9 +132,14 @@ class DynamicAttention:
     def _attend(
         self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, options: Options
     ) -> Tensor:
-        query, key, value = (self.sequences(each).transpose(1, 2) for each in (query, key, value))
-        if not layer.is_stock:  # It may keep the query, which belongs to the graph.
-            query = query.clone()
+        query, key, value = map(self.sequences, (query, key, value))
+        return self.attend_to_sequences(layer, query, key, value, options).flatten(0, 1)
+
+    def attend_to_sequences(
+        self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, options: Options
+    ) -> Tensor:
+        """On [batch, length, heads, size]."""
+        query, key, value = (each.transpose(1, 2) for each in (query, key, value))
         key, value = self.cache.update(key, value, layer.index)
         if layer.is_latent:
             key, value = layer.module.expand_kv(key, value)
@@ -142,4 +147,4 @@ class DynamicAttention:
         output, _ = layer.function(
             layer.module, query, key, value, mask, position_ids=self.position_ids, **options
         )
-        return output.flatten(0, 1)
+        return output
