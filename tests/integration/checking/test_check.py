@@ -96,6 +96,28 @@ def test_a_lazy_module_stays_lazy():
     assert layer(x[:, :1]).shape == (2, 2)
 
 
+def test_slots_are_restored_though_empty_or_hidden():
+    class Slotted:
+        __slots__ = ("scale", "total")
+
+    class Hiding(Slotted):
+        scale = property(lambda self: Slotted.scale.__get__(self))
+
+    state = Hiding()
+    Slotted.scale.__set__(state, 2)
+
+    @moegraph.eager
+    def count(x):
+        state.total = getattr(state, "total", 0) + 1
+        Slotted.scale.__set__(state, state.scale + 1)
+        return x * state.total * state.scale
+
+    report = moegraph.check(count, torch.ones(2), buckets=(2,))
+    assert (report.findings, report.notes) == ([], [])
+    assert state.scale == 2
+    assert not hasattr(state, "total")
+
+
 def test_an_error_on_the_examples_is_raised_with_the_state_restored():
     def fn(x):
         global CALLS

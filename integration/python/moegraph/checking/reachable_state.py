@@ -1,5 +1,6 @@
 """Finds the objects that a function can reach, each under the expression that leads to it."""
 
+import contextlib
 import functools
 import sys
 import sysconfig
@@ -16,7 +17,7 @@ from moegraph.capture.step import Step
 from moegraph.capture.tracing.reading.bytecode import names_in
 from moegraph.capture.tracing.reading.objects import in_cell
 from moegraph.capture.tracing.reading.values import ATOMS
-from moegraph.capture.tracing.state import MODULE_TABLES
+from moegraph.capture.tracing.state import ABSENT, MODULE_TABLES
 from moegraph.checking.text import shown
 
 Named = tuple[str, Any]
@@ -58,15 +59,15 @@ def reachable(roots: Iterable[Named]) -> Iterator[Named]:
             queue.extend(_children(name, node))
 
 
-def slots_of(node: Any) -> dict[str, Any]:
-    names = (
-        name
-        for kind in type(node).__mro__
-        if "__slots__" in vars(kind)
-        for name, member in vars(kind).items()
-        if isinstance(member, types.MemberDescriptorType)
-    )
-    return {name: getattr(node, name) for name in names if hasattr(node, name)}
+def slots_of(node: Any) -> dict[types.MemberDescriptorType, Any]:
+    """By descriptor, since a subclass may hide a slot's name. An empty one holds ABSENT."""
+    kinds = (kind for kind in type(node).__mro__ if "__slots__" in vars(kind))
+    members = (member for kind in kinds for member in vars(kind).values())
+    slots = {member: ABSENT for member in members if isinstance(member, types.MemberDescriptorType)}
+    for slot in slots:
+        with contextlib.suppress(AttributeError):
+            slots[slot] = slot.__get__(node)
+    return slots
 
 
 def has_own_state(node: Any) -> bool:
@@ -110,7 +111,8 @@ def _children(name: str, node: Any) -> Iterator[Named]:
         yield from ((name, base) for base in node.__bases__)
     if has_own_state(node):
         yield name, type(node)
-        for key, item in (attributes_of(node) | slots_of(node)).items():
+        slots = {slot.__name__: item for slot, item in slots_of(node).items()}
+        for key, item in (attributes_of(node) | slots).items():
             if key in MODULE_TABLES and isinstance(item, dict):
                 yield from ((f"{name}.{inner}", entry) for inner, entry in item.items())
             yield f"{name}.{key}", item

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import pickle
 import random
 import sys
@@ -168,8 +167,8 @@ def _undo_changes(node: Any) -> Iterator[Undo]:
         yield functools.partial(_reclass, node, type(node))
         attributes = attributes_of(node)
         yield functools.partial(_restore, attributes, contents_of(attributes))
-        for name, value in slots_of(node).items():
-            yield functools.partial(_refill_slot, node, name, value)
+        for slot, value in slots_of(node).items():
+            yield functools.partial(_refill_slot, node, slot, value)
 
 
 def _reclass(node: Any, kind: type) -> None:
@@ -184,14 +183,13 @@ def _restore(container: Any, contents: Any) -> None:
         refill(container, contents)
 
 
-def _refill_slot(node: Any, name: str, value: Any) -> None:
+def _refill_slot(node: Any, slot: types.MemberDescriptorType, value: Any) -> None:
     """Through its descriptor: object.__setattr__ refuses classes written in C, like msgspec's."""
-    slot = inspect.getattr_static(type(node), name)
-    if isinstance(slot, types.MemberDescriptorType):
-        with contextlib.suppress(AttributeError):  # it is read-only, and so unchanged
+    with contextlib.suppress(AttributeError):  # it is read-only or still empty, and so unchanged
+        if value is ABSENT:
+            slot.__delete__(node)
+        else:
             slot.__set__(node, value)
-    else:
-        object.__setattr__(node, name, value)
 
 
 def _reassign(variables: Variables, before: dict[str, Any]) -> None:
