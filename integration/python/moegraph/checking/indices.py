@@ -37,10 +37,6 @@ class Index(NamedTuple):
 class OutOfRange(IndexError):
     """Raised ahead of the operator, whose assertion on a GPU would end the process's CUDA work."""
 
-    def __init__(self, cause: str, line: str) -> None:
-        super().__init__(cause)
-        self.line = line
-
 
 def indices_of(call: OpCall) -> Iterator[Index]:
     op, name, args = call.op, call.name.strip("_"), call.args

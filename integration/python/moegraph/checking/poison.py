@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
+from moegraph.capture.errors import user_line
 from moegraph.checking.blame import origin
 from moegraph.checking.comparison import Comparison, Difference
 from moegraph.checking.indices import OutOfRange
@@ -25,7 +26,8 @@ _KEEP_IN_RANGE = (
 
 
 def out_of_range(error: OutOfRange, circumstance: str) -> Finding:
-    return Finding("expert id out of range", f"{error} {circumstance}", error.line, _KEEP_IN_RANGE)
+    cause = f"{error} {circumstance}"
+    return Finding("expert id out of range", cause, user_line(error), _KEEP_IN_RANGE)
 
 
 def unwritten_findings(comparison: Comparison) -> Iterator[Finding]:

@@ -148,8 +148,7 @@ class Watcher(DispatchMode):  # type: ignore[no-untyped-call]
     def _check(self, call: OpCall, event: Event) -> None:
         for index in indices_of(call):
             if (stray := index.stray()) is not None:
-                cause = f"{event.name} gets the id {stray}, outside [0, {index.size})"
-                raise OutOfRange(cause, event.line)
+                raise OutOfRange(f"{event.name} gets the id {stray}, outside [0, {index.size})")
             if call.written and index.picks_rows():
                 self.flow.scattered.add(call.written[0].untyped_storage())
         if domain := _DRAWS_BY_WEIGHT.get((call.name, call.op._overloadname)):
