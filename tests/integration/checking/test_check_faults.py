@@ -195,6 +195,18 @@ def generator_made_in_the_step(x):
     return lambda x: x + torch.rand(6, generator=torch.Generator().manual_seed(1)), x.cpu()  # fault
 
 
+@faulty("frozen randomness")
+def generator_for_later_calls_only(x):
+    calls = []
+
+    def fn(x):
+        calls.append(None)
+        options = {"generator": torch.Generator()} if len(calls) > 2 else {}
+        return x + torch.rand(6, **options)  # fault
+
+    return fn, x.cpu()
+
+
 @faulty("stale address")
 def state_rebound(x):
     state = {"sum": torch.zeros_like(x[0])}

@@ -5,9 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-import torch
-
-from moegraph.capture.operators import address_of
 from moegraph.checking.comparison import Difference
 from moegraph.checking.runs import Outcome, Run
 from moegraph.checking.watcher import Event
@@ -16,7 +13,7 @@ from moegraph.checking.watcher import Event
 class Drift(NamedTuple):
     """Something that a graph freezes, and that differs between two eager calls."""
 
-    what: Literal["constants", "operations", "addresses", "layouts"]
+    what: Literal["constants", "operations", "generators", "addresses", "layouts"]
     captured: Event
     later: Event
     outcome: Outcome
@@ -40,21 +37,12 @@ def _drifts(captured: Outcome, later: Outcome) -> Iterator[Drift]:
             return
         if one.constants != other.constants:
             yield Drift("constants", one, other, later)
-        elif _addresses(one) != _addresses(other):
+        elif one.generator != other.generator:
+            yield Drift("generators", one, other, later)
+        elif one.outside != other.outside:
             yield Drift("addresses", one, other, later)
         elif one.layouts != other.layouts:
             yield Drift("layouts", one, other, later)
-
-
-def _addresses(event: Event) -> list[int]:
-    return list(map(address_of, event.outside))
-
-
-def has_new_generator(drift: Drift) -> bool:
-    return any(
-        isinstance(one, torch.Generator) and address_of(one) != address_of(other)
-        for one, other in zip(drift.captured.outside, drift.later.outside, strict=False)
-    )
 
 
 def origin(reference: Run, other: Run, difference: Difference) -> Event | None:

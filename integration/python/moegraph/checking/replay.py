@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from moegraph._native import CaptureError
 from moegraph.capture.errors import Fault, Refusal, refusal_of, user_line
 from moegraph.capture.operators import address_of
-from moegraph.checking.blame import Drift, drifts, has_new_generator
+from moegraph.checking.blame import Drift, drifts
 from moegraph.checking.comparison import Comparison, Difference
 from moegraph.checking.report import Finding, Kind
 from moegraph.checking.runs import Run
@@ -105,7 +105,7 @@ def _from_drift(comparison: Comparison, drift: Drift, effect: str) -> Finding:
         cause = f"Python takes another path at {other.name} in {batch} than when it is captured"
         if drift.outcome.drew_on_host:
             kind = "frozen randomness"
-    elif has_new_generator(drift):
+    elif drift.what == "generators":
         kind, cause = "frozen randomness", f"{one.name} gets a new generator in every call"
     else:
         kind = "stale address"

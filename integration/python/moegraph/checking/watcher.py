@@ -15,6 +15,7 @@ from moegraph.capture.operators import (
     Kwargs,
     OpCall,
     Operator,
+    address_of,
     is_plain,
     storage_id,
     tensors_in,
@@ -48,7 +49,8 @@ class Event:
     is_random: bool = False
     constants: list[str] = field(default_factory=list)
     layouts: list[Any] = field(default_factory=list)
-    outside: list[Any] = field(default_factory=list)  # storages and generators older than the call
+    generator: int | None = None  # its address, which the snapshot keeps from being used again
+    outside: list[torch.UntypedStorage] = field(default_factory=list)  # older than the call
     reads: list[int] = field(default_factory=list)
     digests: dict[int, int] = field(default_factory=dict)  # of the live rows, by storage written
 
@@ -126,7 +128,7 @@ class Watcher(DispatchMode):  # type: ignore[no-untyped-call]
         for name, value in call.by_name().items():
             if isinstance(value, torch.Generator):
                 self._snapshot.save_generator(value)
-                event.outside.append(value)
+                event.generator = address_of(value)
             elif not tensors_in(value):
                 event.constants.append(f"{name}={shown(value)}")
         for tensor in call.inputs:
