@@ -1,7 +1,7 @@
 """The routers that are measured, and what counts as a right answer from one."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,18 +20,6 @@ class Router:
     top_groups: int = 1
     scale: float = 1.0
     block_size: int = 16
-
-    @property
-    def scoring(self) -> Any:
-        return "softmax" if self.bias is None else "sigmoid"
-
-
-class Blocks(NamedTuple):
-    """The fields that every engine's alignment has, as ours begins."""
-
-    sorted_ids: Tensor
-    block_experts: Tensor
-    total: Tensor
 
 
 def gate_then(gate: Run, align: Run) -> Run:
@@ -69,7 +57,10 @@ def check_gate(router: Router, logits: Tensor, gating: tuple[Tensor, ...]) -> No
 
 
 def check_route(router: Router, logits: Tensor, routed: tuple[Any, Any]) -> None:
-    """`routed` is a gating, then `Blocks` or just the pairs in the order of their experts."""
+    """`routed` is a gating, then an alignment or just the pairs in the order of their experts.
+
+    Every engine's alignment begins as ours does: `sorted_ids`, `block_experts` and `total`.
+    """
     gating, alignment = routed
     check_gate(router, logits, gating)
     experts = gating[0].long().flatten()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from moegraph.tools.bench.cases import Run
-from moegraph.tools.bench.routers import Blocks, Router, gate_then
+from moegraph.tools.bench.routers import Router, gate_then
 
 CUDA_GATE_FROM_EXPERTS = 128  # SGLang has none for fewer
 
@@ -31,7 +31,7 @@ def _bound(kernel: Callable[..., tuple[Tensor, Tensor]], router: Router) -> Run:
             logits,
             router.bias,
             router.k,
-            scoring_func=router.scoring,
+            scoring_func="softmax" if router.bias is None else "sigmoid",
             routed_scaling_factor=router.scale,
             apply_routed_scaling_factor_on_output=router.scale != 1,
             num_expert_group=router.groups,
@@ -62,7 +62,7 @@ def route_jit(router: Router) -> Run:
 
     lists, block = router.experts + 1, router.block_size  # one more, for the id -1
 
-    def align(ids: Tensor) -> Blocks:
+    def align(ids: Tensor) -> list[Tensor]:
         pairs = ids.numel()
         capacity = -(-(pairs + min(lists, pairs) * (block - 1)) // block) * block
         sizes = capacity, capacity // block, 1, lists + 1
@@ -79,6 +79,6 @@ def route_jit(router: Router) -> Run:
             moe_align_small_numel(ids, lists, block, *out)
         else:
             moe_align.moe_align_block_size(ids, lists, block, *out, sums, True)
-        return Blocks(*out)
+        return out
 
     return gate_then(gate(router), align)
