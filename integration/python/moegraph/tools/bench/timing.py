@@ -1,11 +1,10 @@
 """Times several pieces of work in turns, so that a drifting machine slows them all alike."""
 
-import gc
 import math
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -63,17 +62,6 @@ def record_cuda_graph(fn: Callable[[], Any]) -> Callable[[], Any]:
         return result
 
     return replay
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @dataclass(frozen=True)
@@ -147,11 +135,18 @@ class Stopwatch:
             yield seconds / (turns * work.calls)
 
     def _time(self, work: Work, turns: range) -> float:
+        """Through `timeit`, which pauses the garbage collector."""
         do = work.do
-        with _collector_paused():
+
+        def warm_up() -> None:
             if len(turns) > 1:  # the side before has left the caches cold and the threads asleep
                 do(turns[0] - 1)
-            start = self.now()
+            self.synchronize()
+
+        def take_turns() -> None:
             for turn in turns:
                 do(turn)
-            return (self.clock() if work.host_only else self.now()) - start
+            if not work.host_only:
+                self.synchronize()
+
+        return timeit.timeit(take_turns, warm_up, self.clock, number=1)
