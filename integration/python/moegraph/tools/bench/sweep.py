@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -43,15 +44,12 @@ def shapes(setup: Setup, operation: str) -> Iterator[Shape]:
             for batch in BATCHES:
                 inputs = sampling.rotated_logits(setup, "peaked", batch, vocabulary)
                 for filters in sampling.FILTERS.values():
-                    yield Shape(_seeded(filters._asdict()), inputs, (operation, batch, vocabulary))
+                    run = partial(moegraph.sample, seeds=0, positions=0, **filters._asdict())
+                    yield Shape(run, inputs, (operation, batch, vocabulary))
         return
     for model in routing.ROUTERS:
         for rows in ROWS:
             yield _routing_shape(setup, operation, model, rows)
-
-
-def _seeded(filters: dict[str, Any]) -> Run:
-    return lambda logits: moegraph.sample(logits, seeds=0, positions=0, **filters)
 
 
 def _routing_shape(setup: Setup, operation: str, model: str, rows: int) -> Shape:
