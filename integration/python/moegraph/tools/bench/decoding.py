@@ -134,7 +134,7 @@ def int4_trial(folder: Path, model: Any, prompt: Tensor, steps: int = _STEPS) ->
 
     with ExitStack() as unless_built:
         packed = unless_built.enter_context(tempfile.TemporaryDirectory())
-        write_quantised(folder, "int4", packed)
+        write_quantised(folder, "int4", Path(packed))
         quantised = moegraph.from_pretrained(packed, dtype=model.dtype).to(model.device)
         context, plain = Context(quantised, prompt), Context(model, prompt)
         cleanup = unless_built.pop_all()

@@ -11,7 +11,6 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from huggingface_hub import snapshot_download
 from torch import Tensor
 from torch.nn import functional
 
@@ -25,29 +24,26 @@ _WEIGHTS, _INDEX = "model*.safetensors", "model.safetensors.index.json"
 _OTHER_FILES = (".json", ".jinja", ".model", ".txt")
 
 
-def write_quantised(
-    source: str | Path, format: str, folder: str | Path, matching: str = EXPERTS
-) -> None:
-    """Copies the checkpoint `source`, a folder or a hub name, and quantises the `matching` tensors.
+def write_quantised(source: Path, format: str, folder: Path, matching: str = EXPERTS) -> None:
+    """Copies the checkpoint in `source` to `folder`, and quantises the `matching` tensors.
 
     "fp8" is DeepSeek's format, and "int4" that of compressed-tensors. "mxfp4" is GPT-OSS's for
     that family, and that of compressed-tensors for any other.
     """
     if format not in FORMATS:
         raise ValueError(f"the format is {format!r}; accepted are {', '.join(FORMATS)}")
-    origin, folder = _folder_of(source), Path(folder)
-    config = json.loads((origin / "config.json").read_text(encoding="utf-8"))
+    config = json.loads((source / "config.json").read_text(encoding="utf-8"))
     is_gpt_oss = config["model_type"] == "gpt_oss"
     if "quantization_config" in config:
         raise ValueError(f"{str(source)!r} is quantised already")
-    if folder.resolve() == origin.resolve():
+    if folder.resolve() == source.resolve():
         raise ValueError("the copy needs a folder of its own")
     quantise = {"fp8": _fp8, "int4": _int4, "mxfp4": _blocks if is_gpt_oss else _mxfp4}[format]
 
     folder.mkdir(parents=True, exist_ok=True)
     files: dict[str, str] = {}  # by tensor
     skipped, count = {"lm_head"}, 0
-    for shard in sorted(origin.glob(_WEIGHTS)):
+    for shard in sorted(source.glob(_WEIGHTS)):
         tensors: dict[str, Tensor] = {}
         for name, weight in safetensors.torch.load_file(shard).items():
             if re.search(matching, name):
@@ -64,20 +60,13 @@ def write_quantised(
     if not count:
         raise ValueError(f"{str(source)!r} has no experts in safetensors files")
 
-    for file in origin.iterdir():
+    for file in source.iterdir():
         if file.suffix in _OTHER_FILES:
             shutil.copyfile(file, folder / file.name)
     config["quantization_config"] = _settings(format, is_gpt_oss, sorted(skipped))
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     if (folder / _INDEX).exists():
         (folder / _INDEX).write_text(json.dumps({"metadata": {}, "weight_map": files}, indent=2))
-
-
-def _folder_of(source: str | Path) -> Path:
-    if Path(source).is_dir():
-        return Path(source)
-    patterns = [_WEIGHTS, *(f"*{suffix}" for suffix in _OTHER_FILES)]
-    return Path(snapshot_download(str(source), allow_patterns=patterns))
 
 
 def _settings(format: str, is_gpt_oss: bool, skipped: list[str]) -> dict[str, Any]:
