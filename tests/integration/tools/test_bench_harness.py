@@ -213,6 +213,18 @@ def test_bad_peers_are_listed_and_never_compared(clock):
         assert reason in text
 
 
+def test_a_side_may_bring_its_own_check(clock):
+    def tripled(x, result):
+        require(torch.equal(result, 3 * x), "not tripled")
+
+    sides = [
+        clock.doubler(OURS, 1, factor=3, check=tripled),
+        clock.doubler("peer", 1, check=tripled),
+    ]
+    outcome = outcome_of(sides, Stopwatch(clock=clock))
+    assert [side.reason for side in outcome.sides] == ["", "not tripled"]
+
+
 def record_on_the_cpu(fn):
     step = moegraph.graphed(lambda: moegraph.whole(fn()), borrow=True)
     step()

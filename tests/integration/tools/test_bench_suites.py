@@ -166,10 +166,10 @@ def decoded(trial, *names):
     outputs = []
     with torch.no_grad(), trial.cleanup:
         for side in (side for side in trial.sides if side.name in names):
-            run = side.prepare()
+            run, check = side.prepare(), side.check or trial.check
             for new_tokens in (trial.steps.without, *trial.inputs):
-                trial.check(new_tokens, result := run(new_tokens))
-            outputs.append(result[1].tolist())
+                check(new_tokens, result := run(new_tokens))
+            outputs.append(result.tolist())
     assert len(outputs) == len(names)
     return outputs
 

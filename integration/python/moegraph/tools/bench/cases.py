@@ -62,6 +62,8 @@ class Side:
     """Reported, but nobody's peer: a variant of ours, say."""
     figures: Callable[[], dict[str, float]] = dict
     """Further measurements by name and unit, asked for after the timing."""
+    check: Callable[[Any, Any], None] | None = None
+    """Replaces the trial's, for a side with a model of its own."""
 
 
 class Steps(NamedTuple):

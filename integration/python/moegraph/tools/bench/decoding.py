@@ -4,7 +4,6 @@ import copy
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -50,12 +49,7 @@ class Context:
 
     def side(self, name: str, prepare: Callable[[], Run]) -> Side:
         """Its input is a count of new tokens, and this model judges them."""
-
-        def judged() -> Run:
-            run = prepare()
-            return lambda new_tokens: (self, run(new_tokens))
-
-        return Side(name, judged, figures=lambda: {MEMORY: _bytes_of(self.model) / 2**20})
+        return Side(name, prepare, figures=self._memory, check=self.check)
 
     def flag_off(self) -> Run:
         return self.going_on(partial(generation.greedy, self.model))
@@ -83,6 +77,9 @@ class Context:
         tokens = length + _LEAD_IN + (steps - 1) / 2
         return int(_bytes_of(model) - unread + cached * tokens / (length - 1))
 
+    def _memory(self) -> dict[str, float]:
+        return {MEMORY: _bytes_of(self.model) / 2**20}
+
     def _picked(self, layers: list[nn.Module], steps: int) -> float:
         """How many different experts a layer's rows pick in a step of the stock model."""
         counts: list[int] = []
@@ -105,14 +102,10 @@ def _bytes_of(module: nn.Module) -> int:
 
 
 def _trial(context: Context, peers: list[Side], steps: int, cleanup: ExitStack) -> Trial:
-    def check(new_tokens: int, result: tuple[Context, Tensor]) -> None:
-        judge, output = result
-        judge.check(new_tokens, output)
-
     return Trial(
         [context.side(OURS, partial(context.flag_on, cleanup)), *peers],
         [_LEAD_IN + steps],
-        check,
+        context.check,
         bytes_moved=context.step_bytes(steps),
         cleanup=cleanup,
         steps=Steps(steps, without=_LEAD_IN),
@@ -124,7 +117,7 @@ def trial(model: Any, prompt: Tensor, steps: int = _STEPS) -> Trial:
     peers = [context.side(EAGER, context.flag_off)]
     if prompt.is_cpu:
         decode = partial(llama_cpp.decode, model, prompt, _LEAD_IN + steps, cleanup)
-        peers.append(replace(context.side(llama_cpp.NAME, decode), figures=dict))
+        peers.append(Side(llama_cpp.NAME, decode))
     return _trial(context, peers, steps, cleanup)
 
 

@@ -77,14 +77,15 @@ def _run(
 
 
 def _qualify(side: Side, trial: Trial, stopwatch: Stopwatch) -> tuple[Run, Work, float]:
+    check = side.check or trial.check
     start = stopwatch.now()
     run = side.prepare()
     first = run(trial.inputs[0])
     ready = stopwatch.now() - start
-    trial.check(trial.inputs[0], first)
+    check(trial.inputs[0], first)
     # What is timed is checked too: a replay, or a later call on another input.
     work = stopwatch.work(_after_evicting(trial, run), trial.inputs, replayed=trial.is_kernel)
-    trial.check(trial.inputs[-1], work.do(len(trial.inputs) - 1))
+    check(trial.inputs[-1], work.do(len(trial.inputs) - 1))
     return run, work._replace(host_only=trial.host_only), ready
 
 
