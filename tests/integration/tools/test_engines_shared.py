@@ -145,5 +145,6 @@ def test_compare_reports_a_server_that_does_not_start(tmp_path, program, timeout
 
 @pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="vLLM is installed")
 def test_compare_needs_its_engine(capsys):
-    assert cli.main(["compare", "vllm", "model", "--server-args", "--dtype", "float32"]) == 2
-    assert "vllm is not installed" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["compare", "vllm", "model", "--server-args", "--dtype", "float32"])
+    assert "moegraph compare: vllm is not installed" in capsys.readouterr().err

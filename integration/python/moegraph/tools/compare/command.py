@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import re
-import sys
 import tempfile
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from moegraph.tools.child_server import ServerError
 from moegraph.tools.compare.engines import ENGINES
 from moegraph.tools.compare.server import Server
 from moegraph.tools.compare.workload import Measurement, greedy_tokens, measure
-from moegraph.tools.usage import add_count
+from moegraph.tools.usage import UsageError, add_count
 
 _TABLE_LINE = re.compile(
     r"moegraph in .*:$|  (?:gate|alignment|sampler|drafts|graphs) +(?:in)?active.*"
@@ -33,7 +32,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """Returns 0 if the greedy tokens agree, 1 if they do not, and 2 if a run failed."""
+    """Returns 0 if the greedy tokens agree, and 1 if they do not."""
     engine, model, timeout = ENGINES[options.engine], options.model, options.timeout
     try:
         if importlib.util.find_spec(options.engine) is None:
@@ -56,8 +55,7 @@ def run(options: argparse.Namespace) -> int:
             with Server(engine, model, options.server_args, logs / "again.log", timeout) as server:
                 _report_control(off.greedy_tokens, greedy_tokens(server, options.new_tokens))
     except (ValueError, ServerError) as error:
-        print(f"moegraph compare: {error}", file=sys.stderr)
-        return 2
+        raise UsageError(error) from None
     return status
 
 
