@@ -399,10 +399,8 @@ def test_the_benchmark_checks_and_times_both_servers(model, servers):
     by_flag = {True: servers["batched"], False: servers["flag-off"]}
 
     def build():
-        trial = serving.trial(model, by_flag.get, "greedy", clients=2, new_tokens=3)
-        for prompts in trial.inputs:
-            prompts.clamp_(max=POISON - 1)
-        return trial
+        prompts = torch.randint(model.config.vocab_size, (4, 12)).clamp(max=POISON - 1)
+        return serving.trial(model, by_flag.get, "greedy", prompts, new_tokens=3)
 
     floor = machine.Floor(bytes_per_second=1.0, launch_seconds=1.0)
     outcome = harness.measure(Case("serve tiny", build), Stopwatch(LEAST_ROUNDS), floor)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
@@ -108,31 +109,21 @@ def trial(
     model: Any,
     start: Callable[[bool], Server],
     settings: str,
-    clients: int,
+    prompts: Tensor,
     new_tokens: int = _NEW_TOKENS,
-    cleanup: ExitStack | None = None,
-    prompts: Tensor | None = None,
 ) -> Trial:
-    """`start` gives a server of `model`, with the flag on or off."""
+    """`start` gives a server of `model`, with the flag on or off. `prompts` make two bursts."""
     sides = []
     for name, flag in ((OURS, True), (generation.EAGER, False)):
         own = _Clients(partial(start, flag), settings, new_tokens)
         sides.append(Side(name, own.prepare, figures=own.latencies))
-    if prompts is None:
-        prompts = torch.randint(model.config.vocab_size, (2 * clients, _PROMPT_TOKENS))
-    prompts = prompts.view(2, clients, -1).to(model.device)
+    bursts = prompts.to(model.device).chunk(2)
     check = partial(_check, model, settings, new_tokens)
-    tokens = clients * new_tokens
-    return Trial(sides, prompts.unbind(), check, tokens=tokens, cleanup=cleanup or ExitStack())
+    return Trial(sides, bursts, check, tokens=len(bursts[0]) * new_tokens)
 
 
 def _on_servers(
-    setup: Setup,
-    model: Any,
-    save: Callable[[Path], None],
-    settings: str,
-    clients: int,
-    prompts: Tensor | None = None,
+    setup: Setup, model: Any, save: Callable[[Path], None], settings: str, prompts: Tensor
 ) -> Trial:
     from moegraph.engines.transformers.serve import hooks
 
@@ -149,18 +140,19 @@ def _on_servers(
         options = [*_CACHE, f"--device={setup.device.type}", f"--dtype={dtype}"]
         return cleanup.enter_context(Server(folder, options, flag=flag))
 
-    return trial(model, start, settings, clients, cleanup=cleanup, prompts=prompts)
+    return replace(trial(model, start, settings, prompts), cleanup=cleanup)
 
 
 def _demo(setup: Setup, settings: str, clients: int) -> Trial:
     model = generation.demo_model(setup)
+    prompts = torch.randint(model.config.vocab_size, (2 * clients, _PROMPT_TOKENS))
 
     def save(folder: Path) -> None:
         save_with_words(model, folder)
         # With the flag off, a request can only set what the model's own config does.
         (folder / "generation_config.json").write_text(json.dumps(SETTINGS[settings]))
 
-    return _on_servers(setup, model, save, settings, clients)
+    return _on_servers(setup, model, save, settings, prompts)
 
 
 def _granite(setup: Setup, clients: int) -> Trial:
@@ -173,7 +165,7 @@ def _granite(setup: Setup, clients: int) -> Trial:
                 (folder / file.name).symlink_to(file.resolve())
         save_words(model.config.vocab_size, folder)
 
-    return _on_servers(setup, model, save, "greedy", clients, prompts=prompts)
+    return _on_servers(setup, model, save, "greedy", prompts)
 
 
 def cases(setup: Setup) -> Iterator[Case]:
