@@ -204,8 +204,15 @@ def test_starting_over_does_not_repeat_a_lazy_set_up(device):
 
 @pytest.mark.parametrize(
     "fn",
-    [lambda x: same(x) / len(x), moegraph.eager(lambda x: by_length(x))],
-    ids=["after a break", "in a helper of a break"],
+    [
+        lambda x: same(x) / len(x),
+        moegraph.eager(lambda x: by_length(x)),
+        lambda x: moegraph.eager(lambda x, count: x / count)(x, len(x)),
+        lambda x: moegraph.eager(lambda x, count: x / count)(x, count=len(x)),
+        lambda x: moegraph.eager(lambda x, counts: x / counts[0])(x, [len(x)]),
+        lambda x: moegraph.eager(lambda x, counts: x / counts["x"])(x, {"x": len(x)}),
+    ],
+    ids=["after a break", "in a helper of a break", "by position", "by name", "list", "dict"],
 )
 def test_a_first_call_that_can_neither_be_mended_nor_start_over_is_refused(device, fn):
     step, x = moegraph.graphed(fn), torch.randn(3, 8, device=device)

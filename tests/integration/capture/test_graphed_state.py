@@ -630,8 +630,17 @@ def test_a_break_keeps_the_autocast_that_its_step_puts_around_it(device):
     assert step.stats()["replays"] == 1
 
 
-def test_a_clock_is_not_frozen(device):
-    step = moegraph.graphed(lambda x: x + time.perf_counter_ns())
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x + time.perf_counter_ns(),
+        lambda x: moegraph.eager(torch.add)(x, time.perf_counter_ns()),
+        lambda x: moegraph.eager(torch.add)(x, other=time.perf_counter_ns()),
+    ],
+    ids=["in a segment", "for a break", "for a break by name"],
+)
+def test_a_clock_is_not_frozen(device, fn):
+    step = moegraph.graphed(fn)
     x = torch.zeros(1, dtype=torch.int64, device=device)
     assert all(time.perf_counter_ns() < step(x).item() for _ in range(3))
 

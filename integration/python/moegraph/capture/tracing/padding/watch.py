@@ -93,7 +93,8 @@ class RowWatch:
     def for_break(self, call: BreakCall) -> BreakCall:
         """A break runs only once, so one that will compute with its count gets the live rows."""
         self.is_trusted |= mentions_live_rows(call.fn)
-        self.counts.begin_break(atoms_of(call.arguments))
+        arguments, _ = split(join(call.arguments, call.tensors))  # also the containers of numbers
+        self.counts.begin_break(atoms_of(arguments))
         if self.is_trusted or not self.counts.will_compute_with_it(call):
             return call
         if not (self.needs_narrowing and all(map(self.narrowing.can_narrow, call.tensors))):

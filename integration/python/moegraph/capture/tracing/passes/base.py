@@ -84,12 +84,13 @@ class ObservedPass:
         self._note("results", result, values).line = self.line
 
     def run_break(self, fn: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        given = (*args, *kwargs.values())
         if self.reads:
             # A container of tensors is taken apart and frozen, so the break does not get that one.
-            self.reads.on_break([each for each in (*args, *kwargs.values()) if not split(each)[1]])
+            self.reads.on_break([each for each in given if not split(each)[1]])
         with _disable_current_modes():
             call = BreakCall.of(fn, args, kwargs)
-            self._note("arguments", call.arguments, call.values)
+            self._note("arguments", *split(given, copy=False))
             self.ledger.time += 1
             try:
                 structure, results = self.reach_break(call)
