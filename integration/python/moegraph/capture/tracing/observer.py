@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from moegraph._native import PaddedRows
 from moegraph.capture.errors import Fault, refusal
 from moegraph.capture.modes import DispatchMode, never_compiled
 from moegraph.capture.operators import (
@@ -24,6 +23,7 @@ from moegraph.capture.operators import (
 from moegraph.capture.tracing.journal import Journal
 from moegraph.capture.tracing.ledger import Block, Kind, Ledger
 from moegraph.capture.tracing.padding.counts import READERS
+from moegraph.capture.tracing.padding.labels import Labels
 from moegraph.capture.tracing.padding.watch import RowWatch, Serve
 from moegraph.capture.tracing.reading.libraries import is_ours
 from moegraph.capture.tracing.rules import checked_function
@@ -37,20 +37,18 @@ _GO_BETWEENS = {"__torch_function__", "handle_torch_function", "__len__", "__arr
 
 
 class Observer:
-    """`rows` is None if the step's padding is nobody's business."""
+    """Follows `count` rows, of which `live` are real. With 0 it leaves the padding alone."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(
+        self, device: torch.device, count: int, live: int, live_rows: torch.Tensor
+    ) -> None:
         self.ledger = Ledger()
         self.script = Script(self.ledger)
         self.journal = Journal()
-        self.rows: RowWatch | None = None
+        self.rows = RowWatch(Labels(self.ledger, count), live, live_rows, self.journal)
         self.collectives = 0  # so many have run
         self.is_paused = False
         self.device = device
-
-    @property
-    def verdict(self) -> PaddedRows:
-        return self.rows.verdict if self.rows else PaddedRows.HARMLESS
 
     def run(self, call: OpCall, launch: Launch) -> Any:
         """Calls `launch`, perhaps with other arguments."""
@@ -64,8 +62,6 @@ class Observer:
                 self.script.credit(outputs)
             return result
 
-        if not self.rows:
-            return noting(call)
         narrowed = self.rows.narrowed
         result = self.rows.run(call, noting)
         if entry:
@@ -76,7 +72,7 @@ class Observer:
         """For a step that a break calls, and that looks after its own operators."""
         self.is_paused = True
         try:
-            return self.rows.run_step(serve, args, kwargs) if self.rows else serve(args, kwargs)[0]
+            return self.rows.run_step(serve, args, kwargs)
         finally:
             self.is_paused = False
 
@@ -84,12 +80,10 @@ class Observer:
         return tensor.device != self.device and self.ledger[tensor].kind is Kind.MADE
 
     def take_charge(self) -> None:
-        if self.rows:
-            self.rows.take_charge()
+        self.rows.take_charge()
 
     def before_lasting_effect(self) -> None:
-        if self.rows:
-            self.rows.before_lasting_effect()
+        self.rows.before_lasting_effect()
         self.journal.give_up()
 
     def check_twins(self, used: list[torch.Tensor], written: list[Block]) -> None:
@@ -124,7 +118,7 @@ class Observer:
         blocks = [self.ledger[tensor] for tensor in written]
         if call.launches:
             self.check_twins(inputs, blocks)
-            if self.rows and any(each.kind is Kind.MADE and each.pitch is None for each in blocks):
+            if any(each.kind is Kind.MADE and each.pitch is None for each in blocks):
                 self.rows.before_lasting_effect()  # a cache may have been filled with it just now
             self._save(call)
             for tensor in inputs:
@@ -212,7 +206,7 @@ class ObservedFunctions(TorchFunctionMode):
         with torch._C.DisableTorchFunction():
             if name in _EXPOSERS:
                 self._observer.on_exposure(args[0])
-            elif self._observer.rows:
+            else:
                 self._observer.rows.on_count_read(name, args, frame)
 
 

@@ -16,8 +16,7 @@ from moegraph.capture.pytree import Flat, Structure, Value, alias, atoms_of, has
 from moegraph.capture.scope import scope
 from moegraph.capture.tracing.ledger import Block, Kind
 from moegraph.capture.tracing.observer import ObservedFunctions, Observer
-from moegraph.capture.tracing.padding.labels import Labels
-from moegraph.capture.tracing.padding.watch import RowWatch, mentions_live_rows
+from moegraph.capture.tracing.padding.watch import mentions_live_rows
 from moegraph.capture.tracing.passes.call import Call
 from moegraph.capture.tracing.reading.reads import Reads
 from moegraph.capture.tracing.rules import reshaped
@@ -33,32 +32,27 @@ def static_arguments(call: Call, frame: _native.Frame) -> list[torch.Tensor]:
 class ObservedPass:
     """A run of the function on copies of its arguments, which have `count` rows."""
 
-    def __init__(self, call: Call, count: int) -> None:
+    follows_rows = True
+
+    def __init__(self, call: Call, count: int, live_rows: torch.Tensor) -> None:
         self.call = call
         self.count = count
-        self.observer = Observer(call.backend.device)
-        self.ledger = self.observer.ledger
+        self.live_rows = alias(live_rows, True)
+        followed = count if self.follows_rows and not call.definition.is_bare else 0
+        self.observer = Observer(call.backend.device, followed, call.live, self.live_rows)
+        self.ledger, self.rows = self.observer.ledger, self.observer.rows
+        self.ledger[self.live_rows] = Block(Kind.ARGUMENT, origin=-1)
+        self.rows.is_trusted = mentions_live_rows(call.definition.fn)
+        self.rows.may_narrow = not call.is_ahead
+        if call.definition.pad_values:
+            self.rows.take_charge()
         self.line = definition_line(body_of(call.definition.fn))
         self.tracer: Tracer | None = None
         self.reads: Reads | None = None
         self.originals: list[Block] = []  # of what the last break returned, if it has run
         self.arguments: list[torch.Tensor] = []
 
-    def receive(
-        self, arguments: list[torch.Tensor], live_rows: torch.Tensor, *, watch: bool
-    ) -> None:
-        """With `watch`, the rows are followed."""
-        definition = self.call.definition
-        self.live_rows = alias(live_rows, True)
-        self.ledger[self.live_rows] = Block(Kind.ARGUMENT, origin=-1)
-        if watch and not definition.is_bare:
-            labels = Labels(self.ledger, self.count)
-            rows = RowWatch(labels, self.call.live, self.live_rows, self.observer.journal)
-            rows.is_trusted = mentions_live_rows(definition.fn)
-            rows.may_narrow = not self.call.is_ahead
-            if definition.pad_values:
-                rows.take_charge()
-            self.observer.rows = rows
+    def receive(self, arguments: list[torch.Tensor]) -> None:
         for given, tensor in zip(self.call.values, arguments, strict=True):
             block = Block(Kind.ARGUMENT, origin=-2 - len(self.arguments))
             self.arguments.append(self._receive(given._replace(tensor=tensor), block))
@@ -121,8 +115,8 @@ class ObservedPass:
         """Gives the function an object of its own for a buffer, to follow in this pass."""
         tensor = alias(value.tensor, value.whole)
         self.ledger[tensor] = block
-        if self.observer.rows and has_rows(value):
-            self.observer.rows.labels.label(tensor, 0)
+        if has_rows(value):
+            self.rows.labels.label(tensor, 0)
         if self.tracer:
             self.tracer.adopt(tensor)
         return tensor

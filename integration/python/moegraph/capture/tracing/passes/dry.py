@@ -27,7 +27,7 @@ class DryPass(ObservedPass):
     tracer: Tracer
 
     def __init__(self, warm_up: RealPass, count: int, breaks: list[WarmBreak]) -> None:
-        super().__init__(warm_up.call, count)
+        super().__init__(warm_up.call, count, warm_up.live_rows)
         self.warm_up = warm_up
         self.observer.journal.give_up()
         self._breaks_to_come = iter(breaks)

@@ -54,9 +54,9 @@ class _PaddedPass(RealPass):
 
     def __init__(self, call: Call, frame: _native.Frame) -> None:
         super().__init__(call, frame)
-        self.receive(self.buffers, frame.live_rows, watch=True)
+        self.receive(self.buffers)
         if call.definition.debug:  # it is there to show the padded rows
-            self.observer.take_charge()
+            self.rows.take_charge()
 
     def run_observed(self) -> Flat:
         with ObservedOperators(self.observer):

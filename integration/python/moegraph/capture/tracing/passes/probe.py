@@ -22,8 +22,7 @@ from moegraph.capture.tracing.tracer import Tracer
 
 def first_dependence_on_count(warm_up: RealPass, breaks: list[WarmBreak]) -> str | None:
     """The line of an operator that would be another for some call of this bucket."""
-    assert warm_up.observer.rows
-    bucket, compared = warm_up.count, warm_up.observer.rows.counts.compared
+    bucket, compared = warm_up.count, warm_up.rows.counts.compared
     fewest = 1 + max((size for size in warm_up.call.definition.buckets if size < bucket), default=0)
 
     def probe(count: int) -> str | None:
@@ -43,17 +42,17 @@ def first_dependence_on_count(warm_up: RealPass, breaks: list[WarmBreak]) -> str
 
 class _Probe(DryPass):
     reads: Reads
+    follows_rows = False
 
     def __init__(self, warm_up: RealPass, count: int, breaks: list[WarmBreak]) -> None:
         super().__init__(warm_up, count, breaks)
         launch = functools.partial(_launch_sparing_state, self.ledger)
         self.tracer = Tracer(launch, self.observer)
         self.reads = Reads()
-        live = warm_up.frame.live_rows
-        rows = torch.arange(count, device=live.device) % warm_up.count
+        rows = torch.arange(count, device=self.call.backend.device) % warm_up.count
         pairs = zip(self.call.values, warm_up.buffers, strict=True)
         copies = [each[rows] if has_rows(given) else each.clone() for given, each in pairs]
-        self.receive(copies, live, watch=False)
+        self.receive(copies)
 
     def first_difference(self) -> str | None:
         with self.call.backend.dry_run() as compute:

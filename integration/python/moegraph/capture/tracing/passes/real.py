@@ -11,9 +11,8 @@ from moegraph.capture.breaks import Break, BreakCall, Results
 from moegraph.capture.errors import interrupt_behind, refusal, user_line
 from moegraph.capture.pytree import Flat, Value, split
 from moegraph.capture.tracing.companion import Companion
-from moegraph.capture.tracing.ledger import Block
 from moegraph.capture.tracing.observer import ObservedOperators
-from moegraph.capture.tracing.padding.watch import RowWatch, StartOver
+from moegraph.capture.tracing.padding.watch import StartOver
 from moegraph.capture.tracing.passes.base import ObservedPass, static_arguments
 from moegraph.capture.tracing.passes.call import Call
 from moegraph.capture.tracing.reading.of_breaks import BreakReads
@@ -21,28 +20,27 @@ from moegraph.capture.tracing.reading.of_breaks import BreakReads
 
 class RealPass(ObservedPass):
     def __init__(self, call: Call, frame: _native.Frame) -> None:
-        super().__init__(call, frame.rows)
+        super().__init__(call, frame.rows, frame.live_rows)
         self.frame = frame
         self.buffers = static_arguments(call, frame)
         self.break_reads = BreakReads(call.definition.fn)
         self.written: set[int] = set()
 
     def run(self) -> tuple[list[Value], Companion]:
-        rows = self.observer.rows
         versions = [tensor._version for tensor in self.arguments]
         try:
             result, values = self.run_observed()
         except (StartOver, Exception) as error:
-            if not (rows and self._may_be_due_to_padding(error, rows)):
+            if not self._may_be_due_to_padding(error):
                 raise
-            rows.mix(user_line(error))
+            self.rows.mix(user_line(error))
             return [], Companion(split(None)[0], PaddedRows.LEAKED, undo=self._undo)
         for at, (tensor, version) in enumerate(zip(self.arguments, versions, strict=True)):
             block = self.ledger[tensor]
             if tensor._version != version or block.last_write >= 0 or block.is_exposed:
                 self.frame.mark_written(at)
                 self.written.add(at)
-        verdict = self.observer.verdict
+        verdict = self.rows.verdict
         if verdict == PaddedRows.LEAKED:
             values.clear()
         return values, Companion(result, verdict, self.ledger.footprint, self.written, self._undo)
@@ -51,47 +49,42 @@ class RealPass(ObservedPass):
         raise NotImplementedError
 
     def checked(self, values: list[Value], line: str, *, of_break: bool) -> list[Value]:
-        if not (rows := self.observer.rows):
-            return values
-        return [each._replace(tensor=rows.check_result(each, line, of_break)) for each in values]
+        check = self.rows.check_result
+        return [each._replace(tensor=check(each, line, of_break)) for each in values]
 
     def before_break(self, call: BreakCall) -> BreakCall:
         """Gives the call with the tensors that it is to receive."""
-        if rows := self.observer.rows:
-            call = rows.for_break(call)
+        call = self.rows.for_break(call)
         self.observer.before_lasting_effect()
         return call
 
     def run_first_time(self, work: Break) -> Flat:
-        originals: list[Block] = []
-
         def run(frame: _native.Frame) -> Results:
             with ObservedOperators(self.observer):
                 values: Any = self.break_reads.follow(
                     work.call.fn, functools.partial(work.run, frame)
                 )
-            originals.extend(self.ledger[value.tensor] for value in values)
+            if not self.call.definition.is_bare:
+                self.originals = [self.ledger[value.tensor] for value in values]
             return self.checked(values, work.line, of_break=True)
 
         buffers = self.frame.eager(run)
-        if self.observer.rows:
-            self.observer.rows.counts.begin_break([])
-            self.originals = originals
+        self.rows.counts.begin_break([])
         assert work.returns
         return work.returns.structure, list(map(Value, buffers, work.returns.whole))
 
-    def _may_be_due_to_padding(self, error: BaseException, rows: RowWatch) -> bool:
+    def _may_be_due_to_padding(self, error: BaseException) -> bool:
         """Then the exact rows get their turn. A table may be shorter than the bucket, for one."""
         is_unrelated = isinstance(error, _native.CaptureError | torch.OutOfMemoryError)
         if is_unrelated or interrupt_behind(error):
             return False
         if isinstance(error, StartOver):
             return True
-        if rows.is_in_charge or not rows.is_padded:
+        if self.rows.is_in_charge or not self.rows.is_padded:
             return False
         needs_bucket = self.call.is_ahead or self.call.is_forced
         can_start_over = self.observer.journal.is_complete and not needs_bucket
-        return can_start_over or bool(rows.leaks_at or rows.narrowed)
+        return can_start_over or bool(self.rows.leaks_at or self.rows.narrowed)
 
     def _undo(self) -> bool:
         with torch.inference_mode():  # in which any tensor can be written to
@@ -101,14 +94,13 @@ class RealPass(ObservedPass):
         self.reads = None  # it holds some of what the function had
         # A cache that was filled and then written to would get that write twice.
         is_undone = is_undone and not (self.tracer and self.tracer.keeps_written_tensor())
-        rows = self.observer.rows
         if is_undone or self.call.is_ahead:
             return True
-        if not (rows and rows.verdict == PaddedRows.LEAKED) or self.call.is_forced:
+        if self.rows.verdict != PaddedRows.LEAKED or self.call.is_forced:
             return False
         raise refusal(
             "padded rows would reach a result or state here, and the call cannot start over "
             "without them, since what it has done so far cannot be taken back",
             "later calls get their exact rows; or take charge of the padding with live_rows()",
-            line=rows.leaks_at,
+            line=self.rows.leaks_at,
         )

@@ -41,9 +41,8 @@ class Recording(DryPass):
         self.tracer = Tracer(launch, self.observer, self._guard)
         if not self.call.definition.is_bare:
             self.reads = Reads(self.tracer.read, warm_up.break_reads.found)
-        self.receive(static_arguments(self.call, frame), frame.live_rows, watch=True)
-        if self.observer.rows:
-            self.observer.rows.is_padded = False  # nothing runs, so nothing can leak
+        self.receive(static_arguments(self.call, frame))
+        self.rows.is_padded = False  # nothing runs, so nothing can leak
 
     def run(self) -> tuple[list[Value], Companion]:
         try:
@@ -61,7 +60,7 @@ class Recording(DryPass):
         self.call.backend.check_after_segment(self._finish)
         return held, Companion(
             result,
-            self.warm_up.observer.verdict,
+            self.warm_up.rows.verdict,
             self.warm_up.ledger.footprint + self.ledger.footprint,
             self._written,
             guard=self._guard,
@@ -142,13 +141,12 @@ class Recording(DryPass):
         reads.objects.let_go(everywhere=True)
         if cause := reads.effects.first_dependence():
             return cause
-        first, second = self.warm_up.observer, self.observer
         may_set_up = not reads.effects.has_iterated
-        scripts = first.script, second.script
+        scripts = self.warm_up.observer.script, self.observer.script
         if entry := first_difference(*scripts, are_identical, lambda _: may_set_up):
             return f"a value at {entry.line}"
-        if second.rows and second.rows.mixes_at and first.verdict == _native.PaddedRows.HARMLESS:
-            return f"the work at {second.rows.mixes_at}"
+        if self.rows.mixes_at and self.warm_up.rows.verdict == _native.PaddedRows.HARMLESS:
+            return f"the work at {self.rows.mixes_at}"
         return "the trace function, which a debugger sets," if reads.was_displaced else None
 
     def _check_nothing_kept(self, *kinds: Kind) -> None:

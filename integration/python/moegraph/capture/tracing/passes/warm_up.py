@@ -39,9 +39,9 @@ class WarmUp(RealPass):
         self._retained: list[_Retained] = []
         self.tracer = Tracer(call.backend.warm_up, self.observer)
         # Copies, since a break may keep one. And the probes want the arguments as they came.
-        self.receive([each.clone() for each in self.buffers], frame.live_rows, watch=True)
-        rows, storages = self.observer.rows, {storage_id(value.tensor) for value in call.values}
-        if (rows and rows.is_padded and not rows.is_trusted) or len(storages) < len(call.values):
+        self.receive([each.clone() for each in self.buffers])
+        storages = {storage_id(value.tensor) for value in call.values}
+        if (self.rows.is_padded and not self.rows.is_trusted) or len(storages) < len(call.values):
             self.reads = Reads()  # it may have to start over
 
     def run_observed(self) -> Flat:
@@ -50,9 +50,8 @@ class WarmUp(RealPass):
         self.note_results(result, values)
         values = self.checked(values, self.line, of_break=False)
         self._settle_retention()
-        rows = self.observer.rows
-        if rows and rows.needs_probing and (line := first_dependence_on_count(self, self.breaks)):
-            rows.mix(line)
+        if self.rows.needs_probing and (line := first_dependence_on_count(self, self.breaks)):
+            self.rows.mix(line)
         for buffer, copy in zip(self.buffers, self.arguments, strict=True):
             buffer.copy_(copy)
         return result, values
