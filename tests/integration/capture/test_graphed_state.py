@@ -328,6 +328,14 @@ def test_what_a_custom_operator_reads_is_not_frozen(device, monkeypatch):
     assert step(x)[0].item() == 3
 
 
+def test_an_optional_attribute_that_is_deleted_captures_again(device):
+    state, x = types.SimpleNamespace(bias=1), torch.ones(1, device=device)
+    step = moegraph.graphed(lambda x: x + 1 if getattr(state, "bias", None) is not None else -x)
+    assert step(x).item() == 2
+    del state.bias
+    assert step(x).item() == -1
+
+
 def test_a_hook_on_all_modules_captures_again(device):
     step, x = moegraph.graphed(nn.Tanh()), torch.ones(1, device=device)
     step(x)

@@ -194,7 +194,7 @@ def _has_changed(node: Node, fact: Fact) -> bool:
 
 def _matters(store: Store, fact: Fact) -> bool:
     if fact.watch is facts.not_none:
-        return store.now() is None
+        return store.now() is None or store.now() is ABSENT
     if fact.watch in (facts.presence, facts.length):
         return (store.before is ABSENT) != (store.now() is ABSENT)
     return True

@@ -7,7 +7,7 @@ import types
 import weakref
 from typing import Any
 
-from moegraph.capture.tracing.state import CONTAINERS, State, find_attribute, weak
+from moegraph.capture.tracing.state import ABSENT, CONTAINERS, State, find_attribute, weak
 
 attribute = State.watch_attribute
 
@@ -82,4 +82,5 @@ def _is_none(owner: Any, watch: object, key: Any) -> bool:
     owner = owner() if type(owner) is weakref.ref else owner
     if watch is item:
         return (dict.get(owner, key) if isinstance(owner, dict) else owner[key]) is None
-    return (getattr(owner, key) if watch is member else find_attribute(owner, key)) is None
+    value = getattr(owner, key) if watch is member else find_attribute(owner, key)
+    return value is None or value is ABSENT  # as `getattr(owner, key, None)` has it
