@@ -328,6 +328,20 @@ def test_what_a_custom_operator_reads_is_not_frozen(device, monkeypatch):
     assert step(x)[0].item() == 3
 
 
+@torch.library.custom_op("moegraph_tests::empty_queue", mutates_args=["queue"])
+def empty_queue(queue: torch.Tensor) -> None:
+    queue.zero_()
+
+
+def test_a_custom_operator_may_be_named_like_a_factory(device):
+    queue = torch.ones(3, device=device)
+    step = moegraph.graphed(lambda x: empty_queue(queue))
+    for _ in range(2):
+        queue.fill_(1)
+        step(torch.ones(2, device=device))
+        assert not queue.any()
+
+
 def test_an_optional_attribute_that_is_deleted_captures_again(device):
     state, x = types.SimpleNamespace(bias=1), torch.ones(1, device=device)
     step = moegraph.graphed(lambda x: x + 1 if getattr(state, "bias", None) is not None else -x)

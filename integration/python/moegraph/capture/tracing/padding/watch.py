@@ -181,12 +181,13 @@ class RowWatch:
 
     def _run_without_rows(self, call: OpCall, launch: Launch) -> Any:
         result = launch(call)
-        if call.name == "arange" and len(result) == self.labels.count:
+        if call.op.overloadpacket is torch.ops.aten.arange and len(result) == self.labels.count:
             named = call.with_defaults()
             counts_up = named.get("start", 0) == 0 and named.get("step", 1) == 1
             self.labels.ledger[result].numbers_rows = counts_up
         # An extension allocates its result so, and then fills it unseen.
-        self._has_unseen_rows |= call.name.startswith("empty") and self.labels.count in result.shape
+        if call.name.startswith("empty") and isinstance(result, torch.Tensor):
+            self._has_unseen_rows |= self.labels.count in result.shape
         return result
 
     def _run_view(self, call: OpCall, launch: Launch) -> Any:
