@@ -18,16 +18,16 @@ class Journal:
         self._undos: list[Callable[[], object]] = []
         self._generators: set[int] = set()
 
-    def can_save(self, tensors: list[torch.Tensor]) -> bool:
+    def save(self, tensors: list[torch.Tensor]) -> bool:
+        """Before they are written to. False if it cannot."""
         is_possible = self.is_complete and all(map(is_plain, tensors))
-        return is_possible and sum(each.nbytes for each in tensors) <= self._room
-
-    def save(self, tensors: list[torch.Tensor]) -> None:
-        """Before they are written to. If it cannot save them, it must have given up."""
-        for tensor in tensors if self.is_complete else ():
+        if not is_possible or sum(each.nbytes for each in tensors) > self._room:
+            return False
+        for tensor in tensors:
             target = _without_repeats(alias(tensor))
             self._undos.append(functools.partial(target.copy_, target.clone()))
             self._room -= tensor.nbytes
+        return True
 
     def save_place(self, tensor: torch.Tensor) -> None:
         """Before it is given other memory, by `.data =`."""

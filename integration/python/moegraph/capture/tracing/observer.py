@@ -1,5 +1,6 @@
 """Takes note of all that a pass does with tensors, in segments and in a break's first run."""
 
+import functools
 import sys
 from types import FrameType
 from typing import Any
@@ -27,7 +28,7 @@ from moegraph.capture.tracing.padding.labels import Labels
 from moegraph.capture.tracing.padding.watch import RowWatch, Serve
 from moegraph.capture.tracing.reading.libraries import is_ours
 from moegraph.capture.tracing.rules import checked_function
-from moegraph.capture.tracing.script import Script
+from moegraph.capture.tracing.script import Entry, Script
 
 aten = torch.ops.aten
 
@@ -55,15 +56,8 @@ class Observer:
         if call.op is aten.lift_fresh.default:
             self.ledger[call.args[0]] = Block(Kind.MADE)
         entry = None if self.ledger.in_break else self.script.add_operator(call)
-
-        def noting(call: OpCall) -> Any:
-            result, outputs = self._launch(call, launch)
-            if entry:
-                self.script.credit(outputs)
-            return result
-
         narrowed = self.rows.narrowed
-        result = self.rows.run(call, noting)
+        result = self.rows.run(call, functools.partial(self._launch, launch, entry))
         if entry:
             entry.is_narrowed = self.rows.narrowed > narrowed
         return result
@@ -112,8 +106,7 @@ class Observer:
         elif kind is Kind.ARGUMENT:
             self.ledger[tensor].is_exposed = True
 
-    def _launch(self, call: OpCall, launch: Launch) -> tuple[Any, list[torch.Tensor]]:
-        """Also gives the tensors that the operator has made or written to."""
+    def _launch(self, launch: Launch, entry: Entry | None, call: OpCall) -> Any:
         op, inputs, written = call.op, call.inputs, call.changed
         blocks = [self.ledger[tensor] for tensor in written]
         if call.launches:
@@ -134,14 +127,15 @@ class Observer:
             self.ledger[tensor] = Block(Kind.MADE)
             if op is aten.clone.default:  # the script leaves it out
                 self.ledger[tensor].origin = given[0].origin
-        return result, inputs + made if op is aten.lift_fresh.default else written + made
+        if entry:
+            self.script.credit(inputs + made if op is aten.lift_fresh.default else written + made)
+        return result
 
     def _save(self, call: OpCall) -> None:
         state = [tensor for tensor in call.changed if self.ledger[tensor].kind is Kind.STATE]
         self.collectives += call.is_collective
-        if call.is_collective or (state and not self.journal.can_save(state)):
+        if call.is_collective or (state and not self.journal.save(state)):
             self.before_lasting_effect()
-        self.journal.save(state)
         if call.draws and self.journal.is_complete:
             generator = call.kwargs.get("generator") or default_generator(self.device)
             self.journal.save_generator(generator)
