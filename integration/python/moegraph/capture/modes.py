@@ -7,6 +7,8 @@ import torch
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import _python_dispatch
 
+from moegraph.capture.operators import COMPOSITE, Args, Kwargs, Operator
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -25,6 +27,11 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):  # type: ignore[no-untyp
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # True would import the compiler, which takes seconds
+
+    def run_in_parts(self, composite: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """So that this mode sees the operators by which it is defined."""
+        with self:
+            return composite._op_dk(COMPOSITE, *args, **kwargs)
 
 
 class SavedModes:

@@ -11,7 +11,6 @@ from torch.overrides import TorchFunctionMode
 from moegraph.capture.errors import Fault, refusal
 from moegraph.capture.modes import DispatchMode, never_compiled
 from moegraph.capture.operators import (
-    COMPOSITE,
     Args,
     Kwargs,
     Launch,
@@ -163,8 +162,7 @@ class ObservedOperators(DispatchMode):  # type: ignore[no-untyped-call]
             return func(*args, **kwargs)
         call, device = OpCall(func, args, kwargs), self._observer.device
         if traits_of(func, device.type).composite and all(map(is_plain, call.inputs)):
-            with self:
-                return func._op_dk(COMPOSITE, *args, **kwargs)
+            return self.run_in_parts(func, args, kwargs)
         with torch._C.DisableTorchFunction():
             return self._observer.run(call, OpCall.run)
 

@@ -11,16 +11,7 @@ import torch
 from moegraph._native import unfollowed
 from moegraph.capture.errors import USE_A_BREAK, Fault, refusal, user_line
 from moegraph.capture.modes import DispatchMode, never_compiled
-from moegraph.capture.operators import (
-    COMPOSITE,
-    Args,
-    Kwargs,
-    Launch,
-    OpCall,
-    Operator,
-    tensors_in,
-    traits_of,
-)
+from moegraph.capture.operators import Args, Kwargs, Launch, OpCall, Operator, tensors_in, traits_of
 from moegraph.capture.tracing.guard import Guard
 from moegraph.capture.tracing.ledger import Block, Kind
 from moegraph.capture.tracing.observer import Observer
@@ -84,8 +75,7 @@ class Tracer(DispatchMode):  # type: ignore[no-untyped-call]
     ) -> Any:
         kwargs = kwargs or {}
         if traits_of(func, self._device.type).composite:  # whole only in inference mode
-            with self:
-                return func._op_dk(COMPOSITE, *args, **kwargs)
+            return self.run_in_parts(func, args, kwargs)
         if func in REWRITES and self._has_input_on_device(OpCall(func, args, kwargs)):
             with self:
                 if (result := REWRITES[func](*args, **kwargs)) is not None:
