@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 
 from moegraph.capture.backends.base import Backend
-from moegraph.capture.backends.cuda_pool import GraphPool, Graphs, LastCall, on_stream
+from moegraph.capture.backends.cuda_pool import GraphPool, Graphs, LastCall, in_turn
 from moegraph.capture.backends.cuda_turns import between_recordings, generator_turn, recording_turn
 from moegraph.capture.errors import refusal
 from moegraph.capture.modes import DispatchMode
@@ -111,12 +111,8 @@ class CudaBackend(Backend):
             capture.side_streams[side] = capture.spare_streams.pop()
         if (own := capture.side_streams.get(side)) is None:
             return call.run()
-        own.wait_stream(side)
-        try:
-            with on_stream(own):
-                return call.run()
-        finally:
-            side.wait_stream(own)
+        with in_turn(own, side):
+            return call.run()
 
     @contextmanager
     def dry_run(self) -> Iterator[Callable[[], object]]:
@@ -151,7 +147,7 @@ class CudaBackend(Backend):
             self._pool = lambda: None
             raise
         if replay and self._capture.draws:
-            return functools.partial(_replay_in_turn, replay, self.device)
+            return generator_turn(self.device)(replay)  # each replay takes a turn of its own
         return replay
 
     def _discard_segment(self) -> None:
@@ -160,11 +156,6 @@ class CudaBackend(Backend):
 
     def _generator_offset(self) -> int:
         return default_generator(self.device).get_offset()
-
-
-def _replay_in_turn(replay: Callable[[], None], device: torch.device) -> None:
-    with generator_turn(device):
-        replay()
 
 
 def _run_between_recordings(call: OpCall) -> Any:

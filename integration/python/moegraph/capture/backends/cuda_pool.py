@@ -32,7 +32,7 @@ _broken_graphs: list[torch.cuda.CUDAGraph] = []
 
 
 @contextmanager
-def on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+def _on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
     # Without the outer guard, going back would create a context on the former device.
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         yield
@@ -66,11 +66,12 @@ class GraphPool:
     def recording(self, side_streams: int) -> Iterator[list[torch.cuda.Stream]]:
         """Makes the pool's first stream current, and gives `side_streams` more."""
         streams, caller = self._held.streams, torch.cuda.current_stream(self._device)
+        # Beginning a capture writes the generator's state, on the stream that will record.
         while len(streams) <= side_streams:
             streams.append(_take_stream(self._device))
-            with _in_turn(streams[-1], caller):
+            with in_turn(streams[-1], caller):
                 self._held.anchors.append(_empty_graph(self.id))
-        with _in_turn(streams[0], caller):
+        with in_turn(streams[0], caller):
             yield streams[1:]
 
     def make_headroom(self) -> None:
@@ -146,7 +147,7 @@ class _Held:
 
     def release(self) -> None:
         if caller := self.last_call.stream:
-            with on_stream(caller):
+            with _on_stream(caller):
                 if torch.cuda.is_current_stream_capturing():
                     raise NotYet
                 # Before torch unmaps an expandable segment, it waits only for its own stream.
@@ -166,11 +167,11 @@ def _take_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @contextmanager
-def _in_turn(stream: torch.cuda.Stream, caller: torch.cuda.Stream) -> Iterator[None]:
-    """Beginning a capture writes the generator's state, on the stream that will record."""
+def in_turn(stream: torch.cuda.Stream, caller: torch.cuda.Stream) -> Iterator[None]:
+    """Work on `stream` then comes after the caller's so far, and before its next."""
     stream.wait_stream(caller)
     try:
-        with on_stream(stream):
+        with _on_stream(stream):
             yield
     finally:
         caller.wait_stream(stream)
