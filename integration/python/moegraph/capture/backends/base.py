@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -81,7 +81,8 @@ class Backend(ABC):
     def abort_segment(self) -> None:
         """Comes in place of `end_segment` when the step raises."""
         self._final_check = None
-        self._discard_segment()
+        with suppress(RuntimeError):  # the error that caused the abort is the one to report
+            self._finish_segment()
 
     @abstractmethod
     def pool_bytes(self) -> int: ...
@@ -108,6 +109,3 @@ class Backend(ABC):
 
     @abstractmethod
     def _finish_segment(self) -> Callable[[], object] | None: ...
-
-    @abstractmethod
-    def _discard_segment(self) -> None: ...

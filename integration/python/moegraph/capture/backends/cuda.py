@@ -150,10 +150,6 @@ class CudaBackend(Backend):
             return generator_turn(self.device)(replay)  # each replay takes a turn of its own
         return replay
 
-    def _discard_segment(self) -> None:
-        with suppress(RuntimeError):  # the error that caused the abort is the one to report
-            self._finish_segment()
-
     def _generator_offset(self) -> int:
         return default_generator(self.device).get_offset()
 
