@@ -6,7 +6,7 @@ import operator
 import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from moegraph.capture.errors import user_line
 from moegraph.capture.tracing.reading import facts
@@ -28,19 +28,6 @@ from moegraph.capture.tracing.state import ABSENT, attributes_of, find_attribute
 Touched = dict[int, set[Any]]
 
 
-class _Access(NamedTuple):
-    get: Callable[[Any, Any], Any]
-    put: Callable[[Any, Any, Any], None]
-    delete: Callable[[Any, Any], None]
-
-
-_ACCESS: dict[Any, _Access] = {
-    facts.attribute: _Access(find_attribute, setattr, delattr),
-    facts.item: _Access(item_of, operator.setitem, operator.delitem),
-    facts.member: _Access(lambda cell, _: in_cell(cell), setattr, delattr),
-}
-
-
 @dataclass(eq=False)
 class Store:
     """The assignments to one name, attribute or item."""
@@ -54,20 +41,24 @@ class Store:
     seen_by_breaks: set[Any] = field(default_factory=set)
 
     def now(self) -> Any:
-        return _ACCESS[self.fact.watch].get(self.node.value, *self.fact.arguments)
+        owner, (key,) = self.node.value, self.fact.arguments
+        if self.fact.watch is facts.member:
+            return in_cell(owner)
+        return item_of(owner, key) if self.fact.watch is facts.item else find_attribute(owner, key)
 
     def has_changed(self) -> bool:
         is_property = hasattr(type(self.before), "__set__")  # whose setter is followed in its turn
         return not is_property and _token(self.before) != _token(self.now())
 
     def undo(self) -> bool:
-        access, owner = _ACCESS[self.fact.watch], self.node.value
         if self.before is UNKNOWN:
             return not self.follows_read
+        is_item = self.fact.watch is facts.item
+        put, delete = (operator.setitem, operator.delitem) if is_item else (setattr, delattr)
         if self.before is ABSENT:
-            access.delete(owner, *self.fact.arguments)
+            delete(self.node.value, *self.fact.arguments)
         else:
-            access.put(owner, self.fact.arguments[0], self.before)
+            put(self.node.value, self.fact.arguments[0], self.before)
         return True
 
 
