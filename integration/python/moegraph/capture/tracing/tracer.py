@@ -57,10 +57,6 @@ class Tracer(DispatchMode):  # type: ignore[no-untyped-call]
         if self._guard and self._is_by_closure(tensor):
             self._guard.watch(tensor, self._ledger.time // 2)
 
-    def has_made(self, tensor: torch.Tensor) -> bool:
-        """Whether this pass took the tensor's memory from the device."""
-        return tensor.device == self._device and self._ledger[tensor].kind is Kind.MADE
-
     def kept_line(self, *kinds: Kind) -> str | None:
         """Where a tensor of these kinds arose that is still alive. Garbage does not count."""
         return self._kept_line(lambda block: block.kind in kinds)

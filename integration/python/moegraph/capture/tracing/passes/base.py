@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from moegraph import _native
 from moegraph.capture.breaks import BreakCall
 from moegraph.capture.errors import definition_line
-from moegraph.capture.operators import Args, Kwargs
+from moegraph.capture.operators import Args, Kwargs, fixed
 from moegraph.capture.parameters import body_of
 from moegraph.capture.pytree import Flat, Structure, Value, alias, atoms_of, has_rows, join, split
 from moegraph.capture.scope import scope
@@ -105,6 +105,14 @@ class ObservedPass:
         """Whether its memory is an argument's or an intermediate's."""
         is_on_device = tensor.device == self.call.backend.device
         return is_on_device and self.ledger[tensor].kind is not Kind.STATE
+
+    def lend(self, value: Value) -> Value:
+        """With a storage object of its own, whose users are then all the borrower's."""
+        if not self.is_ours(value.tensor):
+            return value._replace(tensor=alias(value.tensor, value.whole))
+        tensor = alias(value.tensor, value.whole, fixed(value.tensor.untyped_storage()))
+        self.ledger[tensor] = self.ledger[value.tensor]
+        return value._replace(tensor=tensor)
 
     def _note(self, name: str, structure: Structure, values: list[Value]) -> Any:
         tensors = [value.tensor for value in values]

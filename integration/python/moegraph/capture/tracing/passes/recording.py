@@ -11,8 +11,8 @@ from moegraph import _native
 from moegraph.capture.backends.base import Backend
 from moegraph.capture.breaks import Break, BreakCall
 from moegraph.capture.errors import Fault, refusal
-from moegraph.capture.operators import OpCall, fixed
-from moegraph.capture.pytree import Flat, Value, alias
+from moegraph.capture.operators import OpCall
+from moegraph.capture.pytree import Flat, Value
 from moegraph.capture.tracing.companion import Companion
 from moegraph.capture.tracing.guard import Guard
 from moegraph.capture.tracing.ledger import Kind
@@ -100,10 +100,9 @@ class Recording(DryPass):
         """
         tensor = value.tensor
         self.tracer.read(tensor)
-        if not claim and self.tracer.has_made(tensor):
+        if not claim and self.is_ours(tensor) and self.ledger[tensor].kind is Kind.MADE:
             return value._replace(tensor=self.call.backend.pin(tensor, value.whole))
-        storage = fixed(tensor.untyped_storage()) if self.is_ours(tensor) else None
-        return value._replace(tensor=alias(tensor, value.whole, storage))
+        return self.lend(value)
 
     def _chain_retention_checks(self) -> Callable[[], None] | None:
         """Checks each break as soon as it should have let go. Gives the check for the end."""

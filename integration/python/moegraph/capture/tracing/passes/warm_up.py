@@ -4,9 +4,9 @@ import dataclasses
 
 from moegraph import _native
 from moegraph.capture.breaks import Break, BreakCall
-from moegraph.capture.operators import fixed, on_meta, storage_id
+from moegraph.capture.operators import on_meta, storage_id
 from moegraph.capture.parameters import names_mentioned
-from moegraph.capture.pytree import Flat, Value, alias
+from moegraph.capture.pytree import Flat
 from moegraph.capture.tracing.ledger import Block, Kind
 from moegraph.capture.tracing.passes.call import Call
 from moegraph.capture.tracing.passes.dry import WarmBreak
@@ -58,7 +58,7 @@ class WarmUp(RealPass):
 
     def reach_break(self, call: BreakCall) -> Flat:
         call = self.before_break(call)
-        work = Break(call._replace(values=[self._lend(value) for value in call.values]))
+        work = Break(call._replace(values=[self.lend(value) for value in call.values]))
         lent = list(filter(self.is_ours, work.tensors))
         blocks = [self.ledger[tensor] for tensor in lent]
         versions = [tensor._version for tensor in lent]
@@ -83,14 +83,6 @@ class WarmUp(RealPass):
             holders = work, lent
             self._retained.append(_Retained(first, retained, blocks, self.ledger.time, holders))
         return structure, results
-
-    def _lend(self, value: Value) -> Value:
-        """With a storage object of its own, whose users are then all the break's."""
-        if not self.is_ours(value.tensor):
-            return value._replace(tensor=alias(value.tensor, value.whole))
-        tensor = alias(value.tensor, value.whole, fixed(value.tensor.untyped_storage()))
-        self.ledger[tensor] = self.ledger[value.tensor]
-        return value._replace(tensor=tensor)
 
     def _settle_retention(self) -> None:
         definition = self.call.definition
