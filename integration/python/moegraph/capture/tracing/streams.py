@@ -24,8 +24,6 @@ class StreamRules:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._current = functools.partial(getattr(torch, device.type).current_stream, device)
-        self._main = self._current()
-        self._begin_segment()
 
     def _begin_segment(self) -> None:
         self._clocks: defaultdict[Any, _Clock] = defaultdict(Counter)
@@ -35,6 +33,9 @@ class StreamRules:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
+        """The current stream is the step's own."""
+        self._main = self._current()
+        self._begin_segment()
         _report_to(self)
         try:
             yield

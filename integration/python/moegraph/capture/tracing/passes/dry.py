@@ -30,11 +30,11 @@ class DryPass(ObservedPass):
         super().__init__(warm_up.call, count, warm_up.live_rows)
         self.warm_up = warm_up
         self.observer.journal.give_up()
+        self.streams = StreamRules(self.call.backend.device)
         self._breaks_to_come = iter(breaks)
 
-    def run_traced(self, streams: StreamRules) -> Flat:
-        self._streams = streams
-        with streams.applied(), self.tracer.tracing():
+    def run_traced(self) -> Flat:
+        with self.streams.applied(), self.tracer.tracing():
             result, values = self.run_function()
         if missed := next(self._breaks_to_come, None):
             cause = "the step reaches this break on its first run, but not on its second"
@@ -43,7 +43,7 @@ class DryPass(ObservedPass):
         return result, values
 
     def next_break(self, line: str) -> WarmBreak:
-        self._streams.end_segment()
+        self.streams.end_segment()
         first = next(self._breaks_to_come, None)
         if first is None:
             raise _other_path("the step reaches this break on its second run, but not on its first")

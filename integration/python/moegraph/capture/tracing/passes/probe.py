@@ -16,7 +16,6 @@ from moegraph.capture.tracing.passes.dry import DryPass, WarmBreak
 from moegraph.capture.tracing.passes.real import RealPass
 from moegraph.capture.tracing.reading.reads import Reads
 from moegraph.capture.tracing.script import Entry, first_difference
-from moegraph.capture.tracing.streams import StreamRules
 from moegraph.capture.tracing.tracer import Tracer
 
 
@@ -70,7 +69,7 @@ class _Probe(DryPass):
 
     def _run(self) -> str | None:
         try:
-            _, values = self.run_traced(StreamRules(self.call.backend.device))
+            _, values = self.run_traced()
         except CaptureError as error:
             # A kernel that tunes itself for each shape waits, for one. So far, so good.
             refused = refusal_of(error)

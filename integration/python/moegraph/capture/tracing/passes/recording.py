@@ -35,9 +35,7 @@ class Recording(DryPass):
         self._breaks: list[RecordedBreak] = []
         self._callers_autocast = self._autocast()
         self._written = set(warm_up.written)
-        backend = self.call.backend
-        self._streams = StreamRules(backend.device)
-        launch = functools.partial(_record, backend, self._streams)
+        launch = functools.partial(_record, self.call.backend, self.streams)
         self.tracer = Tracer(launch, self.observer, self._guard)
         if not self.call.definition.is_bare:
             self.reads = Reads(self.tracer.read, warm_up.break_reads.found)
@@ -46,7 +44,7 @@ class Recording(DryPass):
 
     def run(self) -> tuple[list[Value], Companion]:
         try:
-            result, values = self.run_traced(self._streams)
+            result, values = self.run_traced()
         except BaseException:
             if self.reads:
                 self.reads.effects.undo()
