@@ -328,6 +328,28 @@ def test_what_a_custom_operator_reads_is_not_frozen(device, monkeypatch):
     assert step(x)[0].item() == 3
 
 
+@torch.library.custom_op("moegraph_tests::empty_queue", mutates_args=["queue"])
+def empty_queue(queue: torch.Tensor) -> None:
+    queue.zero_()
+
+
+def test_a_custom_operator_may_be_named_like_a_factory(device):
+    queue = torch.ones(3, device=device)
+    step = moegraph.graphed(lambda x: empty_queue(queue))
+    for _ in range(2):
+        queue.fill_(1)
+        step(torch.ones(2, device=device))
+        assert not queue.any()
+
+
+def test_an_optional_attribute_that_is_deleted_captures_again(device):
+    state, x = types.SimpleNamespace(bias=1), torch.ones(1, device=device)
+    step = moegraph.graphed(lambda x: x + 1 if getattr(state, "bias", None) is not None else -x)
+    assert step(x).item() == 2
+    del state.bias
+    assert step(x).item() == -1
+
+
 def test_a_hook_on_all_modules_captures_again(device):
     step, x = moegraph.graphed(nn.Tanh()), torch.ones(1, device=device)
     step(x)
@@ -630,8 +652,17 @@ def test_a_break_keeps_the_autocast_that_its_step_puts_around_it(device):
     assert step.stats()["replays"] == 1
 
 
-def test_a_clock_is_not_frozen(device):
-    step = moegraph.graphed(lambda x: x + time.perf_counter_ns())
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x + time.perf_counter_ns(),
+        lambda x: moegraph.eager(torch.add)(x, time.perf_counter_ns()),
+        lambda x: moegraph.eager(torch.add)(x, other=time.perf_counter_ns()),
+    ],
+    ids=["in a segment", "for a break", "for a break by name"],
+)
+def test_a_clock_is_not_frozen(device, fn):
+    step = moegraph.graphed(fn)
     x = torch.zeros(1, dtype=torch.int64, device=device)
     assert all(time.perf_counter_ns() < step(x).item() for _ in range(3))
 

@@ -1,5 +1,6 @@
 """Takes note of all that a pass does with tensors, in segments and in a break's first run."""
 
+import functools
 import sys
 from types import FrameType
 from typing import Any
@@ -7,11 +8,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from moegraph._native import PaddedRows
 from moegraph.capture.errors import Fault, refusal
 from moegraph.capture.modes import DispatchMode, never_compiled
 from moegraph.capture.operators import (
-    COMPOSITE,
     Args,
     Kwargs,
     Launch,
@@ -24,10 +23,11 @@ from moegraph.capture.operators import (
 from moegraph.capture.tracing.journal import Journal
 from moegraph.capture.tracing.ledger import Block, Kind, Ledger
 from moegraph.capture.tracing.padding.counts import READERS
+from moegraph.capture.tracing.padding.labels import Labels
 from moegraph.capture.tracing.padding.watch import RowWatch, Serve
 from moegraph.capture.tracing.reading.libraries import is_ours
 from moegraph.capture.tracing.rules import checked_function
-from moegraph.capture.tracing.script import Script
+from moegraph.capture.tracing.script import Entry, Script
 
 aten = torch.ops.aten
 
@@ -37,37 +37,26 @@ _GO_BETWEENS = {"__torch_function__", "handle_torch_function", "__len__", "__arr
 
 
 class Observer:
-    """`rows` is None if the step's padding is nobody's business."""
+    """Follows `count` rows, of which `live` are real. With 0 it leaves the padding alone."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(
+        self, device: torch.device, count: int, live: int, live_rows: torch.Tensor
+    ) -> None:
         self.ledger = Ledger()
         self.script = Script(self.ledger)
         self.journal = Journal()
-        self.rows: RowWatch | None = None
+        self.rows = RowWatch(Labels(self.ledger, count), live, live_rows, self.journal)
         self.collectives = 0  # so many have run
         self.is_paused = False
         self.device = device
-
-    @property
-    def verdict(self) -> PaddedRows:
-        return self.rows.verdict if self.rows else PaddedRows.HARMLESS
 
     def run(self, call: OpCall, launch: Launch) -> Any:
         """Calls `launch`, perhaps with other arguments."""
         if call.op is aten.lift_fresh.default:
             self.ledger[call.args[0]] = Block(Kind.MADE)
         entry = None if self.ledger.in_break else self.script.add_operator(call)
-
-        def noting(call: OpCall) -> Any:
-            result, outputs = self._launch(call, launch)
-            if entry:
-                self.script.credit(outputs)
-            return result
-
-        if not self.rows:
-            return noting(call)
         narrowed = self.rows.narrowed
-        result = self.rows.run(call, noting)
+        result = self.rows.run(call, functools.partial(self._launch, launch, entry))
         if entry:
             entry.is_narrowed = self.rows.narrowed > narrowed
         return result
@@ -76,7 +65,7 @@ class Observer:
         """For a step that a break calls, and that looks after its own operators."""
         self.is_paused = True
         try:
-            return self.rows.run_step(serve, args, kwargs) if self.rows else serve(args, kwargs)[0]
+            return self.rows.run_step(serve, args, kwargs)
         finally:
             self.is_paused = False
 
@@ -84,12 +73,10 @@ class Observer:
         return tensor.device != self.device and self.ledger[tensor].kind is Kind.MADE
 
     def take_charge(self) -> None:
-        if self.rows:
-            self.rows.take_charge()
+        self.rows.take_charge()
 
     def before_lasting_effect(self) -> None:
-        if self.rows:
-            self.rows.before_lasting_effect()
+        self.rows.before_lasting_effect()
         self.journal.give_up()
 
     def check_twins(self, used: list[torch.Tensor], written: list[Block]) -> None:
@@ -118,13 +105,12 @@ class Observer:
         elif kind is Kind.ARGUMENT:
             self.ledger[tensor].is_exposed = True
 
-    def _launch(self, call: OpCall, launch: Launch) -> tuple[Any, list[torch.Tensor]]:
-        """Also gives the tensors that the operator has made or written to."""
+    def _launch(self, launch: Launch, entry: Entry | None, call: OpCall) -> Any:
         op, inputs, written = call.op, call.inputs, call.changed
         blocks = [self.ledger[tensor] for tensor in written]
         if call.launches:
             self.check_twins(inputs, blocks)
-            if self.rows and any(each.kind is Kind.MADE and each.pitch is None for each in blocks):
+            if any(each.kind is Kind.MADE and each.pitch is None for each in blocks):
                 self.rows.before_lasting_effect()  # a cache may have been filled with it just now
             self._save(call)
             for tensor in inputs:
@@ -140,14 +126,15 @@ class Observer:
             self.ledger[tensor] = Block(Kind.MADE)
             if op is aten.clone.default:  # the script leaves it out
                 self.ledger[tensor].origin = given[0].origin
-        return result, inputs + made if op is aten.lift_fresh.default else written + made
+        if entry:
+            self.script.credit(inputs + made if op is aten.lift_fresh.default else written + made)
+        return result
 
     def _save(self, call: OpCall) -> None:
         state = [tensor for tensor in call.changed if self.ledger[tensor].kind is Kind.STATE]
         self.collectives += call.is_collective
-        if call.is_collective or (state and not self.journal.can_save(state)):
+        if call.is_collective or (state and not self.journal.save(state)):
             self.before_lasting_effect()
-        self.journal.save(state)
         if call.draws and self.journal.is_complete:
             generator = call.kwargs.get("generator") or default_generator(self.device)
             self.journal.save_generator(generator)
@@ -175,8 +162,7 @@ class ObservedOperators(DispatchMode):  # type: ignore[no-untyped-call]
             return func(*args, **kwargs)
         call, device = OpCall(func, args, kwargs), self._observer.device
         if traits_of(func, device.type).composite and all(map(is_plain, call.inputs)):
-            with self:
-                return func._op_dk(COMPOSITE, *args, **kwargs)
+            return self.run_in_parts(func, args, kwargs)
         with torch._C.DisableTorchFunction():
             return self._observer.run(call, OpCall.run)
 
@@ -212,7 +198,7 @@ class ObservedFunctions(TorchFunctionMode):
         with torch._C.DisableTorchFunction():
             if name in _EXPOSERS:
                 self._observer.on_exposure(args[0])
-            elif self._observer.rows:
+            else:
                 self._observer.rows.on_count_read(name, args, frame)
 
 

@@ -93,7 +93,8 @@ class RowWatch:
     def for_break(self, call: BreakCall) -> BreakCall:
         """A break runs only once, so one that will compute with its count gets the live rows."""
         self.is_trusted |= mentions_live_rows(call.fn)
-        self.counts.begin_break(atoms_of(call.arguments))
+        arguments, _ = split(join(call.arguments, call.tensors))  # also the containers of numbers
+        self.counts.begin_break(atoms_of(arguments))
         if self.is_trusted or not self.counts.will_compute_with_it(call):
             return call
         if not (self.needs_narrowing and all(map(self.narrowing.can_narrow, call.tensors))):
@@ -180,12 +181,13 @@ class RowWatch:
 
     def _run_without_rows(self, call: OpCall, launch: Launch) -> Any:
         result = launch(call)
-        if call.name == "arange" and len(result) == self.labels.count:
+        if call.op.overloadpacket is torch.ops.aten.arange and len(result) == self.labels.count:
             named = call.with_defaults()
             counts_up = named.get("start", 0) == 0 and named.get("step", 1) == 1
             self.labels.ledger[result].numbers_rows = counts_up
         # An extension allocates its result so, and then fills it unseen.
-        self._has_unseen_rows |= call.name.startswith("empty") and self.labels.count in result.shape
+        if call.name.startswith("empty") and isinstance(result, torch.Tensor):
+            self._has_unseen_rows |= self.labels.count in result.shape
         return result
 
     def _run_view(self, call: OpCall, launch: Launch) -> Any:

@@ -16,14 +16,12 @@ from moegraph.capture.tracing.passes.dry import DryPass, WarmBreak
 from moegraph.capture.tracing.passes.real import RealPass
 from moegraph.capture.tracing.reading.reads import Reads
 from moegraph.capture.tracing.script import Entry, first_difference
-from moegraph.capture.tracing.streams import StreamRules
 from moegraph.capture.tracing.tracer import Tracer
 
 
 def first_dependence_on_count(warm_up: RealPass, breaks: list[WarmBreak]) -> str | None:
     """The line of an operator that would be another for some call of this bucket."""
-    assert warm_up.observer.rows
-    bucket, compared = warm_up.count, warm_up.observer.rows.counts.compared
+    bucket, compared = warm_up.count, warm_up.rows.counts.compared
     fewest = 1 + max((size for size in warm_up.call.definition.buckets if size < bucket), default=0)
 
     def probe(count: int) -> str | None:
@@ -43,17 +41,17 @@ def first_dependence_on_count(warm_up: RealPass, breaks: list[WarmBreak]) -> str
 
 class _Probe(DryPass):
     reads: Reads
+    follows_rows = False
 
     def __init__(self, warm_up: RealPass, count: int, breaks: list[WarmBreak]) -> None:
         super().__init__(warm_up, count, breaks)
         launch = functools.partial(_launch_sparing_state, self.ledger)
         self.tracer = Tracer(launch, self.observer)
         self.reads = Reads()
-        live = warm_up.frame.live_rows
-        rows = torch.arange(count, device=live.device) % warm_up.count
+        rows = torch.arange(count, device=self.call.backend.device) % warm_up.count
         pairs = zip(self.call.values, warm_up.buffers, strict=True)
         copies = [each[rows] if has_rows(given) else each.clone() for given, each in pairs]
-        self.receive(copies, live, watch=False)
+        self.receive(copies)
 
     def first_difference(self) -> str | None:
         with self.call.backend.dry_run() as compute:
@@ -71,7 +69,7 @@ class _Probe(DryPass):
 
     def _run(self) -> str | None:
         try:
-            _, values = self.run_traced(StreamRules(self.call.backend.device))
+            _, values = self.run_traced()
         except CaptureError as error:
             # A kernel that tunes itself for each shape waits, for one. So far, so good.
             refused = refusal_of(error)

@@ -11,8 +11,8 @@ from moegraph import _native
 from moegraph.capture.backends.base import Backend
 from moegraph.capture.breaks import Break, BreakCall
 from moegraph.capture.errors import Fault, refusal
-from moegraph.capture.operators import OpCall, fixed
-from moegraph.capture.pytree import Flat, Value, alias
+from moegraph.capture.operators import OpCall
+from moegraph.capture.pytree import Flat, Value
 from moegraph.capture.tracing.companion import Companion
 from moegraph.capture.tracing.guard import Guard
 from moegraph.capture.tracing.ledger import Kind
@@ -35,19 +35,16 @@ class Recording(DryPass):
         self._breaks: list[RecordedBreak] = []
         self._callers_autocast = self._autocast()
         self._written = set(warm_up.written)
-        backend = self.call.backend
-        self._streams = StreamRules(backend.device)
-        launch = functools.partial(_record, backend, self._streams)
+        launch = functools.partial(_record, self.call.backend, self.streams)
         self.tracer = Tracer(launch, self.observer, self._guard)
         if not self.call.definition.is_bare:
             self.reads = Reads(self.tracer.read, warm_up.break_reads.found)
-        self.receive(static_arguments(self.call, frame), frame.live_rows, watch=True)
-        if self.observer.rows:
-            self.observer.rows.is_padded = False  # nothing runs, so nothing can leak
+        self.receive(static_arguments(self.call, frame))
+        self.rows.is_padded = False  # nothing runs, so nothing can leak
 
     def run(self) -> tuple[list[Value], Companion]:
         try:
-            result, values = self.run_traced(self._streams)
+            result, values = self.run_traced()
         except BaseException:
             if self.reads:
                 self.reads.effects.undo()
@@ -61,7 +58,7 @@ class Recording(DryPass):
         self.call.backend.check_after_segment(self._finish)
         return held, Companion(
             result,
-            self.warm_up.observer.verdict,
+            self.warm_up.rows.verdict,
             self.warm_up.ledger.footprint + self.ledger.footprint,
             self._written,
             guard=self._guard,
@@ -101,10 +98,9 @@ class Recording(DryPass):
         """
         tensor = value.tensor
         self.tracer.read(tensor)
-        if not claim and self.tracer.has_made(tensor):
+        if not claim and self.is_ours(tensor) and self.ledger[tensor].kind is Kind.MADE:
             return value._replace(tensor=self.call.backend.pin(tensor, value.whole))
-        storage = fixed(tensor.untyped_storage()) if self.is_ours(tensor) else None
-        return value._replace(tensor=alias(tensor, value.whole, storage))
+        return self.lend(value)
 
     def _chain_retention_checks(self) -> Callable[[], None] | None:
         """Checks each break as soon as it should have let go. Gives the check for the end."""
@@ -142,13 +138,12 @@ class Recording(DryPass):
         reads.objects.let_go(everywhere=True)
         if cause := reads.effects.first_dependence():
             return cause
-        first, second = self.warm_up.observer, self.observer
         may_set_up = not reads.effects.has_iterated
-        scripts = first.script, second.script
+        scripts = self.warm_up.observer.script, self.observer.script
         if entry := first_difference(*scripts, are_identical, lambda _: may_set_up):
             return f"a value at {entry.line}"
-        if second.rows and second.rows.mixes_at and first.verdict == _native.PaddedRows.HARMLESS:
-            return f"the work at {second.rows.mixes_at}"
+        if self.rows.mixes_at and self.warm_up.rows.verdict == _native.PaddedRows.HARMLESS:
+            return f"the work at {self.rows.mixes_at}"
         return "the trace function, which a debugger sets," if reads.was_displaced else None
 
     def _check_nothing_kept(self, *kinds: Kind) -> None:

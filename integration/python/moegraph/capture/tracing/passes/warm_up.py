@@ -4,9 +4,9 @@ import dataclasses
 
 from moegraph import _native
 from moegraph.capture.breaks import Break, BreakCall
-from moegraph.capture.operators import fixed, on_meta, storage_id
+from moegraph.capture.operators import on_meta, storage_id
 from moegraph.capture.parameters import names_mentioned
-from moegraph.capture.pytree import Flat, Value, alias
+from moegraph.capture.pytree import Flat
 from moegraph.capture.tracing.ledger import Block, Kind
 from moegraph.capture.tracing.passes.call import Call
 from moegraph.capture.tracing.passes.dry import WarmBreak
@@ -39,9 +39,9 @@ class WarmUp(RealPass):
         self._retained: list[_Retained] = []
         self.tracer = Tracer(call.backend.warm_up, self.observer)
         # Copies, since a break may keep one. And the probes want the arguments as they came.
-        self.receive([each.clone() for each in self.buffers], frame.live_rows, watch=True)
-        rows, storages = self.observer.rows, {storage_id(value.tensor) for value in call.values}
-        if (rows and rows.is_padded and not rows.is_trusted) or len(storages) < len(call.values):
+        self.receive([each.clone() for each in self.buffers])
+        storages = {storage_id(value.tensor) for value in call.values}
+        if (self.rows.is_padded and not self.rows.is_trusted) or len(storages) < len(call.values):
             self.reads = Reads()  # it may have to start over
 
     def run_observed(self) -> Flat:
@@ -50,16 +50,15 @@ class WarmUp(RealPass):
         self.note_results(result, values)
         values = self.checked(values, self.line, of_break=False)
         self._settle_retention()
-        rows = self.observer.rows
-        if rows and rows.needs_probing and (line := first_dependence_on_count(self, self.breaks)):
-            rows.mix(line)
+        if self.rows.needs_probing and (line := first_dependence_on_count(self, self.breaks)):
+            self.rows.mix(line)
         for buffer, copy in zip(self.buffers, self.arguments, strict=True):
             buffer.copy_(copy)
         return result, values
 
     def reach_break(self, call: BreakCall) -> Flat:
         call = self.before_break(call)
-        work = Break(call._replace(values=[self._lend(value) for value in call.values]))
+        work = Break(call._replace(values=[self.lend(value) for value in call.values]))
         lent = list(filter(self.is_ours, work.tensors))
         blocks = [self.ledger[tensor] for tensor in lent]
         versions = [tensor._version for tensor in lent]
@@ -84,14 +83,6 @@ class WarmUp(RealPass):
             holders = work, lent
             self._retained.append(_Retained(first, retained, blocks, self.ledger.time, holders))
         return structure, results
-
-    def _lend(self, value: Value) -> Value:
-        """With a storage object of its own, whose users are then all the break's."""
-        if not self.is_ours(value.tensor):
-            return value._replace(tensor=alias(value.tensor, value.whole))
-        tensor = alias(value.tensor, value.whole, fixed(value.tensor.untyped_storage()))
-        self.ledger[tensor] = self.ledger[value.tensor]
-        return value._replace(tensor=tensor)
 
     def _settle_retention(self) -> None:
         definition = self.call.definition
