@@ -10,7 +10,6 @@ from moegraph.capture.backends.cpu_calls import UNINITIALISED
 from moegraph.capture.errors import user_line
 from moegraph.capture.modes import DispatchMode
 from moegraph.capture.operators import (
-    COMPOSITE,
     Args,
     Kwargs,
     OpCall,
@@ -88,8 +87,7 @@ class Watcher(DispatchMode):  # type: ignore[no-untyped-call]
             # A step called from a break is recording. Work of ours would become part of its graph.
             return func(*args, **kwargs)
         if traits_of(func, self._device.type).composite:
-            with self:
-                return func._op_dk(COMPOSITE, *args, **kwargs)
+            return self.run_in_parts(func, args, kwargs)
         call = OpCall(func, args, kwargs)
         if not all(map(is_plain, call.inputs)):
             return call.run()

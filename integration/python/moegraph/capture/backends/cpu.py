@@ -88,9 +88,6 @@ class CpuBackend(Backend):
         calls, self._calls, self._recording = self._calls, [], False
         return functools.partial(_replay, _merged(calls), self._memory) if calls else None
 
-    def _discard_segment(self) -> None:
-        self._calls, self._recording = [], False
-
     def warm_up(self, call: OpCall) -> Any:
         key = _signature(call)
         result, self._outcomes[key] = _observe(call)
