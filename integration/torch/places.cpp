@@ -37,8 +37,12 @@ nb::bytes places(const nb::list& tensors) {
 
 }  // namespace
 
+bool is_tensor(nb::handle value) {
+  return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr()));
+}
+
 std::optional<Place> find_place(nb::handle tensor) {
-  if (describe == nullptr) return std::nullopt;
+  if (describe == nullptr || !is_tensor(tensor)) return std::nullopt;
   DLTensor view{};
   if (describe(tensor.ptr(), &view) != 0) {
     PyErr_Clear();

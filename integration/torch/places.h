@@ -21,8 +21,11 @@ struct Place {
   std::span<const std::int64_t> strides;
 };
 
+// By its true type. `isinstance` would also take a proxy, whose memory is no tensor's.
+bool is_tensor(nb::handle value);
+
 // Through DLPack's C interface, which makes no Python object. Nothing if this torch lacks it or it
-// cannot describe the tensor: then read the attributes. `tensor` must be a torch.Tensor.
+// cannot describe the tensor: then read the attributes.
 std::optional<Place> find_place(nb::handle tensor);
 
 // Numbers that differ if its address, dtype, shape or strides do.

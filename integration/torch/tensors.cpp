@@ -13,7 +13,6 @@ namespace {
 
 // Borrowed from the torch module, and its names interned once: this runs for every argument.
 struct Torch {
-  nb::handle tensor_type;
   std::array<nb::handle, static_cast<std::size_t>(DType::kComplex128) + 1> dtypes;
   nb::handle data_ptr, shape, stride, dtype, device, type, index, is_conj, is_neg, detach,
       as_strided;
@@ -48,7 +47,6 @@ PadValue to_pad(nb::handle value) {
 
 void import_torch_types() {
   const nb::module_ module = nb::module_::import_("torch");
-  torch.tensor_type = module.attr("Tensor");
   for (std::size_t i = 0; i < torch.dtypes.size(); ++i) {
     torch.dtypes[i] = module.attr(std::string(name_of(static_cast<DType>(i))).c_str());
   }
@@ -94,7 +92,7 @@ TensorView view_of(nb::handle tensor, DType dtype, const std::optional<Place>& p
 }
 
 Tensor to_tensor(nb::handle tensor, References& references) {
-  if (!nb::isinstance(tensor, torch.tensor_type)) {
+  if (!is_tensor(tensor)) {
     throw nb::type_error(message("a value's type", tensor.type(), "torch.Tensor").c_str());
   }
   const std::optional<DType> dtype = find_dtype(tensor.attr(torch.dtype));

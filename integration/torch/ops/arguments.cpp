@@ -35,11 +35,6 @@ nb::handle key(const char* literal) {
   return name;
 }
 
-bool is_tensor(nb::handle value) {
-  return PyType_IsSubtype(Py_TYPE(value.ptr()),
-                          reinterpret_cast<PyTypeObject*>(imports.tensor.ptr())) != 0;
-}
-
 // A subclass may change what any operator does.
 bool is_subclass(nb::handle tensor) {
   return !tensor.type().is(imports.tensor) && !tensor.type().is(imports.parameter);

@@ -146,6 +146,12 @@ def test_results_are_kept_unless_borrowed(device):
         assert first.tolist() == [expected] * 2
 
 
+def test_a_proxy_of_a_tensor_is_refused():
+    x = torch.zeros(3, 2)
+    with pytest.raises(TypeError, match=r"ProxyType.*; expected torch\.Tensor"):
+        moegraph.graphed(torch.neg)(weakref.proxy(x))
+
+
 def test_a_borrowed_result_can_be_sent_to_another_process():
     step = moegraph.graphed(lambda x: (x, x * 2), buckets=(2,), borrow=True)
     for value in range(4):
