@@ -10,9 +10,6 @@ namespace moegraph::python {
 
 namespace nb = nanobind;
 
-// A name that is looked up on every call. It is never freed.
-inline nb::handle intern(const char* name) { return PyUnicode_InternFromString(name); }
-
 // To be copied and dropped only with the GIL.
 using Reference = std::shared_ptr<PyObject>;
 

@@ -11,12 +11,8 @@
 namespace moegraph::python {
 namespace {
 
-// Borrowed from the torch module, and its names interned once: this runs for every argument.
-struct Torch {
-  std::array<nb::handle, static_cast<std::size_t>(DType::kComplex128) + 1> dtypes;
-  nb::handle data_ptr, shape, stride, dtype, device, type, index, is_conj, is_neg, detach,
-      as_strided;
-} torch;
+// Borrowed from the torch module.
+std::array<nb::handle, static_cast<std::size_t>(DType::kComplex128) + 1> dtypes;
 
 std::string message(std::string_view subject, nb::handle received, std::string_view expected) {
   return detail::formatted("moegraph.graphed: {} is {}; expected {}", subject,
@@ -47,59 +43,48 @@ PadValue to_pad(nb::handle value) {
 
 void import_torch_types() {
   const nb::module_ module = nb::module_::import_("torch");
-  for (std::size_t i = 0; i < torch.dtypes.size(); ++i) {
-    torch.dtypes[i] = module.attr(std::string(name_of(static_cast<DType>(i))).c_str());
+  for (std::size_t i = 0; i < dtypes.size(); ++i) {
+    dtypes[i] = module.attr(std::string(name_of(static_cast<DType>(i))).c_str());
   }
-  torch.data_ptr = intern("data_ptr");
-  torch.shape = intern("shape");
-  torch.stride = intern("stride");
-  torch.dtype = intern("dtype");
-  torch.device = intern("device");
-  torch.type = intern("type");
-  torch.index = intern("index");
-  torch.is_conj = intern("is_conj");
-  torch.is_neg = intern("is_neg");
-  torch.detach = intern("detach");
-  torch.as_strided = intern("as_strided");
 }
 
 Device to_device(nb::handle device) {
-  const nb::object type = device.attr(torch.type);
+  const nb::object type = device.attr("type");
   const auto kind = nb::cast<std::string_view>(type);
   if (kind == "cpu") return Device::cpu();
   int index = 0;
-  if (kind == "cuda" && nb::try_cast(device.attr(torch.index), index)) return Device::cuda(index);
+  if (kind == "cuda" && nb::try_cast(device.attr("index"), index)) return Device::cuda(index);
   throw nb::value_error(message("a device", device, "cpu, or cuda with an index").c_str());
 }
 
 std::optional<DType> find_dtype(nb::handle dtype) {
   const auto* found =
-      std::ranges::find_if(torch.dtypes, [&](nb::handle known) { return known.is(dtype); });
-  if (found == torch.dtypes.end()) return std::nullopt;
-  return static_cast<DType>(found - torch.dtypes.begin());
+      std::ranges::find_if(dtypes, [&](nb::handle known) { return known.is(dtype); });
+  if (found == dtypes.end()) return std::nullopt;
+  return static_cast<DType>(found - dtypes.begin());
 }
 
 bool is_lazy_view(nb::handle tensor, DType dtype) {
-  return tensor.attr(torch.is_neg)().is(Py_True) ||
-         (dtype >= DType::kComplex64 && tensor.attr(torch.is_conj)().is(Py_True));
+  return tensor.attr("is_neg")().is(Py_True) ||
+         (dtype >= DType::kComplex64 && tensor.attr("is_conj")().is(Py_True));
 }
 
 TensorView view_of(nb::handle tensor, DType dtype, const std::optional<Place>& place) {
   if (place) return {place->data, dtype, place->device, Dims(place->shape), Dims(place->strides)};
-  return {PyLong_AsVoidPtr(tensor.attr(torch.data_ptr)().ptr()), dtype,
-          to_device(tensor.attr(torch.device)), to_dims(tensor.attr(torch.shape)),
-          to_dims(tensor.attr(torch.stride)())};
+  return {PyLong_AsVoidPtr(tensor.attr("data_ptr")().ptr()), dtype,
+          to_device(tensor.attr("device")), to_dims(tensor.attr("shape")),
+          to_dims(tensor.attr("stride")())};
 }
 
 Tensor to_tensor(nb::handle tensor, References& references) {
   if (!is_tensor(tensor)) {
     throw nb::type_error(message("a value's type", tensor.type(), "torch.Tensor").c_str());
   }
-  const std::optional<DType> dtype = find_dtype(tensor.attr(torch.dtype));
+  const std::optional<DType> dtype = find_dtype(tensor.attr("dtype"));
   if (!dtype) {
     constexpr auto kAccepted =
         "bool, an integer, float8_e4m3fn, float8_e5m2, a wider float, complex64 or complex128";
-    throw nb::type_error(message("a tensor's dtype", tensor.attr(torch.dtype), kAccepted).c_str());
+    throw nb::type_error(message("a tensor's dtype", tensor.attr("dtype"), kAccepted).c_str());
   }
   if (is_lazy_view(tensor, *dtype)) {
     throw nb::value_error(
@@ -124,7 +109,7 @@ std::vector<Value> to_values(nb::handle items, References& references) {
   return values;
 }
 
-nb::handle to_python(DType dtype) { return torch.dtypes[static_cast<std::size_t>(dtype)]; }
+nb::handle to_python(DType dtype) { return dtypes[static_cast<std::size_t>(dtype)]; }
 
 nb::tuple to_python(std::span<const std::int64_t> sizes) {
   auto tuple = nb::steal<nb::tuple>(PyTuple_New(std::ssize(sizes)));
@@ -141,9 +126,9 @@ nb::object to_python(const Tensor& tensor) {
 nb::object view_in_python(const Tensor& tensor) {
   const nb::object object = to_python(tensor);
   const std::optional<Place> place = find_place(object);
-  if (place && std::ranges::equal(place->shape, tensor.shape)) return object.attr(torch.detach)();
+  if (place && std::ranges::equal(place->shape, tensor.shape)) return object.attr("detach")();
   // It parses faster than narrow().
-  return object.attr(torch.as_strided)(to_python(tensor.shape), to_python(tensor.strides));
+  return object.attr("as_strided")(to_python(tensor.shape), to_python(tensor.strides));
 }
 
 nb::list to_python(std::span<const Tensor> tensors) {

@@ -43,16 +43,15 @@ PythonBackend::PythonBackend(nb::handle device, nb::object recorder)
 Stream PythonBackend::stream() { return current_stream(device_); }
 
 void PythonBackend::begin_call() {
-  static const nb::handle name = intern("begin_call");
   // torch takes microseconds to make a stream's Python object, and nanoseconds to give its handle.
   CUstream_st* handle = stream().cuda();
   if (device_.is_cuda() && last_stream_ == handle) return;
-  recorder_.attr(name)();
+  recorder_.attr("begin_call")();
   last_stream_ = handle;
 }
 
-Tensor PythonBackend::allocate_by(nb::handle method, DType dtype, const Dims& shape) {
-  const nb::object allocated = recorder_.attr(method)(to_python(dtype), to_python(shape));
+Tensor PythonBackend::allocate_by(const auto& method, DType dtype, const Dims& shape) {
+  const nb::object allocated = method(to_python(dtype), to_python(shape));
   Tensor tensor = to_tensor(allocated, *references_);
   // Staging trusts this memory, and torch's modes and defaults can change what a factory returns.
   if (tensor.dtype != dtype || tensor.shape != shape || tensor.device != device_ ||
@@ -65,18 +64,15 @@ Tensor PythonBackend::allocate_by(nb::handle method, DType dtype, const Dims& sh
 }
 
 Tensor PythonBackend::allocate(DType dtype, const Dims& shape) {
-  static const nb::handle name = intern("allocate_static");
-  return allocate_by(name, dtype, shape);
+  return allocate_by(recorder_.attr("allocate_static"), dtype, shape);
 }
 
 Tensor PythonBackend::allocate_transient(DType dtype, const Dims& shape) {
-  static const nb::handle name = intern("allocate");
-  return allocate_by(name, dtype, shape);
+  return allocate_by(recorder_.attr("allocate"), dtype, shape);
 }
 
 Tensor PythonBackend::allocate_intermediate(DType dtype, const Dims& shape) {
-  static const nb::handle name = intern("allocate_intermediate");
-  return allocate_by(name, dtype, shape);
+  return allocate_by(recorder_.attr("allocate_intermediate"), dtype, shape);
 }
 
 Tensor PythonBackend::pin(const Tensor& intermediate) {

@@ -50,7 +50,7 @@ class PythonBackend final : public Backend {
   void clear() { recorder_ = nb::none(); }
 
  private:
-  Tensor allocate_by(nb::handle method, DType dtype, const Dims& shape);
+  Tensor allocate_by(const auto& method, DType dtype, const Dims& shape);
 
   Device device_;
   nb::object recorder_;

@@ -27,9 +27,8 @@ class PythonCompanion final : public Companion {
   nb::handle object() const { return object_.get(); }
 
   bool is_stale() const override {
-    static const nb::handle name = intern("is_stale");
     const nb::object guard = this->guard();
-    return !guard.is_none() && static_cast<bool>(nb::bool_(guard.attr(name)()));
+    return !guard.is_none() && static_cast<bool>(nb::bool_(guard.attr("is_stale")()));
   }
   std::string staleness() const override {
     return nb::cast<std::string>(guard().attr("staleness")());
@@ -38,8 +37,7 @@ class PythonCompanion final : public Companion {
   PaddedRows padded_rows() const override { return padded_rows_; }
 
   void after_replay() override {
-    static const nb::handle name = intern("after_replay");
-    if (const nb::object check = object().attr(name); !check.is_none()) check();
+    if (const nb::object check = object().attr("after_replay"); !check.is_none()) check();
   }
 
   bool undo() override {
@@ -57,10 +55,7 @@ class PythonCompanion final : public Companion {
   }
 
  private:
-  nb::object guard() const {
-    static const nb::handle name = intern("guard");
-    return object().attr(name);
-  }
+  nb::object guard() const { return object().attr("guard"); }
 
   struct State {
     detail::Extent extent;

@@ -51,21 +51,18 @@ class Follower {
   }
 
   void on(int event, PyFrameObject* frame, PyObject* value) {
-    static const nb::handle on_call = intern("on_call");
-    static const nb::handle on_line = intern("on_line");
-    static const nb::handle on_return = intern("on_return");
     const nb::handle handle(reinterpret_cast<PyObject*>(frame));
     if (event == PyTrace_CALL) {
       const bool is_hidden = !frames_.empty() && frames_.back() == Interest::kNothing;
       frames_.push_back(is_hidden ? Interest::kNothing : interest_in(frame));
-      if (frames_.back() == Interest::kLines) listener_.attr(on_call)(handle);
+      if (frames_.back() == Interest::kLines) listener_.attr("on_call")(handle);
     } else if (event == PyTrace_RETURN && !frames_.empty()) {
       const Interest interest = frames_.back();
       frames_.pop_back();
       if (interest != Interest::kLines) return;
-      listener_.attr(on_return)(handle, nb::handle(value != nullptr ? value : Py_None));
+      listener_.attr("on_return")(handle, nb::handle(value != nullptr ? value : Py_None));
     } else if (event == PyTrace_LINE && !frames_.empty() && frames_.back() == Interest::kLines) {
-      listener_.attr(on_line)(handle);
+      listener_.attr("on_line")(handle);
     }
   }
 

@@ -26,12 +26,14 @@ struct Imports {
       empty_on_cpu;
 } imports;
 
-// The interned form of a string literal, by its address. Literals that collide take turns.
+// The interned form of a string literal, by its address. Literals that collide take turns. nanobind
+// has such a cache too, but not for a literal that was passed on as a pointer.
 nb::handle key(const char* literal) {
   constexpr std::size_t kSlots = 4096;
   static std::array<std::pair<const char*, nb::handle>, kSlots> interned;
   auto& [text, name] = interned[reinterpret_cast<std::uintptr_t>(literal) % kSlots];
-  if (text != literal) std::tie(text, name) = std::pair(literal, intern(literal));
+  if (text != literal)
+    std::tie(text, name) = std::pair(literal, PyUnicode_InternFromString(literal));
   return name;
 }
 
