@@ -72,13 +72,12 @@ class PythonManager {
 
   nb::tuple run(const nb::callable& step, nb::handle arguments, nb::handle key,
                 std::optional<std::int64_t> bucket, bool borrow) {
-    Manager& manager = this->manager();
-    const PythonBackend::Use use(backend_, references_, key);
+    const auto use = use_backend(key);
     const NoGrad no_grad;
     const KeyedStep keyed{step, key, number_of(key)};
     const Results results =
-        manager.run([this, &keyed](Frame& frame) { return run_pass(keyed, frame); },
-                    to_values(arguments, references_), {keyed.number, bucket, borrow});
+        manager_->run([this, &keyed](Frame& frame) { return run_pass(keyed, frame); },
+                      to_values(arguments, references_), {keyed.number, bucket, borrow});
 
     nb::list tensors;
     for (const Tensor& result : results.tensors) {
@@ -89,25 +88,22 @@ class PythonManager {
 
   void capture(const nb::callable& step, nb::handle examples, nb::handle key,
                const nb::callable& progress) {
-    Manager& manager = this->manager();
-    const PythonBackend::Use use(backend_, references_, key);
+    const auto use = use_backend(key);
     const NoGrad no_grad;
     const KeyedStep keyed{step, key, number_of(key)};
-    manager.capture([&](Frame& frame) { return run_pass(keyed, frame); },
-                    to_values(examples, references_), keyed.number,
-                    [&](std::int64_t done, std::int64_t total) { progress(done, total); });
+    manager_->capture([&](Frame& frame) { return run_pass(keyed, frame); },
+                      to_values(examples, references_), keyed.number,
+                      [&](std::int64_t done, std::int64_t total) { progress(done, total); });
   }
 
   nb::dict stats() {
-    const Manager& manager = this->manager();
-    const PythonBackend::Use use(backend_, references_);
-    return to_dict(manager.stats());
+    const auto use = use_backend();
+    return to_dict(manager_->stats());
   }
 
   void reset() {
-    Manager& manager = this->manager();
-    const PythonBackend::Use use(backend_, references_);
-    manager.reset();
+    const auto use = use_backend();
+    manager_->reset();
     keys_.clear();
   }
 
@@ -134,10 +130,10 @@ class PythonManager {
     return outputs;
   }
 
-  // Also vouches for `backend_`, which the manager keeps alive.
-  Manager& manager() {
+  // Only the manager keeps `backend_` alive.
+  PythonBackend::Use use_backend(nb::handle key = {}) {
     if (!manager_) throw CaptureError("moegraph.graphed: the step has been garbage-collected");
-    return *manager_;
+    return {backend_, references_, key};
   }
 
   std::uint64_t number_of(nb::handle key) {
