@@ -22,7 +22,6 @@ find_package(nanobind CONFIG REQUIRED HINTS ${nanobind_directory}/cmake)
 
 nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moegraph NOMINSIZE
   capture/blas_workspaces.cpp
-  capture/companion.cpp
   capture/follow.cpp
   capture/frame.cpp
   capture/launches.cpp

@@ -8,7 +8,6 @@ namespace moegraph::python {
 
 void bind_operations(nb::module_& module);
 
-void bind_companion(nb::module_& module);
 void bind_follow(nb::module_& module);
 void bind_frame(nb::module_& module);
 void bind_launches(nb::module_& module);

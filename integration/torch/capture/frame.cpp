@@ -47,6 +47,11 @@ void bind_frame(nb::module_& module) {
       .value("WARM_UP", Pass::kWarmUp)
       .value("RECORD", Pass::kRecord)
       .value("REPLAY", Pass::kReplay);
+  nb::enum_<PaddedRows>(module, "PaddedRows")
+      .value("HARMLESS", PaddedRows::kHarmless)
+      .value("HANDLED", PaddedRows::kHandled)
+      .value("KEPT_OUT", PaddedRows::kKeptOut)
+      .value("LEAKED", PaddedRows::kLeaked);
 
   using Self = const PythonFrame&;
   nb::class_<PythonFrame>(module, "Frame")
@@ -66,7 +71,7 @@ Outputs run_step(nb::handle step, Frame& frame, References& references) {
   }
   Outputs outputs{to_values(returned[0], references)};
   if (const nb::object companion = returned[1]; !companion.is_none()) {
-    outputs.companion = to_companion(references.hold(companion));
+    outputs.companion = std::make_shared<PythonCompanion>(references.hold(companion));
   }
   return outputs;
 }

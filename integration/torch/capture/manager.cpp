@@ -83,7 +83,8 @@ class PythonManager {
     for (const Tensor& result : results.tensors) {
       tensors.append(borrow ? view_in_python(result) : to_python(result));
     }
-    return nb::make_tuple(tensors, to_python(results.companion.get()));
+    const auto* companion = static_cast<const PythonCompanion*>(results.companion.get());
+    return nb::make_tuple(tensors, companion != nullptr ? companion->object() : Py_None);
   }
 
   void capture(const nb::callable& step, nb::handle examples, nb::handle key,
