@@ -21,7 +21,7 @@ moegraph_find_python_package(nanobind nanobind_directory)
 find_package(nanobind CONFIG REQUIRED HINTS ${nanobind_directory}/cmake)
 
 nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moegraph NOMINSIZE
-  capture/blas_workspaces.cpp
+  capture/cuda_pool.cpp
   capture/follow.cpp
   capture/frame.cpp
   capture/launches.cpp

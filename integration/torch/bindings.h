@@ -8,6 +8,7 @@ namespace moegraph::python {
 
 void bind_operations(nb::module_& module);
 
+void bind_cuda_pool(nb::module_& module);
 void bind_follow(nb::module_& module);
 void bind_frame(nb::module_& module);
 void bind_launches(nb::module_& module);

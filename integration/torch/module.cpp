@@ -9,8 +9,8 @@ NB_MODULE(_native, module) {
   module.doc() = "The compiled part of moegraph.";
   module.attr("WITH_CUDA") = moegraph::detail::kWithCuda;
   import_torch_types();
-  for (const auto bind : {bind_operations, bind_follow, bind_frame, bind_launches, bind_manager,
-                          bind_places, bind_watch, bind_doctor, bind_sweep}) {
+  for (const auto bind : {bind_operations, bind_cuda_pool, bind_follow, bind_frame, bind_launches,
+                          bind_manager, bind_places, bind_watch, bind_doctor, bind_sweep}) {
     bind(module);
   }
 }

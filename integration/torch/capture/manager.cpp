@@ -8,12 +8,8 @@
 
 #include "bindings.h"
 #include "capture/backend.h"
-#include "capture/blas_workspaces.h"
 #include "capture/companion.h"
 #include "capture/frame.h"
-#include "moegraph/detail/checker.h"
-#include "moegraph/detail/cuda_streams.h"
-#include "moegraph/detail/portable.h"
 #include "moegraph/manager.h"
 #include "tensors.h"
 
@@ -173,16 +169,6 @@ void bind_manager(nb::module_& module) {
   const ManagerOptions defaults;
   module.attr("DEFAULT_BUCKETS") = to_python(defaults.buckets.sizes());
   module.attr("DEFAULT_MAX_GRAPHS") = defaults.max_graphs;
-
-  module.def("create_stream", [](int device) {
-    const detail::Checker refuses_a_build_without_cuda("graphed", Device::cuda(device));
-    CUstream_st* stream = nullptr;
-    if constexpr (detail::kWithCuda) stream = detail::create_stream(device);
-    return reinterpret_cast<std::uintptr_t>(stream);
-  });
-  module.def("free_blas_workspaces", [](std::uintptr_t stream) {
-    free_blas_workspaces(reinterpret_cast<CUstream_st*>(stream));  // NOLINT(*-no-int-to-ptr)
-  });
 
   nb::class_<PythonBackend>(module, "Backend", collectable<PythonBackend>())
       .def(nb::init<nb::handle, nb::object>(), "device"_a, "recorder"_a);
