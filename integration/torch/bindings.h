@@ -6,6 +6,7 @@
 
 namespace moegraph::python {
 
+void bind_tensors(nb::module_& module);
 void bind_operations(nb::module_& module);
 
 void bind_cuda_pool(nb::module_& module);
@@ -13,7 +14,6 @@ void bind_follow(nb::module_& module);
 void bind_frame(nb::module_& module);
 void bind_launches(nb::module_& module);
 void bind_manager(nb::module_& module);
-void bind_places(nb::module_& module);
 void bind_watch(nb::module_& module);
 
 void bind_doctor(nb::module_& module);

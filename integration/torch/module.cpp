@@ -1,6 +1,5 @@
 #include "bindings.h"
 #include "moegraph/detail/portable.h"
-#include "tensors.h"
 
 NB_MODULE(_native, module) {
   using namespace moegraph::python;  // NOLINT(google-build-using-namespace)
@@ -8,9 +7,8 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.doc() = "The compiled part of moegraph.";
   module.attr("WITH_CUDA") = moegraph::detail::kWithCuda;
-  import_torch_types();
-  for (const auto bind : {bind_operations, bind_cuda_pool, bind_follow, bind_frame, bind_launches,
-                          bind_manager, bind_places, bind_watch, bind_doctor, bind_sweep}) {
+  for (const auto bind : {bind_tensors, bind_operations, bind_cuda_pool, bind_follow, bind_frame,
+                          bind_launches, bind_manager, bind_watch, bind_doctor, bind_sweep}) {
     bind(module);
   }
 }

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "bindings.h"
-#include "places.h"
+#include "tensors.h"
 
 namespace moegraph::python {
 namespace {

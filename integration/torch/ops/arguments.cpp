@@ -12,7 +12,6 @@
 
 #include "capture/launches.h"
 #include "moegraph/detail/checker.h"
-#include "places.h"
 #include "tensors.h"
 
 namespace moegraph::python {
