@@ -19,6 +19,8 @@ namespace {
 
 using detail::formatted;
 
+constexpr int kUsualOperands = 6;
+
 // Kept for the life of the process.
 struct Imports {
   nb::handle tensor, parameter, strided, symbolic_int, integral, real, increment_version,
@@ -166,7 +168,8 @@ TensorView Arguments::tensor(const char* name, nb::handle value, Use use) {
   }
   const TensorView view = view_of(value, *dtype, place);
   if (!first_) std::tie(first_, device_) = std::pair(value, view.device);
-  operands_.add(name, view, use);
+  if (operands_.empty()) operands_.reserve(kUsualOperands);
+  if (view.data != nullptr) operands_.push_back({name, view, use});
   if (use == Use::kWritten) written_.push_back(value);
   return view;
 }

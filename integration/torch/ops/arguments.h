@@ -29,8 +29,6 @@ void import_argument_types();
 // their types, and the operation their values. A name must be a string literal.
 class Arguments {
  public:
-  using Use = Operands::Use;
-
   Arguments(const char* operation, nb::handle named, Mode mode)
       : operation_(operation), named_(named), mode_(mode) {}
 
@@ -66,7 +64,7 @@ class Arguments {
   template <class Operation>
   void run(const Operation& operation) {
     if (!will_run()) return;
-    operands_.check_apart(operation_);
+    check_apart(operation_, operands_);
     if (mode_ == Mode::kRecord) {
       HostStream recorder(current_stream(Device::cpu()).host().threads());
       recorder.begin_recording();
@@ -99,7 +97,7 @@ class Arguments {
   Mode mode_;
   nb::handle first_;
   Device device_;
-  Operands operands_;
+  std::vector<Operand> operands_;
   std::vector<nb::handle> written_;
   std::vector<nb::object> copies_;
   std::vector<nb::object> kept_;  // by a recording, like what follows

@@ -9,8 +9,6 @@
 namespace moegraph::python {
 namespace {
 
-constexpr int kUsualOperands = 6;
-
 // How often each step, in bytes, may be taken at most. Longest first.
 using Steps = std::map<std::int64_t, std::int64_t, std::greater<>>;
 
@@ -27,36 +25,9 @@ bool can_cover(Steps::const_iterator step, Steps::const_iterator end, std::int64
   return false;
 }
 
-}  // namespace
-
-// torch has no negative strides.
-void Operands::add(std::string_view name, const TensorView& view, Use use) {
-  if (view.data == nullptr || view.numel() == 0) return;
-  std::int64_t elements = 1;
-  for (int axis = 0; axis < view.rank(); ++axis) {
-    elements += view.strides[axis] * (view.shape[axis] - 1);
-  }
-  const auto first = reinterpret_cast<std::intptr_t>(view.data);
-  if (operands_.empty()) operands_.reserve(kUsualOperands);
-  operands_.push_back({name, view, use, first, first + elements * size_of(view.dtype) - 1});
-}
-
-void Operands::check_apart(std::string_view operation) const {
-  for (const Operand& written : operands_) {
-    if (written.use != Use::kWritten) continue;
-    for (const Operand& other : operands_) {
-      if (&other == &written || !share_a_byte(written, other)) continue;
-      detail::Checker(operation, Device::cpu())
-          .fail("{} overlaps {}; expected memory of its own", written.name, other.name);
-    }
-  }
-}
-
-// A walk up from a's first byte must meet a walk down from b's last.
-bool Operands::share_a_byte(const Operand& a, const Operand& b) {
-  if (a.last_byte < b.first_byte || b.last_byte < a.first_byte || a.view.device != b.view.device) {
-    return false;
-  }
+// A walk up from a's first byte must meet a walk down from b's last. torch has no negative strides.
+bool share_a_byte(const Operand& a, const Operand& b) {
+  if (!a.extent.meets(b.extent) || a.view.device != b.view.device) return false;
   Steps steps;
   for (const TensorView* view : {&a.view, &b.view}) {
     const int bytes = size_of(view->dtype);
@@ -65,8 +36,22 @@ bool Operands::share_a_byte(const Operand& a, const Operand& b) {
       if (view->strides[axis] > 0) steps[view->strides[axis] * bytes] += view->shape[axis] - 1;
     }
   }
-  return can_cover(steps.begin(), steps.end(), b.last_byte - a.first_byte,
-                   a.last_byte - a.first_byte + b.last_byte - b.first_byte);
+  const std::int64_t a_last = a.extent.high - 1, b_last = b.extent.high - 1;
+  return can_cover(steps.begin(), steps.end(), b_last - a.extent.low,
+                   a_last - a.extent.low + b_last - b.extent.low);
+}
+
+}  // namespace
+
+void check_apart(std::string_view operation, std::span<const Operand> operands) {
+  for (const Operand& written : operands) {
+    if (written.use != Use::kWritten) continue;
+    for (const Operand& other : operands) {
+      if (&other == &written || !share_a_byte(written, other)) continue;
+      detail::Checker(operation, Device::cpu())
+          .fail("{} overlaps {}; expected memory of its own", written.name, other.name);
+    }
+  }
 }
 
 }  // namespace moegraph::python

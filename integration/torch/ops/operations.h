@@ -8,8 +8,6 @@
 
 namespace moegraph::python {
 
-using Use = Arguments::Use;
-
 void bind_operation(nb::module_& module, const char* name, nb::object (*call)(Arguments&));
 void bind_routing(nb::module_& module);
 void bind_products(nb::module_& module);
