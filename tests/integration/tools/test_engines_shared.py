@@ -44,9 +44,9 @@ def test_a_device_without_kernels_is_refused():
 
 
 def test_hooks_that_do_not_fit_are_all_named_with_the_supported_versions():
-    fitting = {"textwrap:dedent": ["text"], "textwrap:TextWrapper.wrap": None}
+    fitting = {"textwrap:dedent": "text", "textwrap:TextWrapper.wrap": None}
     verify_hooks("Engine 2.0", "1.x", fitting)
-    misfits = {"textwrap:indent": ["text", "prefix"], "textwrap:gone": None, "not_there:f": None}
+    misfits = {"textwrap:indent": "text prefix", "textwrap:gone": None, "not_there:f": None}
     with pytest.raises(RuntimeError, match=r"does not fit Engine 2\.0; supported is 1\.x") as error:
         verify_hooks("Engine 2.0", "1.x", fitting | misfits)
     message = str(error.value)

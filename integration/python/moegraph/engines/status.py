@@ -51,14 +51,14 @@ def verify_device(engine: str, device: str) -> None:
         raise RuntimeError(f"moegraph was built for {built_for}, but {engine} runs on {device}")
 
 
-def verify_hooks(engine: str, supported: str, hooks: Mapping[str, Sequence[str] | None]) -> None:
+def verify_hooks(engine: str, supported: str, hooks: Mapping[str, str | None]) -> None:
     """Raises unless the engine has everything that an adapter is about to replace or call.
 
     Args:
         engine: Its name and version.
         supported: The versions that the adapter was written for.
-        hooks: From "module:attribute" to the names of all its parameters, in order, or to None
-            if it only has to exist. A further parameter is a misfit too: it would be ignored.
+        hooks: From "module:attribute" to all its parameters in order, as in "self logits", or to
+            None if it only has to exist. A further parameter is a misfit too: it would be ignored.
     """
     misfits = [misfit for hook in hooks.items() if (misfit := _misfit(*hook))]
     if misfits:
@@ -67,14 +67,12 @@ def verify_hooks(engine: str, supported: str, hooks: Mapping[str, Sequence[str] 
         )
 
 
-def _misfit(name: str, expected: Sequence[str] | None) -> str | None:
+def _misfit(name: str, expected: str | None) -> str | None:
     try:
         hook = pkgutil.resolve_name(name)
     except (ImportError, AttributeError) as error:
         return f"{name} is missing ({error})"
     if expected is None:
         return None
-    found = tuple(inspect.signature(hook).parameters)
-    if found == tuple(expected):
-        return None
-    return f"{name} takes ({', '.join(found)}), not ({', '.join(expected)})"
+    found, wanted = ", ".join(inspect.signature(hook).parameters), ", ".join(expected.split())
+    return None if found == wanted else f"{name} takes ({found}), not ({wanted})"

@@ -1,6 +1,6 @@
 """The adapter behind SGLang's `--enable-moegraph`. See docs/sglang.md."""
 
-from collections.abc import Mapping
+from functools import partial
 
 import sglang
 
@@ -94,11 +94,7 @@ SPECULATION_HOOKS = {
     f"{_SPEC}.eagle_draft_cuda_graph_runner:EAGLEDraftCudaGraphRunner.capture_one_shape": None,
 }
 
-
-def verify_fit(hooks: Mapping[str, str | None]) -> None:
-    parameters = {name: None if words is None else words.split() for name, words in hooks.items()}
-    verify_hooks(ENGINE, "SGLang 1.0", parameters)
-
+verify_fit = partial(verify_hooks, ENGINE, "SGLang 1.0")
 
 # Here, so that the modules of this package can import from SGLang without a guard.
 verify_fit(_HOOKS)

@@ -89,4 +89,4 @@ _HOOKS = {
 }
 
 # Here, so that the modules of this package can import from vLLM without a guard.
-verify_hooks(ENGINE, "vLLM 0.36", {name: words and words.split() for name, words in _HOOKS.items()})
+verify_hooks(ENGINE, "vLLM 0.36", _HOOKS)
