@@ -65,13 +65,14 @@ def _groups(router: Router, score: str) -> dict[str, Any]:
 
 
 def _scaling(router: Router) -> dict[str, Any]:
-    return {"renormalize": bool(router.norm_topk_prob), "scale": router.routed_scaling_factor}
+    scale = getattr(router, "routed_scaling_factor", 1.0)
+    return {"renormalize": bool(router.norm_topk_prob), "scale": scale}
 
 
 @_formula("softmax")
 def softmax(router: Router, x: Tensor) -> Results:
-    logits = _project(x, router.weight)
-    return logits, *pick(logits, router.top_k, renormalize=bool(router.norm_topk_prob))
+    logits, renormalize = _project(x, router.weight), getattr(router, "norm_topk_prob", False)
+    return logits, *pick(logits, router.top_k, renormalize=bool(renormalize))
 
 
 @_formula("softmax")
@@ -106,12 +107,6 @@ def aria(experts: Router, logits: Tensor) -> Results:
 def jetmoe(router: Router, x: Tensor) -> Results:
     """A new method, for its block: `forward` also counts the picks on the host."""
     return pick(_project(x, router.layer.weight), router.top_k)
-
-
-@_formula("softmax")
-def jamba(router: Router, x: Tensor) -> Results:
-    logits = _project(x, router.weight)
-    return logits, *pick(logits, router.top_k, renormalize=False)
 
 
 @_formula("softmax", method="route_tokens_to_experts")
@@ -201,13 +196,6 @@ def deepseek_v3(router: Router, x: Tensor) -> Results:
     logits = _project(x, router.weight.float())
     options = {"scoring": "sigmoid", **_scaling(router), **_groups(router, "top2")}
     return logits, *pick(logits, router.top_k, router.e_score_correction_bias, **options)
-
-
-@_formula("sigmoid with bias, groups by their two best")
-def beam(router: Router, x: Tensor) -> Results:
-    logits, bias = _project(x, router.weight.float()), router.e_score_correction_bias
-    options = {"renormalize": bool(router.norm_topk_prob), **_groups(router, "top2")}
-    return logits, *pick(logits, router.top_k, bias, scoring="sigmoid", **options)
 
 
 @_formula("sigmoid")

@@ -72,7 +72,7 @@ FAMILIES = {
     "bailing_hybrid": Family(
         {"BailingHybridTopkRouter": [f.deepseek_v3]}, "BailingHybridAttention"
     ),
-    "beam": Family({"BeamTopKRouter": [f.beam]}, "BeamAttention"),
+    "beam": Family({"BeamTopKRouter": [f.deepseek_v3]}, "BeamAttention"),
     "cohere2_moe": Family({"Cohere2MoeTopKRouter": [f.cohere]}, "Cohere2MoeAttention"),
     "dbrx": Family(
         {"DbrxFFN": [f.dbrx], "DbrxRouter": []},
@@ -133,7 +133,7 @@ FAMILIES = {
     "hy_v4_vl": Family({"HYV4VLTopkRouter": [f.deepseek_v3]}),
     "inkling": Family({"InklingTopkRouter": [f.inkling]}, is_bound=_paths(r"shared_experts\.")),
     "jamba": Family(
-        {"JambaTopKRouter": [f.jamba], "JambaSparseMoeBlock": [f.jamba_block]}, "JambaAttention"
+        {"JambaTopKRouter": [f.softmax], "JambaSparseMoeBlock": [f.jamba_block]}, "JambaAttention"
     ),
     "jetmoe": Family({"JetMoeTopKGating": [f.jetmoe]}, experts={"JetMoeMoE": layouts.jetmoe}),
     "kimi_linear": Family({"KimiLinearTopkRouter": [f.deepseek_v3]}, "KimiLinearAttention"),
