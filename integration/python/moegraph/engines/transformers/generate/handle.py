@@ -6,7 +6,7 @@ import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from typing import Any
@@ -139,11 +139,16 @@ class Handle:
         with self._lock:
             return self._watches.now().obstacles
 
-    def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _getstate(self) -> dict[str, Any]:
+        """Keeps our `generate` out of a copy of the model, where it would run the original."""
+        kind: Any = type(self._model)
+        state = kind.__getstate__(self._model)
+        return {name: value for name, value in state.items() if not isinstance(value, _Override)}
+
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
         model = self._model
         if not self._is_enabled:  # A user's wrapper still holds our `generate`.
             return type(model).generate(model, *args, **kwargs)
-        kwargs = dict(kwargs)
         recording: Recording | None = kwargs.pop(_RECORDING, None)
         seeds = checked_seeds(kwargs.pop("seeds", None))
         if not (obstacles := self._model_obstacles()):
@@ -225,40 +230,23 @@ _signature = lru_cache(maxsize=4)(inspect.signature)
 class _Override:
     """An attribute of an enabled model, which hides the method `name` of its class."""
 
-    name: str
-
-    def __init__(self, handle: Handle) -> None:
-        self.handle = handle
+    def __init__(self, handle: Handle, name: str, method: Callable[..., Any]) -> None:
+        self.handle, self._name, self._method = handle, name, method
         model = handle._model
-        self.__signature__ = inspect.signature(getattr(type(model), self.name).__get__(model))
+        self.__signature__ = inspect.signature(getattr(type(model), name).__get__(model))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._method(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Graphs cannot be copied, so a copy of whatever holds this gets the class's method."""
         model = self.handle._model
-        return partial, (getattr(type(model), self.name), model)
-
-
-class _Generate(_Override):
-    name = "generate"
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.handle._generate(args, kwargs)
-
-
-class _GetState(_Override):
-    """Keeps `_Generate` out of a copy of the model, where it would still run the original."""
-
-    name = "__getstate__"
-
-    def __call__(self) -> dict[str, Any]:
-        model = self.handle._model
-        state = getattr(type(model), self.name)(model)
-        return {name: value for name, value in state.items() if not isinstance(value, _Override)}
+        return partial, (getattr(type(model), self._name), model)
 
 
 def _handle_of(model: Any) -> Handle | None:
     generate = vars(model).get("generate")
-    is_ours = isinstance(generate, _Generate) and generate.handle._model is model
+    is_ours = isinstance(generate, _Override) and generate.handle._model is model
     return generate.handle if is_ours and generate.handle._is_enabled else None
 
 
@@ -280,11 +268,12 @@ def _attach(model: Any, buckets: Sequence[int] | None) -> Handle:
     own = vars(model).get("generate")
     is_copy = isinstance(own, partial) and own.func is type(model).generate and not own.keywords
     if not (
-        own is None or is_copy or isinstance(own, _Generate) or restates_method(model, "generate")
+        own is None or is_copy or isinstance(own, _Override) or restates_method(model, "generate")
     ):
         raise ValueError("enable: model.generate was replaced; accepted is transformers' own")
 
     handle = Handle(model, DEFAULT_BUCKETS if buckets is None else buckets)
     handle._announce()
-    vars(model).update(generate=_Generate(handle), __getstate__=_GetState(handle))
+    for name, method in (("generate", handle._generate), ("__getstate__", handle._getstate)):
+        vars(model)[name] = _Override(handle, name, method)
     return handle
