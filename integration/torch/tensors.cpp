@@ -184,11 +184,9 @@ std::vector<Value> to_values(nb::handle items, References& references) {
 nb::handle to_python(DType dtype) { return dtypes[static_cast<std::size_t>(dtype)]; }
 
 nb::tuple to_python(std::span<const std::int64_t> sizes) {
-  auto tuple = nb::steal<nb::tuple>(PyTuple_New(std::ssize(sizes)));
-  for (Py_ssize_t at = 0; at < std::ssize(sizes); ++at) {
-    PyTuple_SET_ITEM(tuple.ptr(), at, nb::int_(sizes[at]).release().ptr());
-  }
-  return tuple;
+  nb::tuple_builder tuple(sizes.size());
+  for (const std::int64_t size : sizes) tuple.put(size);
+  return tuple.commit();
 }
 
 nb::object to_python(const Tensor& tensor) {
