@@ -58,6 +58,8 @@ def describe_plan(
     ``columns`` is the number of experts or tokens. Without a CUDA ``device``, it plans for an H100.
     """
 
+# Each operation has a binding of its name, which ops/operation.py looks up. It takes the arguments
+# by name and a `Mode`, and gives NotImplemented if it has only checked them.
 class Mode(enum.Enum):
     """What a call of an operation's binding is for; see ``integration/torch/ops/arguments.h``."""
 
@@ -70,11 +72,6 @@ def by_name(
     defaults: dict[str, Any], positional: int, args: tuple[Any, ...], kwargs: dict[str, Any], /
 ) -> dict[str, Any] | None:
     """A call's arguments, or None if it does not fit. A default of ``...`` means none."""
-
-# Each takes its function's arguments by name. It gives NotImplemented if it has only checked them.
-gate: Callable[[dict[str, Any], Mode], Any]
-align = route = dispatch = combine = sample = filter_logits = remember = tally = gate
-experts = linear = dequantize_into = gate
 
 class Launches:
     """Recorded work of the CPU's kernels. It keeps the tensors that it addresses."""
