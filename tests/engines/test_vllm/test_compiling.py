@@ -36,5 +36,10 @@ def test_the_kernels_compile_for_sm_90(tmp_path):
     subprocess.run([sys.executable, __file__], env=environment, check=True)
 
 
+def test_the_adapter_imports_where_vllm_runs_without_triton():
+    program = "import sys; sys.modules['triton'] = None; import moegraph.engines.vllm.worker"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 if __name__ == "__main__":
     compile_kernels()

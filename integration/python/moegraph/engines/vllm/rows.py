@@ -20,9 +20,9 @@ def gather(slots: Tensor, *settings: Tensor, depths: Tensor | None = None) -> tu
 
 @triton.jit(do_not_specialize=["rows"])  # type: ignore[untyped-decorator]
 def _gather(
-    gathered: tl.tuple,
+    gathered: "tl.tuple",  # quoted, since vLLM's placeholder for a missing Triton lacks it
     parents: tl.tensor,
-    settings: tl.tuple,
+    settings: "tl.tuple",
     slots: tl.tensor,
     depths: tl.tensor,
     rows: tl.tensor,
