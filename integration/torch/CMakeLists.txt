@@ -21,9 +21,7 @@ moegraph_find_python_package(nanobind nanobind_directory)
 find_package(nanobind CONFIG REQUIRED HINTS ${nanobind_directory}/cmake)
 
 nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moegraph NOMINSIZE
-  capture/backend.cpp
-  capture/blas_workspaces.cpp
-  capture/companion.cpp
+  capture/cuda_pool.cpp
   capture/follow.cpp
   capture/frame.cpp
   capture/launches.cpp
@@ -37,7 +35,6 @@ nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moe
   ops/products.cpp
   ops/routing.cpp
   ops/sampling.cpp
-  places.cpp
   tensors.cpp
   tools/doctor.cpp
   tools/sweep.cpp)

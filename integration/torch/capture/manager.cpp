@@ -8,12 +8,8 @@
 
 #include "bindings.h"
 #include "capture/backend.h"
-#include "capture/blas_workspaces.h"
 #include "capture/companion.h"
 #include "capture/frame.h"
-#include "moegraph/detail/checker.h"
-#include "moegraph/detail/cuda_streams.h"
-#include "moegraph/detail/portable.h"
 #include "moegraph/manager.h"
 #include "tensors.h"
 
@@ -72,42 +68,39 @@ class PythonManager {
 
   nb::tuple run(const nb::callable& step, nb::handle arguments, nb::handle key,
                 std::optional<std::int64_t> bucket, bool borrow) {
-    Manager& manager = this->manager();
-    const PythonBackend::Use use(backend_, references_, key);
+    const auto use = use_backend(key);
     const NoGrad no_grad;
     const KeyedStep keyed{step, key, number_of(key)};
     const Results results =
-        manager.run([this, &keyed](Frame& frame) { return run_pass(keyed, frame); },
-                    to_values(arguments, references_), {keyed.number, bucket, borrow});
+        manager_->run([this, &keyed](Frame& frame) { return run_pass(keyed, frame); },
+                      to_values(arguments, references_), {keyed.number, bucket, borrow});
 
     nb::list tensors;
     for (const Tensor& result : results.tensors) {
       tensors.append(borrow ? view_in_python(result) : to_python(result));
     }
-    return nb::make_tuple(tensors, to_python(results.companion.get()));
+    const auto* companion = static_cast<const PythonCompanion*>(results.companion.get());
+    return nb::make_tuple(tensors, companion != nullptr ? companion->object() : Py_None);
   }
 
   void capture(const nb::callable& step, nb::handle examples, nb::handle key,
                const nb::callable& progress) {
-    Manager& manager = this->manager();
-    const PythonBackend::Use use(backend_, references_, key);
+    const auto use = use_backend(key);
     const NoGrad no_grad;
     const KeyedStep keyed{step, key, number_of(key)};
-    manager.capture([&](Frame& frame) { return run_pass(keyed, frame); },
-                    to_values(examples, references_), keyed.number,
-                    [&](std::int64_t done, std::int64_t total) { progress(done, total); });
+    manager_->capture([&](Frame& frame) { return run_pass(keyed, frame); },
+                      to_values(examples, references_), keyed.number,
+                      [&](std::int64_t done, std::int64_t total) { progress(done, total); });
   }
 
   nb::dict stats() {
-    const Manager& manager = this->manager();
-    const PythonBackend::Use use(backend_, references_);
-    return to_dict(manager.stats());
+    const auto use = use_backend();
+    return to_dict(manager_->stats());
   }
 
   void reset() {
-    Manager& manager = this->manager();
-    const PythonBackend::Use use(backend_, references_);
-    manager.reset();
+    const auto use = use_backend();
+    manager_->reset();
     keys_.clear();
   }
 
@@ -134,10 +127,10 @@ class PythonManager {
     return outputs;
   }
 
-  // Also vouches for `backend_`, which the manager keeps alive.
-  Manager& manager() {
+  // Only the manager keeps `backend_` alive.
+  PythonBackend::Use use_backend(nb::handle key = {}) {
     if (!manager_) throw CaptureError("moegraph.graphed: the step has been garbage-collected");
-    return *manager_;
+    return {backend_, references_, key};
   }
 
   std::uint64_t number_of(nb::handle key) {
@@ -176,16 +169,6 @@ void bind_manager(nb::module_& module) {
   const ManagerOptions defaults;
   module.attr("DEFAULT_BUCKETS") = to_python(defaults.buckets.sizes());
   module.attr("DEFAULT_MAX_GRAPHS") = defaults.max_graphs;
-
-  module.def("create_stream", [](int device) {
-    const detail::Checker refuses_a_build_without_cuda("graphed", Device::cuda(device));
-    CUstream_st* stream = nullptr;
-    if constexpr (detail::kWithCuda) stream = detail::create_stream(device);
-    return reinterpret_cast<std::uintptr_t>(stream);
-  });
-  module.def("free_blas_workspaces", [](std::uintptr_t stream) {
-    free_blas_workspaces(reinterpret_cast<CUstream_st*>(stream));  // NOLINT(*-no-int-to-ptr)
-  });
 
   nb::class_<PythonBackend>(module, "Backend", collectable<PythonBackend>())
       .def(nb::init<nb::handle, nb::object>(), "device"_a, "recorder"_a);

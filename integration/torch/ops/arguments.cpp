@@ -12,7 +12,6 @@
 
 #include "capture/launches.h"
 #include "moegraph/detail/checker.h"
-#include "places.h"
 #include "tensors.h"
 
 namespace moegraph::python {
@@ -20,24 +19,23 @@ namespace {
 
 using detail::formatted;
 
+constexpr int kUsualOperands = 6;
+
 // Kept for the life of the process.
 struct Imports {
   nb::handle tensor, parameter, strided, symbolic_int, integral, real, increment_version,
       empty_on_cpu;
 } imports;
 
-// The interned form of a string literal, by its address. Literals that collide take turns.
+// The interned form of a string literal, by its address. Literals that collide take turns. nanobind
+// has such a cache too, but not for a literal that was passed on as a pointer.
 nb::handle key(const char* literal) {
   constexpr std::size_t kSlots = 4096;
   static std::array<std::pair<const char*, nb::handle>, kSlots> interned;
   auto& [text, name] = interned[reinterpret_cast<std::uintptr_t>(literal) % kSlots];
-  if (text != literal) std::tie(text, name) = std::pair(literal, intern(literal));
+  if (text != literal)
+    std::tie(text, name) = std::pair(literal, PyUnicode_InternFromString(literal));
   return name;
-}
-
-bool is_tensor(nb::handle value) {
-  return PyType_IsSubtype(Py_TYPE(value.ptr()),
-                          reinterpret_cast<PyTypeObject*>(imports.tensor.ptr())) != 0;
 }
 
 // A subclass may change what any operator does.
@@ -170,7 +168,8 @@ TensorView Arguments::tensor(const char* name, nb::handle value, Use use) {
   }
   const TensorView view = view_of(value, *dtype, place);
   if (!first_) std::tie(first_, device_) = std::pair(value, view.device);
-  operands_.add(name, view, use);
+  if (operands_.empty()) operands_.reserve(kUsualOperands);
+  if (view.data != nullptr) operands_.push_back({name, view, use});
   if (use == Use::kWritten) written_.push_back(value);
   return view;
 }
