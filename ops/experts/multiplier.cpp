@@ -67,7 +67,8 @@ Multiplier::Multiplier(const Matrices& matrices)
       outputs_per_call_(
           std::min(kMostOutputs, round_up(ceil_div(kBytesPerCall, m_.row_bytes), 4))) {
   if (m_.scales.blocks == 0) return;
-  scales_ = Scratch(outputs_per_call_ * m_.scales.blocks + kSpill);
+  // NOLINTNEXTLINE(*-avoid-c-arrays)
+  scales_ = std::make_unique_for_overwrite<float[]>(outputs_per_call_ * m_.scales.blocks + kSpill);
   const int words = m_.row_bytes / 4;
   for (int word = 0; word < round_up(words, kPartialSums); ++word) {
     block_of_word_.push_back(m_.scales.by_words.divide(std::min(word, words - 1)));
@@ -91,8 +92,8 @@ void Multiplier::by_rows(const Job& job) {
     const int first = job.first_output + done;
     const int outputs = std::min(most, job.outputs - done);
     if (m_.scales.blocks > 0) {
-      read_scales(m_.scales, job.expert, first, outputs, scales_.at(0));
-      std::fill_n(scales_.at(std::int64_t{outputs} * m_.scales.blocks), kSpill, 0.0F);
+      read_scales(m_.scales, job.expert, first, outputs, scales_.get());
+      std::fill_n(&scales_[std::int64_t{outputs} * m_.scales.blocks], kSpill, 0.0F);
     }
     const std::span<const char> upcoming = scales_after(job, done + outputs);
     row_kernels().multiply({.format = m_.format,
@@ -100,7 +101,7 @@ void Multiplier::by_rows(const Job& job) {
                             .row_stride = m_.weights.row_stride,
                             .row_bytes = m_.row_bytes,
                             .outputs = outputs,
-                            .scales = scales_.at(0),
+                            .scales = scales_.get(),
                             .blocks = m_.scales.blocks,
                             .block_of_word = block_of_word_.data(),
                             .upcoming = upcoming.data(),

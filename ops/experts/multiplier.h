@@ -12,20 +12,27 @@
 
 namespace moegraph::detail {
 
-// Uninitialised floats that start on a cache line.
+// Uninitialised floats that start on a cache line. Those of a decoding step fit within the object:
+// malloc would take a fiftieth of the step, whose weights leave none of its lists in the cache.
 class Scratch {
  public:
-  Scratch() = default;
-  explicit Scratch(std::int64_t size)
-      : lines_(std::make_unique_for_overwrite<Line[]>(ceil_div<std::int64_t>(size, 16))) {}
+  explicit Scratch(std::int64_t size) {
+    const auto lines = ceil_div<std::int64_t>(size, 16);
+    if (lines > std::ssize(own_)) heap_ = std::make_unique_for_overwrite<Line[]>(lines);
+    first_ = reinterpret_cast<float*>(heap_ ? heap_.get() : own_.data());
+  }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
 
-  float* at(std::int64_t index) const { return reinterpret_cast<float*>(lines_.get()) + index; }
+  float* at(std::int64_t index) const { return first_ + index; }
 
  private:
   struct alignas(64) Line {
     std::array<float, 16> floats;
   };
-  std::unique_ptr<Line[]> lines_;  // NOLINT(*-avoid-c-arrays)
+  float* first_;
+  std::unique_ptr<Line[]> heap_;  // NOLINT(*-avoid-c-arrays)
+  std::array<Line, 256> own_;
 };
 
 // The floats that an input of these matrices takes as RowProduct wants it.
@@ -63,7 +70,7 @@ class Multiplier {
 
   const Matrices& m_;
   int outputs_per_call_;
-  Scratch scales_;
+  std::unique_ptr<float[]> scales_;  // NOLINT(*-avoid-c-arrays): a vector would clear them
   std::vector<int> block_of_word_;
   std::vector<float> partial_sums_;
 };

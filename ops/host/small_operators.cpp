@@ -15,9 +15,9 @@
 namespace moegraph::detail {
 namespace {
 
-constexpr std::int64_t kMostElements = 1 << 14;
-constexpr std::int64_t kMostRuns = 128;  // each costs a few calls
-constexpr int kBlock = 256;              // floats that are computed at once
+constexpr std::int64_t kMostElements = 1 << 16;  // a row of logits, in a small vocabulary
+constexpr std::int64_t kMostRuns = 128;          // each costs a few calls
+constexpr int kBlock = 256;                      // floats that are computed at once
 
 bool is_activation(DType dtype) {
   return std::ranges::find(kActivationTypes, dtype) != kActivationTypes.end();

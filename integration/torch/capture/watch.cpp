@@ -266,7 +266,9 @@ class Watch {
     for (const TensorPlace& each : tensors_) {
       PyObject* tensor = target_of(each.reference);
       const std::optional<Place> place = tensor != nullptr ? find_place(tensor) : std::nullopt;
-      add({each.reference, tensor, place ? place->shape.data() : nullptr});
+      add({each.reference, tensor});
+      // The shape lies within torch's own object, whose other fields come before and after it.
+      if (place) add({place->shape.data() - 8, place->shape.data(), place->shape.data() + 8});
     }
     std::ranges::sort(lines_);
     lines_.erase(std::ranges::unique(lines_).begin(), lines_.end());

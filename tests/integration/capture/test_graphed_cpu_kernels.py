@@ -57,6 +57,11 @@ def test_torch_is_not_called_for(name, dtype):
     assert replay(OURS[name], lambda: any_bits(dtype, 8, 300)) == set()
 
 
+@dtypes
+def test_a_row_of_logits_is_scaled_without_torch(dtype):
+    assert replay(lambda x: x / 6, lambda: any_bits(dtype, 1, 49155)) == set()
+
+
 def test_float32_also_has_roots_squares_and_added_numbers():
     def fn(x):
         return x.rsqrt(), x**2, x + 1e-6, x - (2**40 + 1)
@@ -72,7 +77,7 @@ def test_what_torch_rounds_or_lays_out_another_way_stays_right(dtype):
             *(x.add(x, alpha=0.3), x.div(x[0], rounding_mode="floor"), x * x[0, 9].double()),
             *(x * x.float(), x[0, 9].half() * x, torch.cat([x, x.float()]), x.double()),
             *(x[:, ::2] + x[:, 1::2], x[:, :8].t() * x[:, :8], x[:, :1].expand(8, 5).clone()),
-            *(x.view(2, 4, 3, 100)[:, :3, :2, :7].neg(), x.repeat(9, 1) * 2, x[:0] * 2),
+            *(x.view(2, 4, 3, 100)[:, :3, :2, :7].neg(), x.repeat(30, 1) * 2, x[:0] * 2),
             *(torch.cat([x[0, :0], x]), torch.cat([x[:0], x]), x.argmax(1) * 3, -x.argmax(1)),
             *(torch.cat([x[0, :0], x[0, :0]], -2), x * 1e-40),
             *(x.mean(0), x.mean(1), x[:, :64].mean(-1), x[:, :32].contiguous().mean()),
@@ -83,7 +88,7 @@ def test_what_torch_rounds_or_lays_out_another_way_stays_right(dtype):
 
 
 @pytest.mark.parametrize("size", [32, 480, 512, 544, 2880, 7168, 8192, 8224])
-@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("rows", [1, 2, 7])
 def test_a_norms_mean(rows, size):
     ran = replay(lambda x: (x.mean(-1, True), x[0].mean(0)), lambda: torch.randn(rows, size))
     if platform.machine() == "x86_64":
