@@ -87,6 +87,21 @@ def test_each_request_ends_at_its_own_eos(model, batch):
     assert actual[0, -1] == PAD
 
 
+@pytest.mark.parametrize("options", [{}, {"max_time": 1e6}])
+def test_the_usual_criteria_are_asked_only_when_they_could_stop(model, batch, options):
+    free = greedy(model, batch)[:, 6:].tolist()
+    end = free[0][1]
+    last_steps = {row.index(end) if end in row else 7 for row in free}
+    assert 1 < len(last_steps) < max(last_steps)
+    asked = max(last_steps) + 1 if options else len(last_steps)
+    expected = greedy(model, batch, eos_token_id=end)
+    moegraph.enable(model)
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        assert torch.equal(greedy(model, batch, eos_token_id=end, **options), expected)
+    calls = (event for event in profile.function_events if event.name == "aten::isin")
+    assert sum(event.input_shapes[0] == [3, 1] for event in calls) == asked
+
+
 def test_stopping_criteria_and_streamer(model, batch):
     class Streamer(list):
         def put(self, tokens):

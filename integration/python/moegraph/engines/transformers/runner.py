@@ -91,7 +91,8 @@ class Runner:
     ) -> tuple[Tensor | Verified, Tensor | None]:
         """Gives the tokens or the logits, and the experts."""
         hidden, ids = self._run_body(tokens, position_ids, live, kv, records)
-        return self.counted_tokens(self._run_head(hidden, processes, **settings), live), ids
+        result = self._run_head(hidden, processes, **settings)
+        return self.counted_tokens(result, live if len(live) > 1 else None), ids
 
     def counted_tokens(
         self, result: Samples | Verified | Tensor, live: Tensor | None

@@ -66,8 +66,9 @@ class StaticKVCache:
         slots = []
         for (keys, values), window in zip(self._layers, self._windows, strict=True):
             if window not in shared:
-                size = keys.shape[2]
-                shared[window] = self._visible(requests, tokens, window, size), tokens % size
+                mask, places = self._mask_and_places(requests, tokens, window, keys.shape[2])
+                in_runs = self._in_runs and width == 1
+                shared[window] = Visible(mask[:, None], self._length, in_runs=in_runs), places
             slots.append(Slot(keys[:requests], values[:requests], *shared[window]))
         return partial(_attend, slots)
 
@@ -113,14 +114,17 @@ class StaticKVCache:
         """Where the last `count` of `length` tokens lie."""
         return self._numbers[length - count : length] % size
 
-    def _visible(self, requests: int, tokens: Tensor, window: int, size: int) -> Visible:
+    def _mask_and_places(
+        self, requests: int, tokens: Tensor, window: int, size: int
+    ) -> tuple[Tensor, Tensor]:
+        if window >= self.span:  # Nothing wraps around.
+            is_later = self._numbers > tokens[:, None]
+            return self._padding[:requests, None].masked_fill(is_later, self._hidden), tokens
         # A slot with a later token passes for one from before the start, or from before the window.
         ages = (tokens[:, None] - self._numbers[:size]) % size
         held = tokens[:, None] - ages
-        mask = self._padding[:requests, held].masked_fill(
-            (held < 0) | (ages >= window), self._hidden
-        )
-        return Visible(mask[:, None], self._length, in_runs=self._in_runs and len(tokens) == 1)
+        is_hidden = (held < 0) | (ages >= window)
+        return self._padding[:requests, held].masked_fill(is_hidden, self._hidden), tokens % size
 
 
 class StaticAttention(NamedTuple):

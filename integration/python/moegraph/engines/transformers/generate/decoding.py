@@ -40,13 +40,12 @@ def decode(
     config, runner, model = generation_config, call.runner, call.model
     processors, kept = keep_outputs(logits_processor, config)
     chooser = Chooser(processors, config.do_sample, call.seeds, input_ids)
-    text = Text(
-        input_ids, stopping_criteria, streamer, config._pad_token_tensor, kept.get("scores")
-    )
     # The caller's processor runs between graphs, not in a break: it may even call `generate`.
     has_users_processor = _has_users_code(chooser.processors)
     has_users_code = has_users_processor or _has_users_code(stopping_criteria, streamer)
     has_users_code |= runner.network.has_users_code
+    pad, scores = config._pad_token_tensor, kept.get("scores")
+    text = Text(input_ids, stopping_criteria, streamer, pad, scores, has_users_code=has_users_code)
     samples_in_graph = runner.sampler_part.active and not has_users_processor
     if samples_in_graph and not has_users_code and chooser.processors:
         chooser.take_over_biases(input_ids, vocabulary_of(model))

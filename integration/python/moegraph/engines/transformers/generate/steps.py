@@ -66,7 +66,7 @@ class Steps:
         if self.obstacle:
             self.result = self._own_step()
         else:
-            live = (~self._text.finished).unsqueeze(1).expand_as(tokens)
+            live = self._text.live.unsqueeze(1).expand_as(tokens)
             self.result = self._on_graphs(tokens, position_ids, live, is_prompt=False)
 
     def undo_if_spoilt(self) -> bool:
@@ -153,5 +153,5 @@ class Steps:
 
     def _counted(self, tokens: Tensor, status: Tensor) -> Tensor:
         with self._call.turn:
-            self._call.runner.monitor.count_samples(status, ~self._text.finished)
+            self._call.runner.monitor.count_samples(status, self._text.live)
         return tokens

@@ -65,7 +65,7 @@ def counted(
     Gives the layers' choices, in the order in which they are made.
     """
     choices: list[Choice] = []
-    rows = len(live)
+    rows, padding = len(live), ~live
 
     def whole() -> list[Choice]:
         """A router that gets only some of the tokens does not say which."""
@@ -82,7 +82,6 @@ def counted(
         yield choices
     finally:
         hooks.choices = hooks.totals_for = hooks.routed = hooks.count = None
-    padding = ~live
     unrepaired = padding.view(torch.uint8)  # OK is 0 and PADDED is 1
     monitor.count_pass(unrepaired, graphed)
     left = {layer: c for layer, c in enumerate(whole()) if c.status is None or not is_packed}
