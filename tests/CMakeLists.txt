@@ -33,6 +33,7 @@ set(test_sources
   ops/wide_offsets_test.cpp
   runtime/checker_test.cpp
   runtime/float16_test.cpp
+  runtime/team_threads_test.cpp
   runtime/tensor_test.cpp
 )
 set(helper_sources

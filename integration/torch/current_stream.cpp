@@ -20,6 +20,12 @@ using GetCudaStream = AOTITorchError(std::int32_t device_index, void** stream);
 
 }  // namespace
 
+const detail::TeamThreads& torch_threads() {
+  static const TorchThreads pool;
+  static const detail::TeamThreads threads(pool);
+  return threads;
+}
+
 Stream current_stream(Device device) {
   if (device.is_cuda()) {
     static GetCudaStream* const get_cuda_stream =
@@ -30,8 +36,7 @@ Stream current_stream(Device device) {
     }
     return {device.index, static_cast<CUstream_st*>(stream)};
   }
-  static const TorchThreads threads;
-  static thread_local HostStream host(threads);
+  static thread_local HostStream host(torch_threads());
   return host;
 }
 

@@ -30,7 +30,7 @@ class Recorder {
     return Launches{stream.end_recording(), std::move(kept_)};
   }
 
-  HostStream stream{current_stream(Device::cpu()).host().threads()};
+  HostStream stream{torch_threads()};
 
  private:
   std::vector<nb::object> kept_;
@@ -80,7 +80,7 @@ void bind_launches(nb::module_& module) {
       .def_static("joined", &joined)
       .def("__call__", [](const Launches& launches) {
         const nb::gil_scoped_release released;
-        for (const auto& launch : launches.work) launch();
+        torch_threads().replay(launches.work);
       });
   using detail::Pointwise;
   nb::enum_<Pointwise>(module, "Pointwise")

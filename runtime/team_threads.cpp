@@ -1,0 +1,117 @@
+#include "moegraph/detail/team_threads.h"
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+#include <span>
+#include <thread>
+#include <utility>
+#include <vector>
+
+namespace moegraph::detail {
+namespace {
+
+constexpr int kLoopsBeforeTeam = 3;  // Launches that share out fewer do without one.
+constexpr int kSpinsBeforeYield = 2048;
+
+// It yields in the end, since there may be more threads than cores.
+template <class Condition>
+void wait_until(const Condition& condition) {
+  for (int spins = 0; !condition();) {
+    if (spins == kSpinsBeforeYield) {
+      std::this_thread::yield();
+      continue;
+    }
+    ++spins;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+  }
+}
+
+// One thread's range of a loop, in a cache line of its own.
+struct alignas(64) Part {
+  enum class State : std::uint8_t { kIdle, kOffered, kTaken, kDismissed };
+
+  std::atomic<State> state = State::kIdle;
+  const Threads::Task* task = nullptr;
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+  std::exception_ptr error;
+
+  void run_if_offered() noexcept {
+    State offered = State::kOffered;
+    if (!state.compare_exchange_strong(offered, State::kTaken)) return;
+    try {
+      (*task)(begin, end);
+    } catch (...) {
+      error = std::current_exception();
+    }
+    state.store(State::kIdle, std::memory_order_release);
+  }
+
+  void serve() {
+    for (State now = State::kIdle; now != State::kDismissed; run_if_offered()) {
+      wait_until([&] { return (now = state) == State::kOffered || now == State::kDismissed; });
+    }
+  }
+};
+
+thread_local std::span<Part> team;        // that this thread leads, between its loops
+thread_local std::uint64_t shared_loops;  // that this thread has given to a pool
+
+// The leader also runs the parts that nobody has taken, so it never waits for a thread to start.
+void share_out(std::span<Part> parts, std::int64_t size, const Threads::Task& task) {
+  const std::span<Part> whole_team = std::exchange(team, {});  // for loops within the task
+  for (std::int64_t at = 0; Part & part : parts) {
+    part.task = &task;
+    part.begin = size * at / std::ssize(parts);
+    part.end = size * ++at / std::ssize(parts);
+    part.state.store(Part::State::kOffered, std::memory_order_release);
+  }
+  for (Part& part : parts) part.run_if_offered();
+  std::exception_ptr error;
+  for (Part& part : parts) {
+    wait_until([&] { return part.state == Part::State::kIdle; });
+    if (part.error) error = std::exchange(part.error, nullptr);
+  }
+  team = whole_team;
+  if (error) std::rethrow_exception(error);
+}
+
+}  // namespace
+
+void TeamThreads::parallel_for(std::int64_t size, std::int64_t grain, const Task& task) const {
+  if (size <= std::max<std::int64_t>(grain, 1) || team.empty()) {
+    shared_loops += size > grain ? 1 : 0;
+    return pool_.parallel_for(size, grain, task);
+  }
+  const std::int64_t parts = (size - 1) / std::max<std::int64_t>(grain, 1) + 1;
+  share_out(team.first(std::min(parts, std::ssize(team))), size, task);
+}
+
+void TeamThreads::replay(const HostStream::Launches& launches) const {
+  auto next = launches.begin();
+  const std::uint64_t before = shared_loops;
+  while (next != launches.end() && (shared_loops - before < kLoopsBeforeTeam || count() == 1)) {
+    (*next++)();
+  }
+  if (next == launches.end()) return;
+
+  std::vector<Part> parts(count());
+  std::exception_ptr error;  // A pool need not pass one on as it is.
+  pool_.parallel_for(std::ssize(parts), 1, [&](std::int64_t first, std::int64_t /*end*/) {
+    if (first > 0) return parts[first].serve();
+    team = parts;
+    try {
+      while (next != launches.end()) (*next++)();
+    } catch (...) {
+      error = std::current_exception();
+    }
+    team = {};
+    for (Part& part : parts) part.state = Part::State::kDismissed;
+  });
+  if (error) std::rethrow_exception(error);
+}
+
+}  // namespace moegraph::detail
