@@ -104,6 +104,10 @@ class Worker {
     return products_.at(pair * pair_size_ + matrix * run_size_);
   }
 
+  const char* start_of(int matrix, int expert, int output) const {
+    return expert < 0 ? nullptr : p_.matrices[matrix].weights.row(expert, output);
+  }
+
   void multiply(int expert, int next_expert, std::span<const int> pairs, int first_output,
                 int outputs) {
     const int times = interleaved_ ? 2 : 1;
@@ -114,8 +118,11 @@ class Worker {
         inputs_.push_back(chunk_.input(pair));
         sums_.push_back(products(pair, matrix));
       }
+      const bool is_last = matrix + 1 == std::ssize(multipliers_);
+      const char* const next = is_last ? start_of(0, next_expert, first_output)
+                                       : start_of(matrix + 1, expert, first_output);
       multipliers_[matrix].run(
-          {expert, first_output * times, outputs * times, inputs_, sums_, next_expert});
+          {expert, first_output * times, outputs * times, inputs_, sums_, next_expert, next});
     }
     for (const int pair : pairs) {
       if (interleaved_) std::copy_n(products(pair), 2 * outputs, values_.at(0));

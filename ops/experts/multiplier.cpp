@@ -96,11 +96,15 @@ void Multiplier::by_rows(const Job& job) {
       std::fill_n(&scales_[std::int64_t{outputs} * m_.scales.blocks], kSpill, 0.0F);
     }
     const std::span<const char> upcoming = scales_after(job, done + outputs);
+    const bool is_last = done + outputs == job.outputs;
+    const char* const next =
+        is_last ? job.next_weights : m_.weights.row(job.expert, first + outputs);
     row_kernels().multiply({.format = m_.format,
                             .weights = m_.weights.row(job.expert, first),
                             .row_stride = m_.weights.row_stride,
                             .row_bytes = m_.row_bytes,
                             .outputs = outputs,
+                            .next_weights = next,
                             .scales = scales_.get(),
                             .blocks = m_.scales.blocks,
                             .block_of_word = block_of_word_.data(),

@@ -56,7 +56,8 @@ class Multiplier {
     int outputs;
     std::span<const float* const> inputs;  // as RowProduct wants them
     std::span<float*> sums;                // for each input, `outputs` of them
-    int next_expert = -1;                  // of the next job, which has the same outputs
+    int next_expert = -1;                  // of this matrix's next job, which has the same outputs
+    const char* next_weights = nullptr;    // that this thread reads, perhaps of another matrix
   };
 
   explicit Multiplier(const Matrices& matrices);

@@ -99,6 +99,13 @@ class Tile {
     for (int n = 0; n < kInputs; ++n) inputs_[n] = job.inputs[first_input + n];
   }
 
+  // Near the end of its streams, with `left` bytes to go, it prefetches the start of the next
+  // product's. Those lie `jump` bytes past that end.
+  HWY_INLINE void aim_prefetches(std::int64_t left, std::int64_t jump) {
+    lines_ahead_ = kPrefetchBytes + (left <= kPrefetchBytes + job_.row_bytes / 2 ? jump : 0);
+    pages_ahead_ = kPagePrefetchBytes + (left <= kPagePrefetchBytes ? jump : 0);
+  }
+
   HWY_INLINE void run(const Outputs& outputs) const {
     Sums sums;
     for (Floats& sum : sums) sum = hn::Zero(kF);
@@ -139,7 +146,7 @@ class Tile {
 
   HWY_INLINE void prefetch_pages(const Outputs& outputs, int word) const {
     for (const int output : outputs) {
-      __builtin_prefetch(address_of(output, word) + kPagePrefetchBytes);
+      __builtin_prefetch(address_of(output, word) + pages_ahead_);
     }
   }
 
@@ -160,7 +167,7 @@ class Tile {
     Array<Words, kRows> words;
     for (int row = 0; row < kRows; ++row) {
       const char* const address = address_of(outputs[row], word);
-      if (kPart * kLanes % kWordsPerLine == 0) __builtin_prefetch(address + kPrefetchBytes);
+      if (kPart * kLanes % kWordsPerLine == 0) __builtin_prefetch(address + lines_ahead_);
       words[row] = load_words<kIsTail>(address, word);
     }
     Array<Floats, kRows * kInputs> parts;
@@ -213,6 +220,8 @@ class Tile {
 
   const RowProduct& job_;
   int first_input_;
+  std::int64_t lines_ahead_ = 0;
+  std::int64_t pages_ahead_ = 0;
   Array<const float*, kInputs> inputs_;
 };
 
@@ -225,8 +234,10 @@ HWY_NOINLINE void multiply_as(const RowProduct job, int first = 0) {
   constexpr int kRows = Tile<F, kInputs>::kRows;
   const int tiles = (job.outputs + kRows - 1) / kRows;
   const int lines_per_tile = (job.upcoming_bytes / kLineBytes + tiles - 1) / tiles;
+  const char* const end = job.weights + tiles * job.row_stride;  // of the first stream
+  const std::int64_t jump = job.next_weights != nullptr ? job.next_weights - end : 0;
   for (; first + kInputs <= job.count; first += kInputs) {
-    const Tile<F, kInputs> tile(job, first);
+    Tile<F, kInputs> tile(job, first);
     for (int at = 0; at < tiles; ++at) {
       Array<int, kRows> outputs;
       for (int row = 0; row < kRows; ++row)
@@ -235,6 +246,7 @@ HWY_NOINLINE void multiply_as(const RowProduct job, int first = 0) {
       for (int line = 0; is_quantized(F) && line < lines_per_tile; ++line) {
         __builtin_prefetch(job.upcoming + (at * lines_per_tile + line) * kLineBytes, 0, 2);
       }
+      tile.aim_prefetches((tiles - at) * job.row_stride, jump);
       tile.run(outputs);
     }
   }

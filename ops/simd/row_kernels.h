@@ -39,6 +39,7 @@ struct RowProduct {
   std::int64_t row_stride;  // in bytes
   int row_bytes;
   int outputs;
+  const char* next_weights;  // only prefetched: of the next product, or null
 
   // Of quantised weights: [outputs, blocks] and kSpill more, and the block of each word up to a
   // whole step.
