@@ -12,7 +12,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from moegraph.tools.bench.quantised import EXPERTS, write_quantised
-from tiny_models import VOCABULARY, build
+from tiny_models import VOCABULARY, build, prompts
 
 # Several whole blocks of 128, and no square expert that would hide a transposition.
 SIZES = {"hidden_size": 384, "intermediate_size": 128, "num_key_value_heads": 4}
@@ -105,3 +105,27 @@ def _decompressed(parts, settings):
     scheme = QuantizationScheme(**settings["config_groups"]["group_0"])
     compressor = BaseCompressor.get_value_from_registry(settings["format"])
     return compressor.decompress(parts, scheme)["weight"]
+
+
+def qwen(format, folder, matching=EXPERTS, **sizes):
+    return quantise(plain_model("qwen3", **{"num_experts": 3} | sizes), format, folder, matching)
+
+
+def packed_layers(model):
+    return [each for each in model.modules() if hasattr(each, "down_proj_scales")]
+
+
+def assert_same_tensors(model, expected):
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+@torch.no_grad()
+def assert_same_logits(model, expected):
+    """Both at a decoding size and at that of a prefill."""
+    for lengths in ((1,), (40, 25, 33)):
+        batch = prompts("cpu", *lengths)
+        logits = model(**{name: each.to(model.device) for name, each in batch.items()}).logits
+        live = batch["attention_mask"].bool()
+        torch.testing.assert_close(
+            logits.cpu()[live], expected(**batch).logits[live], rtol=1e-4, atol=1e-4
+        )
