@@ -57,12 +57,13 @@ struct alignas(64) Part {
   }
 };
 
-thread_local std::span<Part> team;        // that this thread leads, between its loops
-thread_local std::uint64_t shared_loops;  // that this thread has given to a pool
+// The team that this thread leads. Empty while that is busy with a loop.
+thread_local std::span<Part> team;
+thread_local std::uint64_t shared_loops;  // how many this thread has given to a pool
 
 // The leader also runs the parts that nobody has taken, so it never waits for a thread to start.
 void share_out(std::span<Part> parts, std::int64_t size, const Threads::Task& task) {
-  const std::span<Part> whole_team = std::exchange(team, {});  // for loops within the task
+  const std::span<Part> whole_team = std::exchange(team, {});
   for (std::int64_t at = 0; Part & part : parts) {
     part.task = &task;
     part.begin = size * at / std::ssize(parts);

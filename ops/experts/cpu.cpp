@@ -27,7 +27,7 @@ class Chunk {
         inputs_(input_size_ * count * (p.x_is_by_pair ? p.k : 1)) {
     experts.reserve(static_cast<std::size_t>(rows) * p.k);
     by_expert.reserve(experts.capacity());
-    const Scratch widened(input_size_);
+    const Scratch<2048> widened(input_size_);
     for (int row = 0; row < rows; ++row) {
       bool has_input = false;
       for (int pick = 0; pick < p.k; ++pick) {
@@ -55,7 +55,7 @@ class Chunk {
 
   const ProductParams& p_;
   std::int64_t input_size_;
-  Scratch inputs_;
+  Scratch<4096> inputs_;
 };
 
 // Interleaved gate and up are read as one matrix.
@@ -171,8 +171,8 @@ class Worker {
   std::optional<Matrices> interleaved_;
   std::int64_t run_size_;
   std::int64_t pair_size_;
-  Scratch products_;
-  Scratch values_;
+  Scratch<4096> products_;
+  Scratch<1024> values_;
   std::vector<Multiplier> multipliers_;
   std::vector<const float*> inputs_;
   std::vector<float*> sums_;

@@ -12,8 +12,9 @@
 
 namespace moegraph::detail {
 
-// Uninitialised floats that start on a cache line. Those of a decoding step fit within the object:
-// malloc would take a fiftieth of the step, whose weights leave none of its lists in the cache.
+// Uninitialised floats that start on a cache line. Up to kInline lie within the object, on the
+// stack. That spares a decoding step malloc, which is slow once the weights have emptied the cache.
+template <int kInline>
 class Scratch {
  public:
   explicit Scratch(std::int64_t size) {
@@ -32,7 +33,7 @@ class Scratch {
   };
   float* first_;
   std::unique_ptr<Line[]> heap_;  // NOLINT(*-avoid-c-arrays)
-  std::array<Line, 256> own_;
+  std::array<Line, kInline / 16> own_;
 };
 
 // The floats that an input of these matrices takes as RowProduct wants it.
@@ -57,7 +58,7 @@ class Multiplier {
     std::span<const float* const> inputs;  // as RowProduct wants them
     std::span<float*> sums;                // for each input, `outputs` of them
     int next_expert = -1;                  // of this matrix's next job, which has the same outputs
-    const char* next_weights = nullptr;    // that this thread reads, perhaps of another matrix
+    const char* next_weights = nullptr;    // only to prefetch: this thread's next, of any matrix
   };
 
   explicit Multiplier(const Matrices& matrices);

@@ -126,10 +126,10 @@ class Worker {
   Matrices keys_;
   std::int64_t input_size_;
   int at_once_;
-  Scratch inputs_;
-  Scratch scores_;
-  Scratch sums_;
-  Scratch widened_;
+  Scratch<512> inputs_;
+  Scratch<1024> scores_;
+  Scratch<512> sums_;
+  Scratch<2048> widened_;
 };
 
 void run(const Attention& call, const Threads& threads) {
