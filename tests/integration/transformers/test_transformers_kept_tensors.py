@@ -1,5 +1,6 @@
 """A tensor that a hook has kept is the model's own, as it is in transformers."""
 
+import numpy
 import pytest
 import torch
 import transformers
@@ -13,8 +14,17 @@ from moegraph.capture.operators import storage_id, tensors_in
 from moegraph.engines.transformers.models.parts import ModelParts
 from moegraph.engines.transformers.models.registry import FAMILIES
 from tiny_families import build_family, build_for_hooks, generating_classes
-from tiny_models import assert_as_stock, build, exhaustive, graph_calls, greedy, prompts
+from tiny_models import (
+    assert_as_stock,
+    build,
+    exhaustive,
+    graph_calls,
+    greedy,
+    prompts,
+    with_the_flag_off,
+)
 
+WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 pytestmark = [
     pytest.mark.filterwarnings("error:moegraph cannot serve"),
     pytest.mark.filterwarnings("ignore:moegraph. .* keeps its"),
@@ -68,9 +78,7 @@ def test_a_kept_tensor_and_a_later_hook_s_argument_are_one(device, through_its_a
 
 
 def logits_of(model, batch):
-    return torch.stack(
-        greedy(model, batch, 3, return_dict_in_generate=True, output_logits=True).logits
-    )
+    return torch.stack(greedy(model, batch, 3, **WITH_LOGITS).logits)
 
 
 def assert_a_write_counts(model, device, keep, write_at, write=lambda each: each.mul_(-2)):
@@ -125,6 +133,96 @@ def test_a_write_reaches_a_later_layer(device, family, kept_at, index, written_a
     for layer in model.model.layers:  # so that the kept one is not a layer's last
         layer.register_forward_hook(lambda *_: None)
     assert_a_write_counts(model, device, keep, f"model.{written_at}", lambda each: each.mul_(-30))
+
+
+def logged_with_numpy(output):
+    output.cpu().numpy()
+    return output, output
+
+
+def in_numpy_s_memory(output):
+    result = torch.from_numpy(output.cpu().numpy().copy()).to(output.device)
+    return result, result
+
+
+def expanded(output):
+    mean = output.mean(1, keepdim=True)
+    return mean, mean.expand_as(output)
+
+
+@pytest.mark.parametrize("make", [logged_with_numpy, in_numpy_s_memory, expanded])
+def test_a_write_reaches_whatever_a_hook_has_returned(device, make):
+    model, kept = build("qwen3", device), []
+
+    def keep(module, args, output):
+        mine, result = make(output)
+        kept.append(mine)
+        return result
+
+    def write(module, args, output):
+        kept.pop().mul_(-2)
+
+    # The layer reads its norm's output again after the first of the projections.
+    model.model.layers[1].input_layernorm.register_forward_hook(keep)
+    model.model.layers[1].self_attn.q_proj.register_forward_hook(write)
+    moegraph.enable(model)
+    assert_as_stock(model, prompts(device, 5, 3, 4))
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_hook_may_return_memory_that_is_mapped_for_reading(tmp_path):
+    model, batch = build("qwen3", "cpu"), prompts("cpu", 5, 3)
+    numpy.save(tmp_path / "states.npy", torch.randn(2 * 5 * 32).numpy())
+    states = torch.from_numpy(numpy.load(tmp_path / "states.npy", mmap_mode="r"))
+    first, second = model.model.layers[:2]
+    first.register_forward_hook(lambda _, args, output: states[: output.numel()].view_as(output))
+    second.input_layernorm.register_forward_hook(lambda *_: None)
+    moegraph.enable(model)
+    assert_as_stock(model, batch)
+
+
+def test_an_assignment_to_a_kept_tensor_s_data_is_refused_unless_it_only_moves_it(device):
+    model, kept, factor = build("qwen3", device), [], 1
+
+    def assign(module, args, output):
+        kept[-1].data = (factor * kept[-1]).double().cpu().to(device)
+
+    model.model.layers[1].mlp.register_forward_pre_hook(lambda module, args: kept.append(args[0]))
+    model.model.layers[1].mlp.register_forward_hook(assign)
+    moegraph.enable(model)
+    greedy(model, prompts(device, 5, 3), 2)
+    factor = -2
+    with pytest.raises(RuntimeError, match="write to it in place"):
+        greedy(model, prompts(device, 5, 3), 2)
+
+
+def test_a_hook_may_reshape_in_place_what_the_model_is_done_with(device):
+    model, kept = build("qwen3", device), []
+    for layer in model.model.layers:
+        layer.register_forward_hook(lambda module, args, output: kept.append(args[0].squeeze_(1)))
+    moegraph.enable(model)
+    assert_as_stock(model, prompts(device, 5, 3))
+
+
+def test_a_write_to_the_positions_lasts_as_long_as_in_transformers(device):
+    def stretch(module, args, kwargs):
+        kwargs["position_ids"].mul_(2)
+
+    model = build("qwen3", device, num_hidden_layers=1)
+    model.model.rotary_emb.register_forward_pre_hook(stretch, with_kwargs=True)
+    moegraph.enable(model)
+    batch = prompts(device, 5, 4)
+    assert_as_stock(model, batch)
+
+    def after_a_cached_start():
+        with torch.no_grad():
+            cache = transformers.DynamicCache()
+            model(**{name: each[:, :3] for name, each in batch.items()}, past_key_values=cache)
+        return greedy(model, batch, 3, past_key_values=cache, **WITH_LOGITS).logits
+
+    with with_the_flag_off(model):
+        expected = after_a_cached_start()
+    torch.testing.assert_close(after_a_cached_start(), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_an_attention_function_may_write_to_what_a_hook_has_kept(device):

@@ -48,7 +48,7 @@ class Event:
     is_random: bool = False
     constants: list[str] = field(default_factory=list)
     layouts: list[Any] = field(default_factory=list)
-    generator: int | None = None  # its address, which the snapshot keeps from being used again
+    generator: int | None = None  # an address; the snapshot keeps the generator alive
     outside: list[torch.UntypedStorage] = field(default_factory=list)  # older than the call
     reads: list[int] = field(default_factory=list)
     digests: dict[int, int] = field(default_factory=dict)  # of the live rows, by storage written

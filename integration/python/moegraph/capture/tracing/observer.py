@@ -37,7 +37,7 @@ _GO_BETWEENS = {"__torch_function__", "handle_torch_function", "__len__", "__arr
 
 
 class Observer:
-    """Follows `count` rows, of which `live` are real. With 0 it leaves the padding alone."""
+    """Follows `count` rows, of which `live` are real. A count of 0 follows none."""
 
     def __init__(
         self, device: torch.device, count: int, live: int, live_rows: torch.Tensor

@@ -182,9 +182,9 @@ class _OnSequences:
         earlier = {n: self._live(*each) for n, each in held.items() if kept.is_kept(n)}
         with kept.lending(earlier) as lend:
             args, kwargs = self._copies(lend, arguments, forms)
-            kept.add_copies(first_number, _tensors_in((args, kwargs)))
+            lent = _tensors_in((args, kwargs))
             results = function(*args, **kwargs)
-        kept.add_copies(first_number + len(forms), _tensors_in(results))
+        kept.add_copies(first_number, lent + _tensors_in(results))
         return self._as_rows(tree_map_only(Tensor, torch.clone, results))  # It may keep those too.
 
     def _copies(self, copy: Callable[[Tensor], Tensor], tree: Any, forms: tuple[_Form, ...]) -> Any:

@@ -17,6 +17,7 @@ from moegraph.capture.operators import extent_of, is_plain, storage_id, tensors_
 
 
 class _Copy(NamedTuple):
+    tensor: weakref.ref[Tensor]
     storage: weakref.ref[torch.UntypedStorage]  # Any view that the user keeps holds it.
     offset: int
     shape: torch.Size
@@ -27,7 +28,7 @@ class _Original(NamedTuple):
     number: int
     tensor: Tensor
     form: Any  # for the caller
-    is_a_layer_s: bool = False
+    is_from_a_layer: bool = False
 
 
 class KeptTensors:
@@ -36,7 +37,8 @@ class KeptTensors:
     def __init__(self) -> None:
         self._copies: dict[int, _Copy] = {}  # of the last run of each break
         self._originals: list[_Original] = []  # while a graph's Python runs
-        # The number and form of the body's result, if a break gives it. Set once.
+        # The number and form of the body's result, if a break gives it. Each of the body's graphs
+        # has the same breaks, so the first one tells.
         self._for_the_head: tuple[int, Any] | None = None
 
     def run_body(self, body: Callable[[], Tensor]) -> Tensor:
@@ -60,11 +62,11 @@ class KeptTensors:
         count = len(self._originals)
         results = forward(*args, **kwargs)
         passed_on = set(map(storage_id, tensors_in(args, kwargs, results)))
-        own = [each._replace(is_a_layer_s=True) for each in self._originals[count:]]
+        own = [each._replace(is_from_a_layer=True) for each in self._originals[count:]]
         self._originals = [
             each
             for each in self._originals[:count] + own
-            if not each.is_a_layer_s or storage_id(each.tensor) in passed_on
+            if not each.is_from_a_layer or storage_id(each.tensor) in passed_on
         ]
         return results
 
@@ -83,9 +85,10 @@ class KeptTensors:
     def add_copies(self, first: int, tensors: Iterable[Tensor]) -> None:
         for number, each in enumerate(tensors, first):
             self._copies.pop(number, None)
-            if _is_writable(each):
+            if is_plain(each):
                 layout = int(each.storage_offset()), each.shape, each.stride()
-                self._copies[number] = _Copy(weakref.ref(each.untyped_storage()), *layout)
+                storage = weakref.ref(each.untyped_storage())
+                self._copies[number] = _Copy(weakref.ref(each), storage, *layout)
 
     def is_kept(self, number: int) -> bool:
         return number in self._copies and self._copies[number].storage() is not None
@@ -96,23 +99,23 @@ class KeptTensors:
 
         At the end, what was written to any copy goes to its original.
         """
-        kept = [pair for each in originals.items() if (pair := self._refresh(*each))]
-        before = [copy.clone() for _, copy in kept]
+        kept = {n: pair for n, each in originals.items() if (pair := self._refresh(n, each))}
+        before = [copy.clone() for _, copy in kept.values()]
         new: list[tuple[Tensor, Tensor]] = []
 
         def lend(tensor: Tensor) -> Tensor:
-            for original, copy in (*kept, *new):
+            for original, copy in (*kept.values(), *new):
                 if (part := _same_part(tensor, original, copy)) is not None:
-                    return part.copy_(tensor)
+                    return _assign(part, tensor)
             new.append((tensor, tensor.clone()))
             return new[-1][1]
 
         yield lend
         for original, copy in new:
-            if not _is_broadcast(original):
-                original.copy_(copy)
+            _assign(original, copy.reshape_as(original))  # A hook may have squeezed it in place.
         # Only what has changed, since the break may have written to an original in another way.
-        for (original, copy), old in zip(kept, before, strict=True):
+        for (number, (original, copy)), old in zip(kept.items(), before, strict=True):
+            self._check_is_in_place(number, copy)
             original.copy_(torch.where(copy != old, copy, original))
 
     @contextmanager
@@ -124,13 +127,28 @@ class KeptTensors:
             self._originals = []
 
     def _refresh(self, number: int, original: Tensor) -> tuple[Tensor, Tensor] | None:
-        storage, *layout = self._copies[number]
+        """Gives the original and its copy in one shape."""
+        _, storage, *layout = self._copies[number]
         if (kept := storage()) is None or _is_broadcast(original):
             return None
         copy = original.new_empty(0).set_(kept, *layout)
         if copy.dim() > 2:
             copy = copy[:, -original.shape[1] :]  # The head has only a prompt's last tokens.
-        return (original, copy.copy_(original)) if copy.shape == original.shape else None
+        if copy.dim() != original.dim() or len(copy) not in (1, len(original)):
+            return None  # In such a shape, the model can only have used it up at once.
+        return original, _assign(copy.expand_as(original), original)
+
+    def _check_is_in_place(self, number: int, copy: Tensor) -> None:
+        """After `.data =` the model's views would have the old values, and the rest the new."""
+        tensor, storage, *layout = self._copies[number]
+        now, before = tensor(), storage()
+        if now is None or before is None or now.untyped_storage() is before:
+            return
+        if not _are_equal(now, copy.new_empty(0).set_(before, *layout).to(now)):
+            raise RuntimeError(
+                "moegraph: a hook assigns to `.data` of a tensor that an earlier hook has kept, "
+                "which a graph cannot follow; write to it in place, with copy_()"
+            )
 
 
 def _same_part(tensor: Tensor, original: Tensor, copy: Tensor) -> Tensor | None:
@@ -141,17 +159,24 @@ def _same_part(tensor: Tensor, original: Tensor, copy: Tensor) -> Tensor | None:
         return None
     first, end = extent_of(tensor)
     start = tensor.data_ptr() - original.data_ptr()
-    if start < 0 or start + end - first > copy.nbytes or _is_broadcast(tensor):
+    if start < 0 or start + end - first > copy.nbytes:
         return None
     offset = int(copy.storage_offset()) + start // copy.itemsize
     return copy.as_strided(tensor.shape, tensor.stride(), offset)
 
 
+def _assign(target: Tensor, values: Tensor) -> Tensor:
+    """Memory that torch does not own may be a read-only mapping, so it is left alone if equal."""
+    is_foreign = not target.untyped_storage().resizable()
+    if not (_is_broadcast(target) or (is_foreign and target.is_cpu and _are_equal(target, values))):
+        target.copy_(values)
+    return target
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and torch.allclose(first, second, 0, 0, equal_nan=True)
+
+
 def _is_broadcast(tensor: Tensor) -> bool:
     """torch refuses to write to such a one."""
     return 0 in tensor.squeeze().stride()
-
-
-def _is_writable(tensor: Tensor) -> bool:
-    """A hook may return one that is broadcast, or that lies in a file mapped for reading."""
-    return is_plain(tensor) and tensor.untyped_storage().resizable() and not _is_broadcast(tensor)

@@ -156,8 +156,8 @@ class Network:
         self, tokens: Tensor, position_ids: Tensor, backend: base.AttentionBackend
     ) -> Tensor:
         """The last hidden states of `tokens` [rows], at `position_ids` [rows] or [rows, axes]."""
-        if self._whole:  # A hook may write to them, and they may be the caller's.
-            tokens, position_ids = tokens.clone(), position_ids.clone()
+        if self._whole:  # A hook on the embedding may write to them, and they may be the caller's.
+            tokens = tokens.clone()
         arguments = {
             "input_ids": tokens[None],
             "position_ids": position_ids.movedim(0, -1).unsqueeze(-2),

@@ -92,6 +92,7 @@ class Runner:
         """Gives the tokens or the logits, and the experts."""
         hidden, ids = self._run_body(tokens, position_ids, live, kv, records)
         result = self._run_head(hidden, processes, **settings)
+        # A lone row is always live.
         return self.counted_tokens(result, live if len(live) > 1 else None), ids
 
     def counted_tokens(

@@ -148,4 +148,5 @@ def _new_tokens(
         )
     if position_ids is None:  # The model takes none, and counts padding too.
         position_ids = torch.arange(padding.shape[1], device=tokens.device)[None]
-    return tokens, position_ids[..., -length:].expand(*position_ids.shape[:-2], batch, length)
+    positions = position_ids[..., -length:].expand(*position_ids.shape[:-2], batch, length)
+    return tokens, positions.clone(memory_format=torch.contiguous_format)  # A hook may write to it.

@@ -46,7 +46,9 @@ class Steps:
     def feed_prompt(
         self, tokens: Tensor, position_ids: Tensor, live: Tensor, config: GenerationConfig
     ) -> None:
-        self._position_ids = position_ids[..., -1:]
+        # In transformers a hook's write to the positions lasts only if it gets all of them.
+        last = position_ids[..., -1:]
+        self._position_ids = last if tokens.shape[1] == self._past.length else last.clone()
         # Only the model knows where media go.
         if self.obstacle or any(holds_media(*each) for each in self._inputs.items()):
             output = self._call.model._prefill(self._text.ids, config, self._inputs)
@@ -61,7 +63,7 @@ class Steps:
         if self._width > 1:
             self._versions = self._weight_versions()
             position_ids = position_ids + torch.arange(self._width, device=tokens.device)
-        self._position_ids = position_ids
+        self._position_ids = position_ids.clone() if self._has_users_code else position_ids
         self._past.extend(self._width, in_cache=bool(self.obstacle))
         if self.obstacle:
             self.result = self._own_step()

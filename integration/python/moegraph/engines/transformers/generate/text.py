@@ -9,7 +9,7 @@ from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaLi
 
 
 class _Triggers(NamedTuple):
-    """Short of this length and without one of these tokens, the criteria have nothing to say."""
+    """Short of this length and without one of these tokens, the criteria cannot stop a row."""
 
     length: int
     tokens: set[int]
@@ -65,7 +65,9 @@ class Text:
             drawn = torch.where(self.live, drawn, self.pad)
         self._parts.append(drawn.unsqueeze(1))
         self._length += 1
-        may_stop = self._may_stop(drawn)
+        if self._triggers:
+            self.newest = drawn.tolist()
+        may_stop = self._may_stop()
         if may_stop:
             scores: Any = None if self._scores is None else tuple(self._scores)
             self.live = self.live & self._criteria(self.ids, scores).logical_not()
@@ -74,10 +76,9 @@ class Text:
         if may_stop:  # From `ids`, which the caller's code may have edited.
             self.done, self.newest = torch.stack([~self.live, self.ids[:, -1]]).tolist()
 
-    def _may_stop(self, drawn: Tensor) -> bool:
+    def _may_stop(self) -> bool:
         """Asking the criteria takes a dozen operators, which most steps can do without."""
         if not self._triggers or self._length >= self._triggers.length:
             return True
-        self.newest = drawn.tolist()
         going_on = (token for token, done in zip(self.newest, self.done, strict=True) if not done)
         return not self._triggers.tokens.isdisjoint(going_on)
