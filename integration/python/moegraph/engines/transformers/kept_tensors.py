@@ -37,6 +37,7 @@ class KeptTensors:
     def __init__(self) -> None:
         self._copies: dict[int, _Copy] = {}  # of the last run of each break
         self._originals: list[_Original] = []  # while a graph's Python runs
+        self._next_number = 0
         # The number and form of the body's result, if a break gives it. Each of the body's graphs
         # has the same breaks, so the first one tells.
         self._for_the_head: tuple[int, Any] | None = None
@@ -53,8 +54,8 @@ class KeptTensors:
         """After a prompt it is a graph of its own, on each request's last token."""
         with self._graph():
             if self._for_the_head:
-                number, form = self._for_the_head
-                self._originals.append(_Original(number, hidden, form))
+                self._next_number, form = self._for_the_head
+                self.add_originals([hidden], [form])
             return head(hidden)
 
     def run_layer(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -77,7 +78,8 @@ class KeptTensors:
 
     def add_originals(self, tensors: list[Tensor], forms: Iterable[Any]) -> int:
         """A break's arguments, or its results. Gives the number of the first."""
-        first = self._originals[-1].number + 1 if self._originals else 0
+        first = self._next_number
+        self._next_number += len(tensors)
         for number, (tensor, form) in enumerate(zip(tensors, forms, strict=True), first):
             self._originals.append(_Original(number, tensor, form))
         return first
@@ -120,11 +122,11 @@ class KeptTensors:
 
     @contextmanager
     def _graph(self) -> Iterator[None]:
-        self._originals = []
+        self._originals, self._next_number = [], 0
         try:
             yield
         finally:
-            self._originals = []
+            self._originals, self._next_number = [], 0
 
     def _refresh(self, number: int, original: Tensor) -> tuple[Tensor, Tensor] | None:
         """Gives the original and its copy in one shape."""
