@@ -13,6 +13,7 @@ from moegraph.capture.pytree import (
     Structure,
     Value,
     are_plain_tensors,
+    constants_of,
     has_mutable_container,
     join,
     split,
@@ -66,6 +67,11 @@ class BreakCall(NamedTuple):
     @property
     def tensors(self) -> list[torch.Tensor]:
         return [value.tensor for value in self.values]
+
+    @property
+    def objects(self) -> list[Any]:
+        """The function, and what it gets besides the tensors."""
+        return [self.fn, *constants_of(self.arguments)]
 
 
 class Break:

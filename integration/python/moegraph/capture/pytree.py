@@ -186,6 +186,12 @@ def parts_of(call: Structure, names: Iterable[str]) -> Iterator[tuple[str, objec
         yield from walk(name, child)
 
 
+def constants_of(node: Structure) -> list[Any]:
+    if isinstance(node, _Branch):
+        return [each for child in node.children for each in constants_of(child)]
+    return [] if isinstance(node, str) else [node.value]
+
+
 def atoms_of(node: Structure) -> list[Any]:
     """Its numbers, strings and flags."""
 
@@ -194,9 +200,7 @@ def atoms_of(node: Structure) -> list[Any]:
             return [atom for item in value for atom in within(item)]
         return [value] if type(value) in (*_ATOMS, float) else []
 
-    if isinstance(node, _Branch):
-        return [atom for child in node.children for atom in atoms_of(child)]
-    return [] if isinstance(node, str) else within(node.value)
+    return within(tuple(constants_of(node)))
 
 
 def has_mutable_container(call: Structure) -> bool:

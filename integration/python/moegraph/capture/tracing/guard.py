@@ -37,6 +37,9 @@ class Guard:
             self._tensors[id(tensor)] = _Read(weakref.ref(tensor), places([tensor]), source, set())
         self._tensors[id(tensor)].segments.add(segment)
 
+    def watch_contents(self, container: Any, name: str) -> None:
+        self._state.watch_contents(container, name)
+
     def watched(self) -> list[torch.Tensor]:
         """Until it is sealed."""
         tensors = (read.tensor() for read in self._tensors.values())

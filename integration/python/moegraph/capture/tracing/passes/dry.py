@@ -1,6 +1,7 @@
 """A pass that serves no call: it runs no break, and writes to no state."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from moegraph._native import CaptureError
 from moegraph.capture.breaks import Returns
@@ -21,6 +22,7 @@ class WarmBreak:
     returns: Returns
     results: list[Value]  # on the meta device
     retention: Retention
+    objects: list[Any]  # the break itself, and its arguments other than tensors
 
 
 class DryPass(ObservedPass):

@@ -74,7 +74,7 @@ class WarmUp(RealPass):
             if lent[at]._version != versions[at]:
                 block.last_write = self.ledger.time
         layouts = [value._replace(tensor=on_meta(value.tensor)) for value in results]
-        first = WarmBreak(call.line, work.returns, layouts, Retention.NONE)
+        first = WarmBreak(call.line, work.returns, layouts, Retention.NONE, call.objects)
         self.breaks.append(first)
         if self.observer.collectives > collectives:
             first.retention = Retention.UNKNOWN
