@@ -1,13 +1,15 @@
 """What a user can do to one module that its stand-in or its graph would skip."""
 
 import inspect
+from collections.abc import Callable
 from itertools import chain
+from typing import Any
 
 from torch import Tensor, nn
 
 from moegraph.engines.transformers import lora
 from moegraph.engines.transformers.hub_kernels import kernel_of, with_functions
-from moegraph.engines.transformers.provenance import restates_method
+from moegraph.engines.transformers.provenance import is_own, restates_method
 
 _KNOWN_MODULES = ("torch.nn.modules.", "transformers.models.", "transformers.activations")
 
@@ -26,6 +28,8 @@ def replacement_of(module: nn.Module) -> str | None:
             return "a replaced forward"
     if (call := module._compiled_call_impl) and not _is_compiled_from(call, module):
         return "a replaced compiled call"
+    if call and not is_own(_backend_of(call)):
+        return "a torch.compile backend of your own"
     tensors = chain(module._parameters.values(), module._buffers.values())
     kinds = (_quantisation_of(each, module) for each in tensors if each is not None)
     return next(filter(None, kinds), None)
@@ -61,6 +65,13 @@ def _quantisation_of(tensor: Tensor, owner: nn.Module) -> str | None:
 def _is_compiled_from(call: object, module: nn.Module) -> bool:
     """A copy of a compiled module may still call the one that it was copied from."""
     return bool(getattr(call, "_torchdynamo_orig_callable", None) == module._call_impl)
+
+
+def _backend_of(call: Callable[..., Any]) -> object:
+    backend = inspect.getclosurevars(call).nonlocals.get("callback")
+    while inner := getattr(backend, "_torchdynamo_orig_backend", None):
+        backend = inner
+    return getattr(backend, "compiler_fn", backend)
 
 
 def _is_idle(hook: object) -> bool:

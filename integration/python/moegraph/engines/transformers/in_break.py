@@ -6,7 +6,7 @@ A graph has a step's tokens as rows, or as one sequence [1, rows, ...], and has 
 import enum
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from moegraph import capture
 from moegraph.engines.transformers.attention.base import AttentionLayer, Options
 from moegraph.engines.transformers.attention.dynamic import DynamicAttention
+from moegraph.engines.transformers.kept_tensors import KeptTensors
 from moegraph.engines.transformers.models.parts import CACHE_NAMES, parameter_names
+from moegraph.engines.transformers.step_watch import Numbers, StepWatch
 
 _MASK = "attention_mask"
 _ACROSS_TOKENS = {_MASK, *CACHE_NAMES}
@@ -31,18 +33,27 @@ class _Form(enum.Enum):
     AFTER_AXES = (1, 2)  # a multimodal model's positions
 
 
+class SideEffects(NamedTuple):
+    """Follows what a user's code does in a break, besides returning its results."""
+
+    kept: KeptTensors
+    watch: StepWatch
+
+
 class InBreak(nn.Module):
     """Stands in for one of the model's modules, and calls that in each step, with its hooks."""
 
-    def __init__(self, module: nn.Module, context: DynamicAttention, *, is_stock: bool) -> None:
-        """One that `is_stock` is known to leave its arguments as they are."""
+    def __init__(
+        self, module: nn.Module, context: DynamicAttention, effects: SideEffects | None
+    ) -> None:
+        """A stock module has no `effects`."""
         super().__init__()
         vars(self)["_module"] = module  # not a child: it is the model's, and is left as it is
         self._names = parameter_names(module)
         self._context = context
         # The graph's positions have all their axes, which no stock mixer reads.
-        self._from_graph = set() if is_stock else {"position_ids"}
-        self._call = _OnSequences(context, is_stock)
+        self._from_graph = {"position_ids"} if effects else set()
+        self._call = _OnSequences(context, effects)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -90,14 +101,18 @@ class Hooked:
     """The `forward` of a module's copy: its work stays in the graph, and its hooks are breaks."""
 
     def __init__(
-        self, module: nn.Module, forward: Callable[..., Any], context: DynamicAttention
+        self,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        context: DynamicAttention,
+        effects: SideEffects,
     ) -> None:
         self._module, self._forward = module, forward
         self._has_before = bool(module._forward_pre_hooks)
         self._has_after = bool(module._forward_hooks)
         self._names = parameter_names(module)
-        self._call = _OnSequences(context, is_stock=False)
-        self._whole = InBreak(module, context, is_stock=False)
+        self._call = _OnSequences(context, effects)
+        self._whole = InBreak(module, context, effects)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not _ACROSS_TOKENS.isdisjoint(self._names[: len(args)]):  # The hooks would see those.
@@ -125,9 +140,9 @@ class Hooked:
 class UsersAttention:
     """The backend for an attention function of the user's, which may do all that a hook may."""
 
-    def __init__(self, context: DynamicAttention) -> None:
+    def __init__(self, context: DynamicAttention, effects: SideEffects) -> None:
         self._attend = context.attend_to_sequences
-        self._call = _OnSequences(context, is_stock=False)
+        self._call = _OnSequences(context, effects)
 
     def __call__(
         self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, options: Options
@@ -141,9 +156,9 @@ class UsersAttention:
 class _OnSequences:
     """Calls a function in a break, on the step's live tokens in the shape of their batch."""
 
-    def __init__(self, context: DynamicAttention, is_stock: bool) -> None:
-        self._context, self._is_stock = context, is_stock
-        run: Callable[..., Any] = self._run_stock if is_stock else self._run_users
+    def __init__(self, context: DynamicAttention, effects: SideEffects | None) -> None:
+        self._context, self._effects = context, effects
+        run: Callable[..., Any] = self._run_users if effects else self._run_stock
         self._run_in_break = capture.eager(run)
 
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -152,13 +167,14 @@ class _OnSequences:
         rows = first.shape[1 if first.dim() > 2 or not first.is_floating_point() else 0]
         forms = tuple(_form_in_graph(each, rows) for each in tensors)
         arguments = _convert(_to_rows, (args, kwargs), forms)
-        if self._is_stock:
+        if not self._effects:
             return _convert(_from_rows, *self._run_in_break(function, arguments, forms))
-        kept = self._context.kept
+        kept, watch = self._effects
         earlier = kept.originals().items()
         held = {number: (_to_rows(each, form), form) for number, (each, form) in earlier}
         first_number = kept.add_originals(tensors, forms)
-        results, forms = self._run_in_break(function, arguments, forms, first_number, held)
+        since = watch.reach_break()
+        results, forms = self._run_in_break(function, arguments, forms, first_number, held, since)
         results = _convert(_from_rows, results, forms)
         kept.add_originals(_tensors_in(results), forms)
         return results
@@ -176,9 +192,12 @@ class _OnSequences:
         forms: tuple[_Form, ...],
         first_number: int,
         held: dict[int, tuple[Tensor, _Form]],
+        since: Numbers,
     ) -> tuple[Any, tuple[_Form, ...]]:
         """A user's code may also write to what it gets, or to what it has kept of `held`."""
-        kept = self._context.kept
+        assert self._effects
+        kept, watch = self._effects
+        watch.check(since)
         earlier = {n: self._live(*each) for n, each in held.items() if kept.is_kept(n)}
         with kept.lending(earlier) as lend:
             args, kwargs = self._copies(lend, arguments, forms)

@@ -14,12 +14,14 @@ from moegraph.engines.transformers import dense, lora
 from moegraph.engines.transformers.attention import base
 from moegraph.engines.transformers.attention.dynamic import DynamicAttention
 from moegraph.engines.transformers.hub_kernels import keep_capturable
-from moegraph.engines.transformers.in_break import Hooked, InBreak, UsersAttention
+from moegraph.engines.transformers.in_break import Hooked, InBreak, SideEffects, UsersAttention
+from moegraph.engines.transformers.kept_tensors import KeptTensors
 from moegraph.engines.transformers.models.parts import ModelParts, defined_beside, towers
 from moegraph.engines.transformers.models.registry import family_of
 from moegraph.engines.transformers.module_copy import copy_tree, shallow_copy
 from moegraph.engines.transformers.moe.patch import Patch
 from moegraph.engines.transformers.placement import Placement
+from moegraph.engines.transformers.step_watch import StepWatch
 
 
 class _TrunkOutput:
@@ -57,34 +59,45 @@ class Network:
         self.dynamic = DynamicAttention(parts.decoder)
         selection = placement.selection if placement else {}
         self.adapters = lora.Adapters(selection, model.device, {} if scratch is None else scratch)
-        self.attentions: list[base.AttentionLayer] = []
         mixers = parts.mixers(packed)
         if mixers:
             self.dynamic.needs_recurrent_mask()
-        users = [*self._whole, *map(parts.decoder.get_submodule, patch.for_breaks)]
+        users = {*self._whole, *map(parts.decoder.get_submodule, patch.for_breaks)}
+        outermost = *towers(model), *mixers, *users
+        as_they_are = {each for module in outermost for each in module.modules()}
+        mixing = dict(parts.token_mixing())
+        # With any attention that runs whole, as they do.
+        self.mixers = [each for each in mixing.values() if each in as_they_are]
+        attentions = {
+            path: base.AttentionLayer(each)
+            for path, each in mixing.items()
+            if each not in as_they_are
+        }
+        self.attentions = list(attentions.values())
+        broken = users | {each.module for each in self.attentions if not each.is_stock}
+        broken |= {m for m in model.modules() if not self._hooked.keys().isdisjoint(m.children())}
+        # Whether a break may call a function that the user has patched in or registered.
+        self.has_users_code = bool(broken)
+        self.watch, self._kept = StepWatch(model, broken, as_they_are), KeptTensors()
+        self._effects = SideEffects(self._kept, self.watch)
         in_breaks: dict[nn.Module, nn.Module] = {
-            each: InBreak(each, self.dynamic, is_stock=each not in users)
-            for each in (*towers(model), *mixers, *users)
+            each: InBreak(each, self.dynamic, self._effects if each in users else None)
+            for each in outermost
         }
         twin = copy_tree(model, in_breaks)
         self._head, self._trunk, decoder = ModelParts.of(twin)
         patch.apply(twin)
         dense.take_over(twin)
-        as_they_are = {each for module in in_breaks for each in module.modules()}
-        self.mixers: list[nn.Module] = []  # with any attention that runs whole, as they do
-        for path, module in parts.token_mixing():
-            if module in as_they_are:
-                self.mixers.append(module)
-            else:
-                self._take_over(base.AttentionLayer(module), decoder.get_submodule(path))
+        for path, attention in attentions.items():
+            self._take_over(attention, decoder.get_submodule(path))
         self._kernel_remarks = keep_capturable(self._head, on_gpu=model.device.type == "cuda")
         _reconfigure(self._head)
         self._family.adjust(decoder)
         self._with_hooks_and_adapters(model, twin)
-        self._is_packed, self._users_attention = packed, UsersAttention(self.dynamic)
+        self._is_packed, self._users_attention = packed, UsersAttention(self.dynamic, self._effects)
         if self.has_users_code:
             for layer in _layers(decoder):
-                layer.forward = partial(self.dynamic.kept.run_layer, layer.forward)
+                layer.forward = partial(self._kept.run_layer, layer.forward)
         # The head's own `forward` scales and caps the logits, so it runs on a trunk that is done.
         stand_in = shallow_copy(self._trunk)
         stand_in.forward = lambda *_, **arguments: _TrunkOutput(**arguments)
@@ -96,12 +109,6 @@ class Network:
     @property
     def can_capture_attention(self) -> bool:
         return not self.mixers and all(each.can_be_captured for each in self.attentions)
-
-    @property
-    def has_users_code(self) -> bool:
-        """Whether a break may call a function that the user has patched in or registered."""
-        has_modules = bool(self._whole or self._hooked or self.patch.for_breaks)
-        return has_modules or not all(each.is_stock for each in self.attentions)
 
     def describe(self, buckets: Sequence[int]) -> str:
         """For the table that `enable` logs."""
@@ -167,12 +174,13 @@ class Network:
         }
         self._attend = backend.begin(len(tokens))
         try:
-            return self.dynamic.kept.run_body(lambda: self._trunk(**arguments).last_hidden_state)[0]
+            body = partial(self._kept.run_body, lambda: self._trunk(**arguments).last_hidden_state)
+            return self.watch.run_body(body)[0]
         finally:
             self._attend = None
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.dynamic.kept.run_head(self._run_head, hidden[None])[0]
+        return self.watch.run_head(partial(self._kept.run_head, self._run_head, hidden[None]))[0]
 
     def _run_head(self, hidden: Tensor) -> Tensor:
         # Nothing reads the positions, but some heads would compute missing ones.
@@ -186,16 +194,16 @@ class Network:
         for name, child in module._modules.items():
             if child is not None:
                 twin._modules[name] = self._with_hooks_and_adapters(child, twin._modules[name])
+        if module in self.adapters.selection:
+            if lora.adapts_parameter(module) and isinstance(twin.base_layer, InBreak):
+                return InBreak(module, self.dynamic, self._effects)  # peft swaps that one's weights
+            twin = self.adapters.freeze(module, twin)
+        self.watch.follow(module, twin)
         if module in self._hooked:
-            twin.forward = Hooked(module, twin.forward, self.dynamic)
-        if module not in self.adapters.selection:
-            return twin
-        if lora.adapts_parameter(module) and isinstance(twin.base_layer, InBreak):
-            return InBreak(module, self.dynamic, is_stock=False)  # peft swaps that one's weights
-        return self.adapters.freeze(module, twin)
+            twin.forward = Hooked(module, twin.forward, self.dynamic, self._effects)
+        return twin
 
     def _take_over(self, layer: base.AttentionLayer, twin: Any) -> None:
-        self.attentions.append(layer)
         twin.attend = partial(self._call_backend, layer)
         if layer.is_latent:  # The break expands them, once it has joined them to the cached ones.
             twin.expand_kv = lambda *latents: latents

@@ -53,8 +53,12 @@ class Placement:
     graphs cannot serve the model.
     """
 
-    def __init__(self, model: PreTrainedModel, code: ModelCode, packed: bool) -> None:
+    def __init__(
+        self, model: PreTrainedModel, code: ModelCode, packed: bool, assigned: set[str]
+    ) -> None:
+        """`assigned` are the names of the attributes that a user's code may set within a step."""
         parts = ModelParts.of(model)
+        self._assigned = assigned
         self._code, self._decoder = code, parts.decoder
         self._family = registry.family_of(parts.decoder)
         self._frame = {model, *parts}
@@ -125,6 +129,11 @@ class Placement:
             return "quantised experts"
         if not self._is_row_wise(module):
             return f"a module of type {type(module).__name__}"
+        read = self._code[module].names & vars(module).keys()
+        settings = getattr(vars(module).get("config"), "__dict__", ())
+        read.update(f"config.{name}" for name in settings)
+        if names := sorted(read & self._assigned):
+            return f"an assignment to {names[0]}"
         for name in self._code[module].names & vars(module).keys() - {"_modules", FUNCTIONS}:
             if any(isinstance(leaf, nn.Module) for leaf in tree_leaves(vars(module)[name])):
                 return f"an unregistered module in {name}"  # It would not be copied.

@@ -122,6 +122,15 @@ def _chained_names(code: CodeType) -> set[tuple[str, str]]:
     }
 
 
+def _assigned_in(code: CodeType) -> Iterator[str]:
+    """The attributes that it sets on others. `config.name` is one that may be a config's."""
+    for first, second in pairwise(dis.get_instructions(code)):
+        if second.opname == "STORE_ATTR" and first.argval != "self":
+            yield second.argval
+            if "config" in (*code.co_names, *code.co_varnames, *code.co_freevars):
+                yield f"config.{second.argval}"
+
+
 class Code:
     """What some functions can reach through the names in them."""
 
@@ -131,6 +140,7 @@ class Code:
         self.replaced: list[str] = []  # the names of what is not the libraries' own
         self.replaced_in_torch: list[str] = []  # those among them that are torch's functions
         self.users_names: set[str] = set()  # those in the replaced functions
+        self.assigned_by_users: set[str] = set()  # the attributes that those functions set
         self.functions: set[FunctionType] = set()
 
     def attributes_of(self, name: str) -> set[str]:
@@ -143,6 +153,7 @@ class Code:
         for part in (*_parts(value), type(value).__call__):
             if isinstance(part, FunctionType):
                 self.users_names.update(_names_in(part.__code__))
+                self.assigned_by_users.update(_assigned_in(part.__code__))
 
     def follow(self, value: object, label: str) -> None:
         if not is_own(value):

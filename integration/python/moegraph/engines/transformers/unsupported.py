@@ -89,7 +89,11 @@ def call_obstacles(model: Any, arguments: dict[str, Any]) -> Iterator[str]:
     for name, value in arguments.items():
         if isinstance(value, Tensor) and value.device != model.device:
             yield f"{name} on {value.device} for a model on {model.device}"
-    if torch.is_autocast_enabled("cuda" if model.device.type == "cuda" else "cpu"):
+    yield from thread_obstacles(model.device)
+
+
+def thread_obstacles(device: torch.device) -> Iterator[str]:
+    if torch.is_autocast_enabled("cuda" if device.type == "cuda" else "cpu"):
         yield "autocast"
     yield from global_obstacles()
 

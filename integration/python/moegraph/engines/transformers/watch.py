@@ -1,6 +1,6 @@
 """Notices when a model is no longer the one that was examined and copied."""
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from types import SimpleNamespace
 from typing import Any
 
@@ -40,8 +40,13 @@ class Watch:
 
     def __init__(self, model: PreTrainedModel, packed: bool = False) -> None:
         """Of a model that is served in `packed` batches, only its `forward` counts."""
-        code = ModelCode(model, () if packed else _GENERATION)
-        self.placement = placement = Placement(model, code, packed)
+        self._code = code = ModelCode(model, () if packed else _GENERATION)
+        self._of_hooks = Code()
+        for hook in (hook for module in model.modules() for hook in hooks_of(module)):
+            self._of_hooks.note_names(hook)
+        users = self._of_hooks, *self._codes_of(list(model.modules()))
+        assigned = {name for each in users for name in each.assigned_by_users}
+        self.placement = placement = Placement(model, code, packed, assigned)
         self.obstacles = [*model_obstacles(model, code, packed)]
         if placement.obstacle and placement.obstacle not in self.obstacles:
             self.obstacles.append(placement.obstacle)
@@ -50,17 +55,14 @@ class Watch:
             functions=[(each._global_mapping, each._local_mapping) for each in interfaces]
         )
         modules = [each for each in model.modules() if each not in placement.as_they_are]
-        codes = _codes_of(modules, code)
-        of_hooks = Code()
-        for hook in (hook for module in model.modules() for hook in hooks_of(module)):
-            of_hooks.note_names(hook)
+        self._ignored = self._unread(modules)
         # While this holds, so do the copies that were made for the placement.
-        self.copied = self._state(modules, codes, of_hooks.users_names)
-        self._switches = _state_of_switches(modules)
+        self.copied = self.of(modules)
+        self._switches = state_of_switches(modules)
         # Modules in breaks may change as they like during a call, and only the placement follows.
         others = list(placement.as_they_are)
-        self._others = self._state(others, _codes_of(others, code), of_hooks.users_names)
-        self._others_switches = _state_of_switches(others)
+        self._others = self._state(others, self._unread(others))
+        self._others_switches = state_of_switches(others)
 
     def holds(self) -> bool:
         """Whether the obstacles and the placement are still those of the model."""
@@ -80,12 +82,12 @@ class Watch:
                 return f"a change of the model ({state.change()})"
         return next(global_obstacles(), None)
 
-    def _state(self, modules: list[nn.Module], codes: set[Code], of_hooks: set[str]) -> State:
-        """All but the switches."""
-        state = State()
-        ignore = frozenset(
-            {*_unread(modules, codes, of_hooks), *_PER_CALL, *_OF_TRAINING, *NOT_COPIED}
-        )
+    def of(self, modules: list[nn.Module]) -> State:
+        """All but the switches of some modules that the graphs hold."""
+        return self._state(modules, self._ignored)
+
+    def _state(self, modules: list[nn.Module], ignore: frozenset[str]) -> State:
+        state, codes = State(), self._codes_of(modules)
         state.watch_object(self._registries)
         for module in modules:
             for each in with_functions(module):
@@ -99,6 +101,18 @@ class Watch:
             state.watch_call(getattr, (function, "__code__"), f"`{function.__qualname__}`")
         state.seal()
         return state
+
+    def _codes_of(self, modules: list[nn.Module]) -> set[Code]:
+        attentions = {type(module): module for module in modules if is_plain_attention(module)}
+        return {*(self._code[each] for each in modules), *map(attention_code, attentions.values())}
+
+    def _unread(self, modules: list[nn.Module]) -> frozenset[str]:
+        """Attributes on which no graph depends, such as a user's notes and counters."""
+        codes = self._codes_of(modules)
+        by_users = (code.users_names for code in (self._of_hooks, *codes))
+        known = set[str]().union(*map(vars, modules), *by_users)
+        unnamed = known.difference(_ALWAYS_READ, *(code.names for code in codes))
+        return frozenset({*unnamed, *_PER_CALL, *_OF_TRAINING, *NOT_COPIED})
 
 
 class Watches:
@@ -122,8 +136,11 @@ class Watches:
         return watch
 
 
-def _state_of_switches(modules: list[nn.Module]) -> State:
-    """What users turn on and off between calls: the mode, hooks and adapters."""
+def state_of_switches(modules: list[nn.Module], hooked: Container[nn.Module] = ()) -> State:
+    """What users turn on and off between calls: the mode, hooks and adapters.
+
+    It leaves out the hooks that a break looks up in each step, which are those of `hooked`.
+    """
     state = State()
     for module in modules:
         kind = type(module).__name__
@@ -131,7 +148,8 @@ def _state_of_switches(modules: list[nn.Module]) -> State:
             for name in NOT_COPIED:
                 state.watch_entry(vars(each), name, f"an attribute of a {kind}")
             for hooks in (each._forward_pre_hooks, each._forward_hooks):
-                state.watch_contents(hooks, f"the hooks of a {kind}")
+                if not (hooks and each in hooked):
+                    state.watch_contents(hooks, f"the hooks of a {kind}")
         if lora.is_layer(module):
             state.watch_call(lora.switches, (module,), "a switch of adapters")
     state.seal()
@@ -147,17 +165,6 @@ def _setting(module: nn.Module) -> Hashable:
     if lora.is_layer(module):
         setting += (*lora.switches(module)[:-1], lora.oddity(module))
     return tuple(setting)
-
-
-def _codes_of(modules: list[nn.Module], code: ModelCode) -> set[Code]:
-    attentions = {type(module): module for module in modules if is_plain_attention(module)}
-    return {*(code[module] for module in modules), *map(attention_code, attentions.values())}
-
-
-def _unread(modules: list[nn.Module], codes: set[Code], of_hooks: set[str]) -> set[str]:
-    """Attributes that the model's own code never names, such as a user's notes and counters."""
-    known = of_hooks.union(*map(vars, modules), *(code.users_names for code in codes))
-    return known.difference(_ALWAYS_READ, *(code.names for code in codes))
 
 
 def _configs(owners: list[Any]) -> dict[int, PreTrainedConfig]:

@@ -10,7 +10,6 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from moegraph import capture
 from moegraph.engines.transformers.attention.base import Attend, AttentionLayer, Options
-from moegraph.engines.transformers.kept_tensors import KeptTensors
 from moegraph.engines.transformers.models.parts import CACHE_NAMES
 from moegraph.engines.transformers.models.registry import family_of
 
@@ -64,7 +63,6 @@ class DynamicAttention:
         self.shape = torch.Size([1, 0])  # [batch, length] of the step's tokens
         self.given_names: frozenset[str] = frozenset()  # Set once, so a graph may depend on it.
         self.is_used_by_modules = False  # one in a break has taken the cache or a mask
-        self.kept = KeptTensors()
         config = decoder.config
         self.kinds = dict(_KINDS)
         if family.slides and config.sliding_window is not None:

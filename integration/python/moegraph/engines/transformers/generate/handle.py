@@ -191,7 +191,9 @@ class Handle:
         with self._lock:
             watch = self._watches.last
             assert watch is not None
-            return self._runners.follow(watch), watch
+            runner = self._runners.follow(watch)
+            runner.network.watch.start_call(watch)
+            return runner, watch
 
     def _assistant_runner(self, assistant: Any) -> GenerateRunner | None:
         with self._lock:

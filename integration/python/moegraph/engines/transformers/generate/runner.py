@@ -80,6 +80,7 @@ class GenerateRunner(Runner):
                 last = torch.unflatten(hidden, 0, tokens.shape)[:, -1]
                 dynamic.shape = torch.Size([len(last), 1])
                 result = self.counted_tokens(self.head(last, processes, **settings), None)
+            self.network.watch.end_step()
             if recording is not None and ids is not None:
                 recording.add(ids, live)
             return result
