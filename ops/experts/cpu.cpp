@@ -1,5 +1,6 @@
 // Threads share out the outputs. Each multiplies the pairs of one expert together, so that they
-// share their loads, and then activates its products or sums each row's in pick order.
+// share their loads, and then activates its products or sums each row's in pick order. For the
+// activations of a lone row, threads share out the experts instead.
 
 #include <algorithm>
 #include <optional>
@@ -82,8 +83,8 @@ class Worker {
     if (p.is_gated && !interleaved_) multipliers_.emplace_back(p.matrices[1]);
   }
 
-  void run(int first_output, int outputs) {
-    const std::vector<int>& pairs = chunk_.by_expert;
+  // A sum of picks needs all of the chunk's `pairs`.
+  void run(std::span<const int> pairs, int first_output, int outputs) {
     for (auto first = pairs.begin(); first != pairs.end();) {
       const int expert = chunk_.experts[*first];
       const auto last = std::find_if(first, pairs.end(),
@@ -178,23 +179,54 @@ class Worker {
   std::vector<float*> sums_;
 };
 
+// Computes the outputs of the items from `begin` to `end`, for some of the pairs.
+void run_items(const ProductParams& p, const Chunk& chunk, std::span<const int> pairs,
+               std::int64_t begin, std::int64_t end) {
+  const auto first = static_cast<int>(begin * kOutputsPerItem);
+  const int last = std::min(static_cast<int>(end * kOutputsPerItem), p.first().outputs);
+  Worker worker(p, chunk, std::min(last - first, Multiplier::kMostOutputs));
+  for (int at = first; at < last; at += Multiplier::kMostOutputs) {
+    worker.run(pairs, at, std::min(last - at, Multiplier::kMostOutputs));
+  }
+}
+
+// Every thread gets the same work, however many pairs each expert has.
+void share_outputs(const ProductParams& p, const Chunk& chunk, const Threads& threads) {
+  const std::int64_t item_size = std::ssize(chunk.by_expert) * p.first().inputs;
+  threads.parallel_for(ceil_div(p.first().outputs, kOutputsPerItem), rows_per_task(item_size * 4),
+                       [&](std::int64_t begin, std::int64_t end) {
+                         run_items(p, chunk, chunk.by_expert, begin, end);
+                       });
+}
+
+// A thread reads a few whole matrices, which is faster than a slice of each. The loop goes over
+// one pair's items, then the next one's.
+void share_experts(const ProductParams& p, const Chunk& chunk, const Threads& threads) {
+  const std::span<const int> pairs = chunk.by_expert;
+  const std::int64_t items = ceil_div(p.first().outputs, kOutputsPerItem);
+  const auto work = [&](std::int64_t begin, std::int64_t end) {
+    while (begin < end) {
+      const std::int64_t first = begin % items;
+      const std::int64_t size = std::min(items - first, end - begin);
+      const std::int64_t count = size == items ? (end - begin) / items : 1;
+      run_items(p, chunk, pairs.subspan(begin / items, count), first, first + size);
+      begin += count * size;
+    }
+  };
+  threads.parallel_for(std::ssize(pairs) * items, rows_per_task(4LL * p.first().inputs), work);
+}
+
 }  // namespace
 
 void run_on_cpu(const ProductParams& p, const Threads& threads) {
-  const int outputs = p.first().outputs;
   const int rows_per_chunk = kPairsPerChunk / p.k;
   for (int first_row = 0; first_row < p.rows; first_row += rows_per_chunk) {
     const Chunk chunk(p, first_row, std::min(rows_per_chunk, p.rows - first_row));
-    const auto work = [&](std::int64_t begin, std::int64_t end) {
-      const auto first = static_cast<int>(begin * kOutputsPerItem);
-      const int last = std::min(static_cast<int>(end * kOutputsPerItem), outputs);
-      Worker worker(p, chunk, std::min(last - first, Multiplier::kMostOutputs));
-      for (int at = first; at < last; at += Multiplier::kMostOutputs) {
-        worker.run(at, std::min(last - at, Multiplier::kMostOutputs));
-      }
-    };
-    const std::int64_t item_size = std::ssize(chunk.by_expert) * p.first().inputs;
-    threads.parallel_for(ceil_div(outputs, kOutputsPerItem), rows_per_task(item_size * 4), work);
+    if (p.activates && chunk.rows == 1) {
+      share_experts(p, chunk, threads);
+    } else {
+      share_outputs(p, chunk, threads);
+    }
     for (int row = 0; p.invalid_ids.data != nullptr && row < chunk.rows; ++row) {
       const auto picks = std::span(chunk.experts).subspan(static_cast<std::size_t>(row) * p.k, p.k);
       p.invalid_ids(first_row + row) =

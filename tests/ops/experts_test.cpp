@@ -105,6 +105,24 @@ TEST_P(Experts, ARowHasTheSameBitsAloneAndInAnyBatch) {
   }
 }
 
+// Threads then share out the experts, so one's range may start or end within a matrix.
+TEST(ExpertsOnCpu, ALoneRowHasTheBitsOfABatchOnAnyNumberOfThreads) {
+  Random random(17);
+  Rig cpu;
+  for (const Weights stored : kAllWeights) {
+    ExpertsProblem problem = ExpertsProblem::random(
+        random, {.rows = 2, .k = 8, .experts = 7, .hidden = 608, .inner = 96}, stored,
+        DType::kBFloat16);
+    std::ranges::copy(Ints{4, 0, 6, -1, 2, 4, 1, 5}, problem.ids.begin());
+    const Floats expected = row_of(result_of<ExpertsCall>(cpu, problem), 0, 608);
+    for (int threads = 1; threads <= 6; ++threads) {
+      Rig rig(Device::cpu(), threads);
+      EXPECT_EQ(bits_of(result_of<ExpertsCall>(rig, problem.only_row(0))), bits_of(expected))
+          << problem << " on " << threads << " threads";
+    }
+  }
+}
+
 // Whatever it has no business reading is NaN.
 TEST_P(Experts, WildIdsAndPaddedRowsAddNothing) {
   ExpertsProblem problem = make({.rows = 5, .k = 3});
