@@ -35,6 +35,7 @@ nanobind_add_module(moegraph_native NB_STATIC NB_SUPPRESS_WARNINGS NB_DOMAIN moe
   ops/products.cpp
   ops/routing.cpp
   ops/sampling.cpp
+  places.cpp
   tensors.cpp
   tools/doctor.cpp
   tools/sweep.cpp)

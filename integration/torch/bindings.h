@@ -6,6 +6,7 @@
 
 namespace moegraph::python {
 
+void bind_places(nb::module_& module);
 void bind_tensors(nb::module_& module);
 void bind_operations(nb::module_& module);
 

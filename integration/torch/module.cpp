@@ -7,8 +7,9 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
   module.doc() = "The compiled part of moegraph.";
   module.attr("WITH_CUDA") = moegraph::detail::kWithCuda;
-  for (const auto bind : {bind_tensors, bind_operations, bind_cuda_pool, bind_follow, bind_frame,
-                          bind_launches, bind_manager, bind_watch, bind_doctor, bind_sweep}) {
+  for (const auto bind :
+       {bind_places, bind_tensors, bind_operations, bind_cuda_pool, bind_follow, bind_frame,
+        bind_launches, bind_manager, bind_watch, bind_doctor, bind_sweep}) {
     bind(module);
   }
 }

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "bindings.h"
-#include "tensors.h"
+#include "places.h"
 
 namespace moegraph::python {
 namespace {
