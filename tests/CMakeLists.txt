@@ -130,6 +130,14 @@ if(MOEGRAPH_CUDA)
   set_tests_properties(moegraph_tests_tsan PROPERTIES
     ENVIRONMENT "MOEGRAPH_EMULATOR_SEED=2;OMP_THREAD_LIMIT=1")
 
+  # The programs above link the host code as it ships, where ThreadSanitizer sees no access.
+  add_executable(moegraph_team_tsan runtime/team_threads_test.cpp ../runtime/team_threads.cpp)
+  target_link_libraries(moegraph_team_tsan PRIVATE moegraph_test_settings)
+  target_include_directories(moegraph_team_tsan PRIVATE ../runtime/include)
+  target_compile_options(moegraph_team_tsan PRIVATE -O1 -g1 -fsanitize=thread)
+  target_link_options(moegraph_team_tsan PRIVATE -fsanitize=thread)
+  add_test(NAME moegraph_team_tsan COMMAND moegraph_team_tsan)
+
   add_executable(moegraph_soak EXCLUDE_FROM_ALL
     soak/growth_soak.cpp soak/heap.cpp soak/large_soak.cpp soak/random_soak.cpp)
   target_link_libraries(moegraph_soak PRIVATE
