@@ -302,6 +302,8 @@ class Spy:
         ({"actorder": "group"}, {}, "its groups are in activation order"),
         ({"num_bits": 8}, {}, "it has int8 weights in the format pack-quantized"),
         ({"group_size": 16}, {}, "its groups have 16 columns"),
+        ({"group_size": "32"}, {}, "its groups have '32' columns"),
+        ({}, {"config_groups": [{}]}, "its config_groups have no names"),
         ({"type": "float"}, {"format": "nvfp4-pack-quantized"}, "it has float4 weights"),
         ({}, {"format": "int-quantized"}, "it has int4 weights in the format int-quantized"),
         ({}, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "its weights are stored sparse"),
@@ -348,3 +350,19 @@ def test_a_damaged_checkpoint_is_refused(changes, message, tmp_path):
     rewrite(folder, {k: v for k, v in (tensors_of(folder) | changes).items() if v is not None})
     with pytest.raises((ValueError, RuntimeError), match=message):
         moegraph.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("lost", ["down_proj", "_proj"])
+def test_a_layer_without_its_experts_is_refused(lost, tmp_path):
+    folder = qwen("int4", tmp_path, num_hidden_layers=2)
+    tensors = tensors_of(folder).items()
+    rewrite(folder, {k: v for k, v in tensors if not ("layers.1.mlp.experts" in k and lost in k)})
+    with pytest.raises(
+        ValueError, match=r"no tensor for model\.layers\.1\.mlp\.experts\.down_proj"
+    ):
+        moegraph.from_pretrained(folder)
+
+
+def test_a_name_is_no_model_class(tmp_path):
+    with pytest.raises(TypeError, match="model_class is 'Qwen3MoeForCausalLM'"):
+        moegraph.from_pretrained(tmp_path, model_class="Qwen3MoeForCausalLM")

@@ -174,6 +174,18 @@ def test_dequantised_experts_get_the_dtype_that_the_model_was_cast_to(fp8_folder
     assert {each.dtype for each in model.dequantize().parameters()} == {torch.float32}
 
 
+def test_a_part_is_not_dequantised_alone(model):
+    with pytest.raises(ValueError, match="on the whole model"):
+        model.model.dequantize()
+    assert packed_layers(model)
+
+
+def test_autocast_leaves_the_loading_alone(model, fp8_folder):
+    with torch.autocast("cpu"):
+        other = moegraph.from_pretrained(fp8_folder)
+    assert_same_tensors(other, model)
+
+
 def test_the_config_of_a_packed_model_loads_another(model, fp8_folder):
     assert_same_tensors(moegraph.from_pretrained(fp8_folder, config=model.config), model)
 

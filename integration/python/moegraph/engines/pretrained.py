@@ -14,4 +14,8 @@ def from_pretrained(name: str | PathLike[str], *, model_class: Any = None, **opt
 
     from moegraph.engines.transformers.packed.loading import load_packed
 
-    return load_packed((model_class or AutoModelForCausalLM).from_pretrained, name, **options)
+    if not hasattr(model_class := model_class or AutoModelForCausalLM, "from_pretrained"):
+        raise TypeError(
+            f"from_pretrained: model_class is {model_class!r}; expected a model's class"
+        )
+    return load_packed(model_class.from_pretrained, name, **options)

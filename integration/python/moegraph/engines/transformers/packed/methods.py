@@ -50,6 +50,8 @@ def _check_compression(settings: Mapping[str, Any]) -> None:
         raise NotPackable("its weights are transformed")
     if not settings.get("config_groups") or settings.get("quantization_status") != "compressed":
         raise NotPackable("its weights are not compressed")
+    if not isinstance(settings["config_groups"], Mapping):
+        raise NotPackable("its config_groups have no names")
 
 
 def _check_scheme(scheme: Any, format: str | None) -> Any:
@@ -66,6 +68,7 @@ def _check_scheme(scheme: Any, format: str | None) -> Any:
         raise NotPackable("its weights have zero points")
     if weights.get("actorder") in (True, "group", "dynamic"):
         raise NotPackable("its groups are in activation order")
-    if (group := weights.get("group_size") or -1) > 0 and group % COLUMNS:
-        raise NotPackable(f"its groups have {group} columns, not a multiple of {COLUMNS}")
+    group = weights.get("group_size") or -1
+    if not isinstance(group, int) or (group > 0 and group % COLUMNS):
+        raise NotPackable(f"its groups have {group!r} columns, not a multiple of {COLUMNS}")
     return weights.get("block_structure")

@@ -36,6 +36,7 @@ class Plan:
         self.names: dict[str, str] = {}  # by key, the name under which a tensor loads
         self.targets: dict[str, Target] = {}  # the parameters that get quantised weights
         self.stacks: dict[str, Stack] = {}  # those of them that stay packed
+        self._stored: dict[str, Target] = {}  # all parameters that the checkpoint has
         self._headers, self._block = read_headers(files), block
         self._expected = model.state_dict()  # without memory
         self._kept_wide: dict[str, torch.dtype] = model._get_dtype_plan(dtype)
@@ -54,12 +55,11 @@ class Plan:
         weights = find_quantised(self._headers, self._block, lambda name: place(name)[0])
         by_key = {key: each for each in weights for key in (each.codes, each.scales)}
         self.names = {key: each.name for key, each in by_key.items()}
-        targets: dict[str, Target] = {}
         for key in sorted(self._headers, key=dot_natural_key):
             name, pattern = place(self.names.get(key, key))
             if name in self._expected:
                 converter = by_pattern[pattern] if pattern else None
-                target = targets.setdefault(name, Target(name, converter))
+                target = self._stored.setdefault(name, Target(name, converter))
                 target.add(pattern, key, by_key.get(key))
                 if key in by_key:
                     self.targets[name] = target
@@ -71,6 +71,13 @@ class Plan:
     def pack_experts(self) -> None:
         """Puts placeholders into each module of experts that can stay packed."""
         reasons: dict[str, str] = {}  # by path
+        projections = {
+            f"{path}.{name}"
+            for path, module in self.model.named_modules()
+            for name in experts.projections_of(module)
+        }
+        if projections & self.targets.keys() and (missing := projections - self._stored.keys()):
+            raise ValueError(f"the checkpoint has no tensor for {min(missing)}")
         for path, module in self.model.named_modules():
             names = experts.projections_of(module)
             if not any(f"{path}.{name}" in self.targets for name in names):

@@ -87,6 +87,8 @@ class PackedQuantizer(HfQuantizer):
         return model
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        if not getattr(model, "is_quantized", False):  # The model around it would stay so marked.
+            raise ValueError("moegraph: call dequantize() on the whole model, not on a part of it")
         packed = [each for each in model.modules() if isinstance(each, experts.PackedExperts)]
         if any(tensor.is_meta for each in packed for tensor in each.parameters()):
             raise ValueError(

@@ -118,7 +118,8 @@ class Stack:
         if len(pieces) == 1:  # It stays in the mapped file.
             joined = pieces[0]
         else:
-            joined = torch.cat(pieces, dim=1).view(self.shape[0], -1, pieces[0].shape[-1])
+            with torch.autocast("cpu", enabled=False):  # whose `cat` refuses FP8
+                joined = torch.cat(pieces, dim=1).view(self.shape[0], -1, pieces[0].shape[-1])
         return _frozen((joined.mT if self.is_transposed else joined).contiguous())
 
 
