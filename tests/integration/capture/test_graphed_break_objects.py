@@ -18,6 +18,10 @@ import moegraph
 class Slotted:
     value: int
 
+    def add_one(self):
+        self.value += 1
+        return self.value
+
 
 class Plain:
     def __init__(self, value):
@@ -90,8 +94,31 @@ def a_list_that_the_segment_changes(x):
     return first + count(x * 0 + 1, seen)
 
 
+@moegraph.eager
+def advance(x, step):
+    return x + (step() if x.sum() > 2 else 0)
+
+
+def a_generator(x):
+    return advance(x + 1, (n for n in range(9)).__next__)
+
+
 def an_iterator(x):
-    return moegraph.eager(lambda x, numbers: x + next(numbers))(x + 1, (n for n in range(9)))
+    return advance(x + 1, functools.partial(next, iter([1, 2, 3])))
+
+
+def a_closure(x):
+    n = 0
+
+    def step():
+        nonlocal n
+        return (n := n + 1)
+
+    return advance(x + 1, step)
+
+
+def a_slot(x):
+    return advance(x + 1, Slotted(0).add_one)
 
 
 def a_lock(x):
@@ -100,7 +127,16 @@ def a_lock(x):
 
 @pytest.mark.parametrize("first", [0, 5], ids=["on replay", "from the start"])
 @pytest.mark.parametrize(
-    "fn", [a_list_that_the_break_fills, a_list_that_the_segment_changes, an_iterator, a_lock]
+    "fn",
+    [
+        a_list_that_the_break_fills,
+        a_list_that_the_segment_changes,
+        a_generator,
+        an_iterator,
+        a_closure,
+        a_slot,
+        a_lock,
+    ],
 )
 def test_no_call_gets_the_object_as_another_has_left_it(device, fn, first):
     step = moegraph.graphed(fn)

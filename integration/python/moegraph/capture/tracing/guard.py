@@ -2,6 +2,7 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -37,8 +38,8 @@ class Guard:
             self._tensors[id(tensor)] = _Read(weakref.ref(tensor), places([tensor]), source, set())
         self._tensors[id(tensor)].segments.add(segment)
 
-    def watch_contents(self, container: Any, name: str) -> None:
-        self._state.watch_contents(container, name)
+    def watch_call(self, fn: Callable[..., Any], args: tuple[Any, ...], name: str) -> None:
+        self._state.watch_call(fn, args, name)
 
     def watched(self) -> list[torch.Tensor]:
         """Until it is sealed."""

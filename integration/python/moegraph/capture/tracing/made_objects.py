@@ -10,40 +10,43 @@ import torch
 
 from moegraph.capture.pytree import split
 from moegraph.capture.tracing.reading.objects import in_cell
-from moegraph.capture.tracing.state import CONTAINERS, attributes_of, items_of
+from moegraph.capture.tracing.state import attributes_of, items_of
 
 _ATOMS = (int, float, complex, str, bytes)
 
 
-class MadeObjects:
-    def __init__(self) -> None:
-        self.containers: list[Any] = []  # those of the later run, which a break may yet change
-        self._met: dict[int, tuple[Any, Any]] = {}
+def made_anew(first: list[Any], later: list[Any]) -> tuple[tuple[Any, ...], ...]:
+    """Of both runs' objects, those that are not state, nor the same number or text."""
+    if len(first) != len(later):
+        return tuple(first), tuple(later)
+    pairs = [
+        (one, other)
+        for one, other in zip(first, later, strict=True)
+        if one is not other and not (type(one) in _ATOMS and are_alike(one, other))
+    ]
+    return tuple(zip(*pairs, strict=True))
 
-    def are_alike(self, first: Any, later: Any) -> bool:
-        """`first` has been through its whole run, so it also differs if anything has changed it."""
-        pending = [(first, later)]
-        while pending:
-            one, other = pending.pop()
-            if one is other or (id(other) in self._met and self._met[id(other)][0] is one):
-                continue  # It is state, or has been compared.
-            self._met[id(other)] = one, other
-            if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
-                continue  # The tracer follows those.
-            if type(one) is not type(other):
+
+def are_alike(first: Any, later: Any) -> bool:
+    pending = [(first, later)]
+    met: dict[tuple[int, int], object] = {}  # It keeps each pair alive, and so its ids unique.
+    while pending:
+        pair = one, other = pending.pop()
+        if one is other or met.setdefault((id(one), id(other)), pair) is not pair:
+            continue
+        if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
+            continue  # The tracer follows those.
+        if type(one) is not type(other):
+            return False
+        earlier, parts = _parts_of(one), _parts_of(other)
+        if earlier is None or parts is None:
+            if split(one) != split(other):  # as a step's arguments are compared
                 return False
-            earlier, parts = _parts_of(one), _parts_of(other)
-            if earlier is None or parts is None:
-                if split(one) != split(other):  # as a step's arguments are compared
-                    return False
-                continue
-            if len(earlier) != len(parts):
-                return False
+        elif len(earlier) != len(parts):
+            return False
+        else:
             pending += zip(earlier, parts, strict=True)
-            container = other if isinstance(other, CONTAINERS) else attributes_of(other)
-            if container is not None:
-                self.containers.append(container)
-        return True
+    return True
 
 
 def _parts_of(value: Any) -> list[Any] | None:

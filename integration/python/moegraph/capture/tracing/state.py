@@ -100,6 +100,14 @@ class State:
             if attribute not in ignore:
                 self._watch_within(value, f"`{kind}.{attribute}`")
 
+    def watch_part_of(self, owner: Any, attributes: Iterable[str]) -> None:
+        """Likewise, but only these attributes, present or not."""
+        kind = type(owner).__name__
+        table = self._table(owner, "", f"the class of a {kind}")
+        for attribute in attributes:
+            table.keys[attribute] = name = f"`{kind}.{attribute}`"
+            self._watch_within(vars(owner).get(attribute), name)
+
     def _watch_within(self, value: Any, name: str) -> None:
         if is_plain(value):
             self.watch_tensor(value, name)

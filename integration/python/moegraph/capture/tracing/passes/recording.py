@@ -16,7 +16,7 @@ from moegraph.capture.pytree import Flat, Value
 from moegraph.capture.tracing.companion import Companion
 from moegraph.capture.tracing.guard import Guard
 from moegraph.capture.tracing.ledger import Kind
-from moegraph.capture.tracing.made_objects import MadeObjects
+from moegraph.capture.tracing.made_objects import are_alike, made_anew
 from moegraph.capture.tracing.passes.base import static_arguments
 from moegraph.capture.tracing.passes.dry import DryPass
 from moegraph.capture.tracing.passes.warm_up import WarmUp
@@ -69,7 +69,7 @@ class Recording(DryPass):
 
     def reach_break(self, call: BreakCall) -> Flat:
         first = self.next_break(call.line)
-        if self.reads:
+        if self.reads and self.warm_up.break_reads.is_on:
             self._compare_objects(first.objects, call)
         claims = first.retention in (Retention.CALL, Retention.UNKNOWN)
         held = [self._hold(value, claims) for value in call.values]
@@ -91,11 +91,14 @@ class Recording(DryPass):
         return first.returns.structure, list(map(Value, buffers, first.returns.whole))
 
     def _compare_objects(self, first: list[Any], call: BreakCall) -> None:
-        made, name = MadeObjects(), f"an object made for the break at {call.line}"
-        if not made.are_alike(tuple(first), tuple(call.objects)):
+        """`first` have been through a whole run, so they also differ if that has changed them."""
+        name = f"an object made for the break at {call.line}"
+        if not (both := made_anew(first, call.objects)):
+            return
+        if are_alike(*both):
+            self._guard.watch_call(are_alike, both, name)  # A replay's break may yet change one.
+        else:
             self._cannot_replay = self._cannot_replay or name
-        for container in made.containers:
-            self._guard.watch_contents(container, name)
 
     def _autocast(self) -> tuple[str, torch.dtype, bool]:
         kind = self.call.backend.device_type

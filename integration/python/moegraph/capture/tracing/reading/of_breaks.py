@@ -15,11 +15,12 @@ class BreakReads:
         self.found: Touched = {}
         code = getattr(body_of(step), "__code__", None)
         # The adapters' own steps leave nothing to their breaks, which are many.
-        self._reads = None if code and libraries.is_adapter(code) else Reads()
+        self.is_on = not (code and libraries.is_adapter(code))
+        self._reads = Reads()
 
     def follow(self, fn: Callable[..., Any], run: Callable[[], Any]) -> Any:
         """`run` calls `fn`."""
-        if not self._reads:
+        if not self.is_on:
             return run()
         try:
             return self._reads.follow(fn, run)
