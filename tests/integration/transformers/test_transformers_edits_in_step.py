@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import ExitStack
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -47,11 +48,11 @@ def pick_one_expert_for_a_while(decoder):
     decoder.layers[0].block_sparse_moe.register_forward_hook(restore)
 
 
-def scale_the_rest_of_its_layer(decoder):
-    def hook(*_):
-        decoder.layers[1].residual_multiplier += 1
+def scale_its_own_layer(decoder):
+    def hook(self, args):
+        self.residual_multiplier = self.residual_multiplier + 1
 
-    decoder.layers[1].input_layernorm.register_forward_hook(hook)
+    decoder.layers[1].register_forward_pre_hook(hook)
 
 
 @pytest.mark.filterwarnings("error:moegraph cannot serve")
@@ -60,7 +61,7 @@ def scale_the_rest_of_its_layer(decoder):
     [
         (scale_later_attention, "scaling"),
         (pick_one_expert_for_a_while, "top_k"),
-        (scale_the_rest_of_its_layer, "residual_multiplier"),
+        (scale_its_own_layer, "residual_multiplier"),
     ],
 )
 def test_an_attribute_that_a_hook_assigns_is_read_in_a_break(device, add_hooks, name):
@@ -81,16 +82,37 @@ def test_a_hook_that_assigns_to_the_config_stays_stock(device):
 
 
 @pytest.mark.filterwarnings("error:moegraph cannot serve")
-def test_a_hook_s_own_attributes_cost_no_break(device):
+def test_attributes_of_other_objects_cost_no_break(device):
+    config = SimpleNamespace()
+
     class Counter:
         def __call__(self, module, args, output):
             self.scaling = module.steps = getattr(module, "steps", 0) + 1
+            self.scaling += 1
+            record = SimpleNamespace()
+            record.layer_idx = config.hidden_size = 0
 
     model = build("granite", device)
     model.model.layers[0].register_forward_hook(Counter())
     handle = moegraph.enable(model)
     assert_as_stock(model, prompts(device, 5, 3))
     assert handle.parts()["graphs"].detail.endswith("a forward hook at model.layers.0")
+
+
+@pytest.mark.filterwarnings("ignore:moegraph cannot serve a change")
+def test_a_note_that_the_model_never_reads_raises_nothing(device):
+    def stash(layer, args):
+        layer.last_input = args[0]
+
+    def stamp(layer, args):
+        setattr(layer, f"seen_{len(vars(layer))}", True)
+
+    model, batch = build("granite", device), prompts(device, 5, 3)
+    expected = greedy(model, batch, 3)
+    moegraph.enable(model)
+    for hook in (lambda *_: None, stash, stamp):
+        with model.model.layers[0].register_forward_pre_hook(hook):
+            assert torch.equal(greedy(model, batch, 3), expected)
 
 
 # These edit in ways that no reading of the hook foresees.
@@ -139,6 +161,17 @@ def test_an_edit_that_the_rest_of_the_step_would_miss_raises(device, edit, is_un
         with pytest.raises(moegraph.CaptureError, match=r"changed what the rest|break replaced"):
             greedy(model, batch, 4)
     assert_as_stock(model, batch)
+
+
+def test_an_edit_that_is_undone_within_its_module_raises(device):
+    model = build("granite", device)
+    layer = model.model.layers[1]
+    moegraph.enable(model)
+    with ExitStack() as undo:
+        layer.self_attn.q_proj.register_forward_hook(edit_in_step(2, an_attribute, layer, undo))
+        layer.self_attn.o_proj.register_forward_hook(lambda *_: undo.close())
+        with pytest.raises(moegraph.CaptureError, match=r"`GraniteMoeAttention\.scaling`"):
+            greedy(model, prompts(device, 5, 3), 4)
 
 
 @pytest.mark.parametrize("step", [0, 2], ids=["capture", "replay"])

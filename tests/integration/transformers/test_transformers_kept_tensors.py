@@ -11,6 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 import moegraph
 from moegraph.capture.operators import storage_id, tensors_in
+from moegraph.engines.transformers.kept_tensors import KeptTensors
 from moegraph.engines.transformers.models.parts import ModelParts
 from moegraph.engines.transformers.models.registry import FAMILIES
 from tiny_families import build_family, build_for_hooks, generating_classes
@@ -106,6 +107,23 @@ def keeping(module, pick=lambda output: output):
 def test_a_write_reaches_the_input_of_the_head(device):
     model = build("qwen3", device, num_hidden_layers=1)
     assert_a_write_counts(model, device, keeping(model.model.norm), "lm_head")
+
+
+@pytest.mark.parametrize("passed_on", [torch.clone, torch.detach], ids=["a copy", "a view"])
+def test_a_break_s_number_does_not_depend_on_what_a_layer_passes_on(passed_on):
+    """That may differ among buckets, and one head serves them all."""
+    kept, numbers = KeptTensors(), []
+
+    def layer():
+        kept.add_originals([made := torch.ones(1, 2)], [None])
+        return passed_on(made)
+
+    def body():
+        numbers.append(kept.add_originals([hidden := kept.run_layer(layer)], [None]))
+        return hidden
+
+    kept.run_head(lambda hidden: numbers.extend(kept.originals()), kept.run_body(body))
+    assert numbers == [1, 1]
 
 
 def test_a_write_reaches_the_view_that_a_module_is_about_to_read(device):

@@ -17,7 +17,7 @@ from moegraph.engines.transformers.attention.base import AttentionLayer, Options
 from moegraph.engines.transformers.attention.dynamic import DynamicAttention
 from moegraph.engines.transformers.kept_tensors import KeptTensors
 from moegraph.engines.transformers.models.parts import CACHE_NAMES, parameter_names
-from moegraph.engines.transformers.step_watch import Numbers, StepWatch
+from moegraph.engines.transformers.step_watch import Runs, StepWatch
 
 _MASK = "attention_mask"
 _ACROSS_TOKENS = {_MASK, *CACHE_NAMES}
@@ -192,7 +192,7 @@ class _OnSequences:
         forms: tuple[_Form, ...],
         first_number: int,
         held: dict[int, tuple[Tensor, _Form]],
-        since: Numbers,
+        since: Runs,
     ) -> tuple[Any, tuple[_Form, ...]]:
         """A user's code may also write to what it gets, or to what it has kept of `held`."""
         assert self._effects

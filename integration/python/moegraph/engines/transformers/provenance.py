@@ -20,6 +20,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from moegraph.capture.tracing.reading.objects import in_cell
+from moegraph.engines.transformers.assignments import assigned_by
 from moegraph.engines.transformers.hub_kernels import kernel_of
 
 _LIBRARIES = {"transformers", "torch", "moegraph", "peft"}
@@ -122,15 +123,6 @@ def _chained_names(code: CodeType) -> set[tuple[str, str]]:
     }
 
 
-def _assigned_in(code: CodeType) -> Iterator[str]:
-    """The attributes that it sets on others. `config.name` is one that may be a config's."""
-    for first, second in pairwise(dis.get_instructions(code)):
-        if second.opname == "STORE_ATTR" and first.argval != "self":
-            yield second.argval
-            if "config" in (*code.co_names, *code.co_varnames, *code.co_freevars):
-                yield f"config.{second.argval}"
-
-
 class Code:
     """What some functions can reach through the names in them."""
 
@@ -153,7 +145,7 @@ class Code:
         for part in (*_parts(value), type(value).__call__):
             if isinstance(part, FunctionType):
                 self.users_names.update(_names_in(part.__code__))
-                self.assigned_by_users.update(_assigned_in(part.__code__))
+                self.assigned_by_users.update(assigned_by(part))
 
     def follow(self, value: object, label: str) -> None:
         if not is_own(value):

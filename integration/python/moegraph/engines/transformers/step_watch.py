@@ -5,9 +5,10 @@ misses an edit that a later break undoes. So each break first checks the modules
 run since the break before, and the end of the step checks the rest.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -17,14 +18,18 @@ from moegraph.capture.tracing.state import State
 from moegraph.engines.transformers.unsupported import thread_obstacles
 from moegraph.engines.transformers.watch import Watch, state_of_switches
 
-Numbers = tuple[int, ...]
+
+class Unit:
+    """A module and all within it, or just the module if there is a break inside."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self.modules = modules
+        # Its hooks and adapters count only as it starts, and the rest until it ends.
+        self.switches, self.attributes = State(), State()
 
 
-class _Part(NamedTuple):
-    """The attributes or the switches of some modules."""
-
-    modules: list[nn.Module]
-    is_of_switches: bool
+# What a graph has relied on: each a unit, and whether it has started there.
+Runs = tuple[tuple[Unit, bool], ...]
 
 
 class StepWatch:
@@ -32,33 +37,30 @@ class StepWatch:
         self, model: PreTrainedModel, broken: set[nn.Module], as_they_are: set[nn.Module]
     ) -> None:
         """A user's code runs between the start and the end of each module in `broken`."""
-        self._device = model.device
-        self._parts: list[_Part] = []
-        self._states: list[State] = []  # of each part
-        # What counts when a module starts, and again when it ends.
-        self._around: dict[nn.Module, tuple[Numbers, Numbers]] = {}
-        self._since_break: Numbers = ()  # while a graph's Python runs
-        # All graphs of the body end with the same parts, and so do those of the head.
-        self._last_of_body: Numbers = ()
-        self._last_of_head: Numbers = ()
-        self._broken, self._as_they_are = broken, as_they_are
+        self._device, self._broken, self._as_they_are = model.device, broken, as_they_are
+        self._is_on = False  # An assistant's stays off, since its drafts cannot change the text.
+        self._units: dict[nn.Module, Unit] = {}
         if broken:
             self._divide(model)
+        # While a graph's Python runs:
+        self._under_way: Runs = ()
+        self._since_break: Runs = ()
+        # All graphs of the body end alike, and so do those of the head.
+        self._last_of_body: Runs = ()
+        self._last_of_head: Runs = ()
 
     def start_call(self, watch: Watch) -> None:
         """Takes the model as it is now, which `watch` has found the graphs to fit."""
-        self._states = self._states or [
-            state_of_switches(modules, watch.placement.hooked) if of_switches else watch.of(modules)
-            for modules, of_switches in self._parts
-        ]
-        for state in self._states:
-            if not state.holds():
-                state.seal()
+        for unit in self._units.values():
+            if not (self._is_on and unit.switches.holds() and unit.attributes.holds()):
+                unit.switches = state_of_switches(unit.modules, watch.placement.hooked)
+                unit.attributes = watch.state_read_by(unit.modules)
+        self._is_on = True
 
     def follow(self, module: nn.Module, twin: Any) -> None:
         """Has the module's copy tell when it runs."""
-        if around := self._around.get(module):
-            twin.forward = partial(self._run, twin.forward, *around)
+        if unit := self._units.get(module):
+            twin.forward = partial(self._run, unit, twin.forward)
 
     def run_body(self, body: Callable[[], Tensor]) -> Tensor:
         hidden, last = self._run_graph(body, ())
@@ -70,21 +72,23 @@ class StepWatch:
         self._last_of_head = self._last_of_head or last
         return logits
 
-    def reach_break(self) -> Numbers:
+    def reach_break(self) -> Runs:
         """Gives what that break must `check`."""
-        numbers, self._since_break = self._since_break, ()
-        return numbers
+        runs, self._since_break = self._since_break, self._under_way
+        return runs
 
     def end_step(self) -> None:
         self.check(self._last_of_head)
 
-    def check(self, numbers: Numbers) -> None:
-        if not (numbers and self._states):
+    def check(self, runs: Runs) -> None:
+        if not (runs and self._is_on):
             return
-        changes = (self._states[each].first_change() for each in numbers)
-        if change := next(filter(None, changes), None) or next(
-            thread_obstacles(self._device), None
-        ):
+        changes = chain(
+            (unit.attributes.first_change() for unit, _ in runs),
+            (unit.switches.first_change() for unit, has_started in runs if has_started),
+            thread_obstacles(self._device),
+        )
+        if change := next(filter(None, changes), None):
             raise CaptureError(
                 f"a hook or another break has changed what the rest of its step runs ({change}), "
                 "and a graph cannot follow that; make the edit between steps, as in a logits "
@@ -92,45 +96,30 @@ class StepWatch:
             )
 
     def _divide(self, module: nn.Module) -> None:
-        """A module with no break inside counts as one, with all that it holds."""
         if module in self._as_they_are:
             return
         if self._broken.isdisjoint(module.modules()):
-            within = [each for each in module.modules() if each not in self._as_they_are]
-            self._around[module] = (self._add(within, True), self._add(within, False)), ()
+            self._units[module] = Unit([m for m in module.modules() if m not in self._as_they_are])
             return
-        own = [module, *_lists_in(module)]
-        attributes = self._add(own, False)
-        self._around[module] = (self._add(own, True), attributes), (attributes,)
-        for child in (child for each in own for child in each.children() if child not in own):
-            self._divide(child)
+        # Nothing calls a list of modules, so it counts with its owner.
+        lists = [m for m in module.children() if isinstance(m, nn.ModuleList | nn.ModuleDict)]
+        self._units[module] = Unit([module, *lists])
+        for child in chain(module.children(), *(each.children() for each in lists)):
+            if child not in lists:
+                self._divide(child)
 
-    def _add(self, modules: list[nn.Module], is_of_switches: bool) -> int:
-        self._parts.append(_Part(modules, is_of_switches))
-        return len(self._parts) - 1
+    def _run(self, unit: Unit, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outer = self._under_way
+        self._under_way += ((unit, False),)
+        self._since_break += ((unit, True),)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._under_way = outer
 
-    def _run(
-        self,
-        forward: Callable[..., Any],
-        start: Numbers,
-        end: Numbers,
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        self._since_break += start
-        results = forward(*args, **kwargs)
-        self._since_break += end
-        return results
-
-    def _run_graph(self, graph: Callable[[], Tensor], first: Numbers) -> tuple[Tensor, Numbers]:
-        self._since_break = first
+    def _run_graph(self, graph: Callable[[], Tensor], first: Runs) -> tuple[Tensor, Runs]:
+        self._under_way, self._since_break = (), first
         try:
             return graph(), self._since_break
         finally:
             self._since_break = ()
-
-
-def _lists_in(module: nn.Module) -> Iterable[nn.Module]:
-    """Nothing calls these, so they count with their owner."""
-    return (each for each in module.children() if isinstance(each, nn.ModuleList | nn.ModuleDict))

@@ -57,7 +57,7 @@ class Watch:
         modules = [each for each in model.modules() if each not in placement.as_they_are]
         self._ignored = self._unread(modules)
         # While this holds, so do the copies that were made for the placement.
-        self.copied = self.of(modules)
+        self.copied = self._state(modules, self._ignored)
         self._switches = state_of_switches(modules)
         # Modules in breaks may change as they like during a call, and only the placement follows.
         others = list(placement.as_they_are)
@@ -82,16 +82,27 @@ class Watch:
                 return f"a change of the model ({state.change()})"
         return next(global_obstacles(), None)
 
-    def of(self, modules: list[nn.Module]) -> State:
-        """All but the switches of some modules that the graphs hold."""
-        return self._state(modules, self._ignored)
+    def state_read_by(self, modules: list[nn.Module]) -> State:
+        """Of some modules in the graphs. It leaves out their switches, and any note."""
+        state = State()
+        for module in modules:
+            ignore = self._ignored | lora.SWITCHES if lora.is_layer(module) else self._ignored
+            for each in with_functions(module):
+                state.watch_part_of(each, {*vars(each), *self._code[module].names} - ignore)
+        return self._with_code(state, modules)
 
     def _state(self, modules: list[nn.Module], ignore: frozenset[str]) -> State:
-        state, codes = State(), self._codes_of(modules)
-        state.watch_object(self._registries)
+        """All but the switches."""
+        state = State()
         for module in modules:
             for each in with_functions(module):
                 state.watch_object(each, ignore | lora.SWITCHES if lora.is_layer(each) else ignore)
+        return self._with_code(state, modules)
+
+    def _with_code(self, state: State, modules: list[nn.Module]) -> State:
+        """Adds their configs and the functions that they call, and seals it."""
+        codes = self._codes_of(modules)
+        state.watch_object(self._registries)
         for config in _configs(modules).values():
             state.watch_object(config)
         lookups = {(id(owner), name): owner for code in codes for owner, name in code.lookups}
