@@ -88,7 +88,8 @@ def test_a_grammar_is_obeyed(generate):
 
 
 def test_a_sampling_mask_needs_no_top_k(generate, logits_before):
-    response = generate({"return_sampling_mask": True}, temperature=1.5, top_p=0.8)
+    """Seeded, since some texts have logits so close that SGLang's rounding swaps them."""
+    response = generate({"return_sampling_mask": True}, temperature=1.5, top_p=0.8, sampling_seed=0)
     probs, ids = (logits_before(response["output_ids"]) / 1.5).softmax(-1).sort(descending=True)
     expected = [
         row[kept].tolist() for row, kept in zip(ids, probs.cumsum(-1) - probs < 0.8, strict=True)
