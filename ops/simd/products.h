@@ -19,6 +19,7 @@ inline constexpr int kSumsPerTile =
 inline constexpr int kLineBytes = 64;
 inline constexpr int kWordsPerLine = kLineBytes / 4;
 inline constexpr int kWordsPerPage = 1024;
+inline constexpr int kWidestCachedInput = 2048;  // floats that stay in L1 beside the weights
 inline constexpr int kToSecondCache = 2;  // a prefetch's locality, for what is not needed soon
 // Rows count for more than inputs, since the processor fetches each row as a stream of its own. An
 // input that has to wait for another pass finds the weights in the cache.
@@ -86,14 +87,10 @@ HWY_INLINE Floats add_neighbours(Floats low, Floats high) {
   return hn::ConcatEven(kF, high, low) + hn::ConcatOdd(kF, high, low);
 }
 
-// Multiplies kInputs inputs by a few rows of weights.
-template <Format F, int kInputs>
+// Multiplies kInputs inputs by kRows rows of weights.
+template <Format F, int kInputs, int kRows>
 class Tile {
  public:
-  // Each row is a stream from memory. One input on plain weights has so little arithmetic that
-  // memory sets the pace, and then two streams are faster than four.
-  static constexpr int kRows =
-      smaller(kSumsPerTile / kInputs, kInputs == 1 && !is_quantized(F) ? 2 : 4);
   using Outputs = Array<int, kRows>;
 
   HWY_INLINE Tile(const RowProduct& job, int first_input) : job_(job), first_input_(first_input) {
@@ -230,19 +227,18 @@ class Tile {
   Array<const float*, kInputs> inputs_;
 };
 
-// Takes the inputs from `first` on, kInputs at a time and then fewer.
+// Takes the inputs from `first` on, while kInputs are left.
 //
 // A tile's rows come from equal parts of the weights, so that each part is read from front to
 // back. Neighbouring rows would defeat the processor's prefetcher, and take twice as long.
-template <Format F, int kInputs>
-HWY_NOINLINE void multiply_as(const RowProduct job, int first = 0) {
-  constexpr int kRows = Tile<F, kInputs>::kRows;
+template <Format F, int kInputs, int kRows>
+HWY_NOINLINE void run_tiles(const RowProduct job, int first) {
   const int tiles = (job.outputs + kRows - 1) / kRows;
   const int lines_per_tile = (job.upcoming_bytes / kLineBytes + tiles - 1) / tiles;
   const char* const end = job.weights + tiles * job.row_stride;  // of the first stream
   const std::int64_t jump = job.next_weights != nullptr ? job.next_weights - end : 0;
   for (; first + kInputs <= job.count; first += kInputs) {
-    Tile<F, kInputs> tile(job, first);
+    Tile<F, kInputs, kRows> tile(job, first);
     for (int at = 0; at < tiles; ++at) {
       Array<int, kRows> outputs;
       for (int row = 0; row < kRows; ++row)
@@ -256,8 +252,22 @@ HWY_NOINLINE void multiply_as(const RowProduct job, int first = 0) {
       tile.run(outputs);
     }
   }
+}
+
+// Takes the inputs from `first` on, kInputs at a time and then fewer.
+template <Format F, int kInputs>
+void multiply_as(const RowProduct& job, int first = 0) {
+  constexpr int kMostRows = smaller(kSumsPerTile / kInputs, 4);
+  // Each row is a stream from memory. One input on plain weights has so little arithmetic that
+  // memory sets the pace, and then two streams are faster than four. But a wide input does not
+  // stay in the first cache, so as many rows as fit in the registers share each of its loads.
+  if constexpr (kInputs == 1 && !is_quantized(F)) {
+    const bool is_narrow = job.row_bytes / 4 * per_word(F) <= kWidestCachedInput;
+    if (is_narrow) return run_tiles<F, 1, smaller(kMostRows, 2)>(job, first);
+  }
+  run_tiles<F, kInputs, kMostRows>(job, first);
   if constexpr (kInputs > 1) {
-    if (first < job.count) multiply_as<F, kInputs / 2>(job, first);
+    if (const int left = job.count % kInputs) multiply_as<F, kInputs / 2>(job, job.count - left);
   }
 }
 

@@ -105,6 +105,23 @@ TEST_P(Experts, ARowHasTheSameBitsAloneAndInAnyBatch) {
   }
 }
 
+// With AVX-512, a lone input past 2,048 columns gets other tiles. 19 outputs leave a partial one.
+TEST(ExpertsOnCpu, AWideRowHasTheSameBitsAloneAndInABatch) {
+  Random random(17);
+  Rig cpu;
+  for (const DType dtype : kFloatTypes) {
+    const ExpertsProblem problem = ExpertsProblem::random(
+        random, {.rows = 3, .k = 1, .experts = 1, .hidden = 2085, .inner = 19}, Weights::kRows,
+        dtype);
+    const Floats together = result_of<ExpertsCall>(cpu, problem);
+    for (std::int64_t row = 0; row < 3; ++row) {
+      EXPECT_EQ(bits_of(result_of<ExpertsCall>(cpu, problem.only_row(row))),
+                bits_of(row_of(together, row, 2085)))
+          << problem;
+    }
+  }
+}
+
 // Threads then share out the experts, so one's range may start or end within a matrix.
 TEST(ExpertsOnCpu, ALoneRowHasTheBitsOfABatchOnAnyNumberOfThreads) {
   Random random(17);
