@@ -280,8 +280,8 @@ def test_a_replay_holds_many_calls_and_is_what_gets_checked(device, clock):
 
 
 def test_the_floor_takes_the_better_bandwidth(monkeypatch):
-    medians = iter([1.0, 0.5, 0.25, 0.5, 1e-6])  # a copy, three ways to read, a launch
-    monkeypatch.setattr(Stopwatch, "median", lambda *_: next(medians))
+    medians = iter([[1.0], [0.5, 0.25, 0.5], [1e-6]])  # a copy, three ways to read, a launch
+    monkeypatch.setattr(Stopwatch, "medians", lambda *_: next(medians))
     assert measure_floor(torch.device("cpu"), Stopwatch(), size=1024)[:2] == (4096, 1e-6)
 
 

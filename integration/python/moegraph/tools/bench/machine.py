@@ -30,7 +30,7 @@ _PACKAGES = (
     "breakable-cuda-graphs",
     "llama-cpp-python",
 )
-# A core reads several runs of memory at once faster than one, and torch's reductions read one.
+# Some cores read several runs of memory at once faster than one, and torch's reductions read one.
 _READER = """
 #include <stdint.h>
 typedef uint64_t Line __attribute__((vector_size(64)));
@@ -64,7 +64,9 @@ def measure_floor(device: torch.device, stopwatch: Stopwatch, size: int = 512 <<
     """From the fastest way to copy or to read `size` bytes, and from zeroing one element."""
     source = torch.ones(size // 4, device=device)
     copy = stopwatch.median(torch.empty_like(source).copy_, [source])
-    reads = {reader: stopwatch.median(reader, [source]) for reader in readers(device)}
+    ways = readers(device)  # They take turns, since a shared host's bandwidth drifts.
+    works = [stopwatch.work(way, [source], replayed=True) for way in ways]
+    reads = dict(zip(ways, stopwatch.medians(works), strict=True))
     fastest = min(reads, key=reads.__getitem__)
     launch = stopwatch.median(Tensor.zero_, [source.new_empty(1)])
     reading = (fastest, source) if source.is_cpu else None
