@@ -43,6 +43,16 @@ void read_scales(const Scales& scales, int expert, int first_output, int outputs
   }
 }
 
+// One cache line of the page tables maps 32 KiB, and the product would wait for each in turn.
+// Prefetching a weight in every 32 KiB first makes those waits overlap.
+void prefetch_page_tables(const char* weights, std::int64_t bytes) {
+  constexpr std::int64_t kCoveredBytes = 32 << 10;
+  constexpr std::int64_t kMostBytes = 4 << 20;  // Further lines would be evicted before their use.
+  for (std::int64_t at = kCoveredBytes; at < std::min(bytes, kMostBytes); at += kCoveredBytes) {
+    __builtin_prefetch(weights + at, 0, kToSecondCache);
+  }
+}
+
 }  // namespace
 
 void arrange(const Matrices& matrices, const AnyStrided& x, std::int64_t row, float* scratch,
@@ -100,8 +110,10 @@ void Multiplier::by_rows(const Job& job) {
     const bool is_last = done + outputs == job.outputs;
     const char* const next =
         is_last ? job.next_weights : m_.weights.row(job.expert, first + outputs);
+    const char* const weights = m_.weights.row(job.expert, first);
+    prefetch_page_tables(weights, outputs * m_.weights.row_stride);
     row_kernels().multiply({.format = m_.format,
-                            .weights = m_.weights.row(job.expert, first),
+                            .weights = weights,
                             .row_stride = m_.weights.row_stride,
                             .row_bytes = m_.row_bytes,
                             .outputs = outputs,

@@ -20,7 +20,6 @@ inline constexpr int kLineBytes = 64;
 inline constexpr int kWordsPerLine = kLineBytes / 4;
 inline constexpr int kWordsPerPage = 1024;
 inline constexpr int kWidestCachedInput = 2048;  // floats that stay in L1 beside the weights
-inline constexpr int kToSecondCache = 2;  // a prefetch's locality, for what is not needed soon
 // Rows count for more than inputs, since the processor fetches each row as a stream of its own. An
 // input that has to wait for another pass finds the weights in the cache.
 constexpr int most_inputs(Format format) {

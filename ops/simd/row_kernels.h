@@ -32,6 +32,8 @@ struct TwoKeys {
   Key second;
 };
 
+inline constexpr int kToSecondCache = 2;  // a prefetch's locality, for what is not needed soon
+
 // Some inputs times some contiguous rows of weights, summed as math/weights.h says.
 struct RowProduct {
   Format format;
