@@ -84,6 +84,22 @@ HWY_INLINE Words gather(const Key* keys, const int* indices) {
 
 #endif
 
+// One level of adding up vectors: the sums of neighbouring lanes, of `low` and then of `high`.
+template <int kLevel>
+HWY_INLINE Floats add_neighbours(Floats low, Floats high) {
+#if HWY_TARGET == HWY_AVX2 && MOEGRAPH_LANES == 8
+  // Shuffles across the halves of a vector are slow. So two levels keep each sum in its half, and
+  // the third adds the halves, which restores the order.
+  if constexpr (kLevel < 2) {
+    return Floats{_mm256_shuffle_ps(low.raw, high.raw, _MM_SHUFFLE(2, 0, 2, 0))} +
+           Floats{_mm256_shuffle_ps(low.raw, high.raw, _MM_SHUFFLE(3, 1, 3, 1))};
+  } else if constexpr (kLevel == 2) {
+    return hn::ConcatLowerLower(kF, high, low) + hn::ConcatUpperUpper(kF, high, low);
+  }
+#endif
+  return hn::ConcatEven(kF, high, low) + hn::ConcatOdd(kF, high, low);
+}
+
 // Else g++ loads a vector anew for each instruction that uses it, and x86 has too few ports for
 // that.
 template <class Vector>

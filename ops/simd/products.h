@@ -5,7 +5,7 @@
 #include <cstring>
 #include <utility>
 
-#include "simd/lanes.h"
+#include "simd/decoders.h"
 
 namespace moegraph::detail::simd {
 namespace {
@@ -13,18 +13,24 @@ namespace {
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
 inline constexpr int kVectorsPerSum = kPartialSums / kLanes;
-// A tile's partial sums get half of the registers, of which AVX2 has 16 and the others 32.
-inline constexpr int kSumsPerTile =
-    (HWY_TARGET == HWY_AVX2 && kLanes == 8 ? 8 : 16) / kVectorsPerSum;
+// A tile's partial sums get 16 vectors. AVX2 then keeps some in memory, which costs less than the
+// waits for arithmetic in a smaller tile.
+inline constexpr int kSumsPerTile = 16 / kVectorsPerSum;
 inline constexpr int kLineBytes = 64;
 inline constexpr int kWordsPerLine = kLineBytes / 4;
 inline constexpr int kWordsPerPage = 1024;
 inline constexpr int kWidestCachedInput = 2048;  // floats that stay in L1 beside the weights
+
 // Rows count for more than inputs, since the processor fetches each row as a stream of its own. An
-// input that has to wait for another pass finds the weights in the cache.
+// input that has to wait for another pass finds the weights in the cache. With 8 lanes such a pass
+// is slow, so more inputs share the first.
 constexpr int most_inputs(Format format) {
+  if (kLanes == 8) return 4;
   return is_quantized(format) || kSumsPerTile > 2 ? 2 : 1;
 }
+
+// Four inputs get a tile of twice the size: wide ones overflow L1, so two rows share their loads.
+constexpr int most_rows(int inputs) { return inputs == 4 ? 2 : smaller(kSumsPerTile / inputs, 4); }
 
 // Calls `body.template operator()<i>()` for each i below kCount.
 template <int kCount, class Body>
@@ -32,58 +38,6 @@ HWY_INLINE void unrolled(const Body& body) {
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) __attribute__((always_inline)) {
     (body.template operator()<kIndex>(), ...);
   }(std::make_integer_sequence<int, kCount>());
-}
-
-// A narrow float at the top of `bits`. Denormal operands are slow on some processors, so it is read
-// as if it were normal. A denormal one is then twice that less the smallest normal, and no other
-// gets smaller that way.
-template <int kExponentBits, int kMantissaBits>
-HWY_INLINE Floats narrow_float(Words bits) {
-  constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
-  const Words fields =
-      hn::Set(kU, ((1U << (kExponentBits + kMantissaBits)) - 1) << (23 - kMantissaBits));
-  const Floats normal = hn::BitCast(
-      kF, (hn::ShiftRight<8 - kExponentBits>(bits) & fields) + hn::Set(kU, (127U - kBias) << 23));
-  const Floats denormal = hn::MulAdd(normal, splat(2), splat(-2.0F / (1 << kBias)));
-  return hn::CopySignToAbs(hn::Min(normal, denormal), hn::BitCast(kF, bits));
-}
-
-// FP8's NaN comes out as a number: see `has_fp8_nan`.
-template <Format F, int kAt>
-HWY_INLINE Floats decode(Words words) {
-  if constexpr (F == Format::kFloat32) {
-    return hn::BitCast(kF, words);
-  } else if constexpr (F == Format::kFloat16) {
-    const Words half = kAt == 0 ? words & hn::Set(kU, 0xFFFF) : hn::ShiftRight<16>(words);
-    const auto halves = hn::DemoteTo(hn::FixedTag<std::uint16_t, kLanes>(), hn::BitCast(kI, half));
-    return hn::PromoteTo(kF, hn::BitCast(hn::FixedTag<hwy::float16_t, kLanes>(), halves));
-  } else if constexpr (F == Format::kBFloat16) {
-    return hn::BitCast(kF, kAt == 0 ? hn::ShiftLeft<16>(words) : words & hn::Set(kU, 0xFFFF0000U));
-  } else if constexpr (F == Format::kFp8) {
-    return narrow_float<4, 3>(hn::ShiftLeft<24 - 8 * kAt>(words));
-  } else {
-#if MOEGRAPH_LANES == 16
-    static constexpr Array<float, 16> kFp4{0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
-                                           -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
-    const Floats table = F == Format::kFp4 ? load(kFp4) : hn::Iota(kF, -8);
-    return by_low_nibble(table, hn::ShiftRight<4 * kAt>(words));
-#else
-    if constexpr (F == Format::kFp4) return narrow_float<2, 1>(hn::ShiftLeft<28 - 4 * kAt>(words));
-    const Ints twos_complement = hn::BitCast(kI, words ^ hn::Set(kU, 0x88888888U));
-    return hn::ConvertTo(kF, hn::ShiftRight<28>(hn::ShiftLeft<28 - 4 * kAt>(twos_complement)));
-#endif
-  }
-}
-
-// Only in a NaN do the seven low bits of a byte carry when 1 is added.
-HWY_INLINE Choice has_fp8_nan(Words words) {
-  const Words carried = (words & hn::Set(kU, 0x7F7F7F7FU)) + hn::Set(kU, 0x01010101U);
-  return hn::RebindMask(kF, (carried & hn::Set(kU, 0x80808080U)) != hn::Zero(kU));
-}
-
-// The sums of neighbouring lanes: those of `low`, and then those of `high`.
-HWY_INLINE Floats add_neighbours(Floats low, Floats high) {
-  return hn::ConcatEven(kF, high, low) + hn::ConcatOdd(kF, high, low);
 }
 
 // Multiplies kInputs inputs by kRows rows of weights.
@@ -117,9 +71,9 @@ class Tile {
 
     unrolled<kSumLevels>([&]<int kLevel> __attribute__((always_inline)) {
       constexpr int kCount = kVectors >> kLevel;
-      if constexpr (kCount < 2) sums[0] = add_neighbours(sums[0], sums[0]);
+      if constexpr (kCount < 2) sums[0] = add_neighbours<kLevel>(sums[0], sums[0]);
       unrolled<kCount / 2>([&]<int kAt> __attribute__((always_inline)) {
-        sums[kAt] = add_neighbours(sums[2 * kAt], sums[2 * kAt + 1]);
+        sums[kAt] = add_neighbours<kLevel>(sums[2 * kAt], sums[2 * kAt + 1]);
       });
     });
     Array<float, kLanes> totals;
@@ -188,10 +142,7 @@ class Tile {
     });
     for (int at = 0; at < kRows * kInputs; ++at) {
       if constexpr (is_quantized(F)) {
-        Floats scales = load_scales<kIsTail>(outputs[at / kInputs], word);
-        if constexpr (F == Format::kFp8) {
-          scales = hn::IfThenElse(has_fp8_nan(words[at / kInputs]), splat(kNan), scales);
-        }
+        const Floats scales = load_scales<kIsTail>(outputs[at / kInputs], word);
         parts[at] = hn::MulAdd(parts[at], scales, own[at * kVectorsPerSum]);
       }
       own[at * kVectorsPerSum] = parts[at];
@@ -210,12 +161,21 @@ class Tile {
         hn::BitCast(kU, hn::LoadU(hn::FixedTag<std::uint8_t, 4 * kLanes>(), bytes)));
   }
 
+  // The scale of each lane. No block is narrower than kScaleWidth, so a short vector has one or
+  // two.
   template <bool kIsTail>
   HWY_INLINE Floats load_scales(int output, int word) const {
-    const int first = job_.block_of_word[word];
-    const Ints places = hn::LoadU(kI, job_.block_of_word + word) - hn::Set(kI, first);
-    const Floats nearby = load(job_.scales + std::int64_t{output} * job_.blocks + first);
-    const Floats scales = hn::TableLookupLanes(nearby, hn::IndicesFromVec(kF, places));
+    const float* const row = job_.scales + std::int64_t{output} * job_.blocks;
+    const int* const blocks = job_.block_of_word + word;
+    Floats scales;
+    if constexpr (kLanes * per_word(F) <= kScaleWidth) {
+      scales = splat(row[blocks[0]]);
+    } else if constexpr (kLanes == 8) {
+      scales = hn::ConcatUpperLower(kF, splat(row[blocks[kLanes / 2]]), splat(row[blocks[0]]));
+    } else {
+      const Ints places = hn::LoadU(kI, blocks) - hn::Set(kI, blocks[0]);
+      scales = hn::TableLookupLanes(load(row + blocks[0]), hn::IndicesFromVec(kF, places));
+    }
     return kIsTail ? hn::IfThenElseZero(hn::FirstN(kF, job_.row_bytes / 4 - word), scales) : scales;
   }
 
@@ -256,7 +216,7 @@ HWY_NOINLINE void run_tiles(const RowProduct job, int first) {
 // Takes the inputs from `first` on, kInputs at a time and then fewer.
 template <Format F, int kInputs>
 void multiply_as(const RowProduct& job, int first = 0) {
-  constexpr int kMostRows = smaller(kSumsPerTile / kInputs, 4);
+  constexpr int kMostRows = most_rows(kInputs);
   // Each row is a stream from memory. One input on plain weights has so little arithmetic that
   // memory sets the pace, and then two streams are faster than four. But a wide input does not
   // stay in the first cache, so as many rows as fit in the registers share each of its loads.

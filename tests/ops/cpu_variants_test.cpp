@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 #include <gtest/gtest.h>
 
+#include "moegraph/detail/projections.h"
 #include "moegraph/dispatch.h"
 #include "ops/adjusted_calls.h"
 #include "ops/experts_calls.h"
@@ -151,6 +152,31 @@ TEST_F(CpuVariants, Experts) {
                                   kSameBits);
   }
   EXPECT_EQ(digest.hex(), "429d2e314b77d38e");
+}
+
+// Vectors decode by shuffling bytes. Each row of weights holds one byte at one place of a vector,
+// so that FP8's NaN hides no other code.
+TEST_F(CpuVariants, EveryByteOfQuantizedWeightsAtEveryPlace) {
+  constexpr std::int64_t kPlaces = 64;
+  constexpr std::int64_t kRows = 256 * kPlaces;
+  std::vector<std::uint8_t> bytes(kRows * kPlaces);
+  for (std::int64_t row = 0; row < kRows; ++row) {
+    bytes[row * kPlaces + row % kPlaces] = static_cast<std::uint8_t>(row / kPlaces);
+  }
+  for (const DType stored : {DType::kFloat8E4M3, DType::kUInt8, DType::kInt32}) {
+    const std::int64_t columns = stored == DType::kFloat8E4M3 ? kPlaces : 2 * kPlaces;
+    const Floats x = random.normals(columns);
+    const Floats scales = random.normals(kRows * columns / 32);
+    const auto products = [&](Rig& rig) {
+      const Tensor out = rig.poisoned(DType::kFloat32, {1, kRows});
+      detail::linear(rig.upload(x, {1, columns}),
+                     {rig.upload(bytes, {1, kRows, kPlaces / size_of(stored)}, stored),
+                      std::nullopt, rig.upload(scales, {1, kRows, columns / 32})},
+                     {}, out, rig.stream());
+      return rig.download_floats(out);
+    };
+    expect_invariant(products, kSameBits);
+  }
 }
 
 // A row on its own is shared among the threads, and one in a batch is not.
