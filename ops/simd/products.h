@@ -216,15 +216,14 @@ HWY_NOINLINE void run_tiles(const RowProduct job, int first) {
 // Takes the inputs from `first` on, kInputs at a time and then fewer.
 template <Format F, int kInputs>
 void multiply_as(const RowProduct& job, int first = 0) {
-  constexpr int kMostRows = most_rows(kInputs);
-  // Each row is a stream from memory. One input on plain weights has so little arithmetic that
-  // memory sets the pace, and then two streams are faster than four. But a wide input does not
-  // stay in the first cache, so as many rows as fit in the registers share each of its loads.
-  if constexpr (kInputs == 1 && !is_quantized(F)) {
+  // Each row is a stream from memory. With 16 lanes, one input on plain weights has so little
+  // arithmetic that memory sets the pace, and then two streams are faster than four. But a wide
+  // input does not stay in the first cache, so four rows share each of its loads.
+  if constexpr (kLanes == 16 && kInputs == 1 && !is_quantized(F)) {
     const bool is_narrow = job.row_bytes / 4 * per_word(F) <= kWidestCachedInput;
-    if (is_narrow) return run_tiles<F, 1, smaller(kMostRows, 2)>(job, first);
+    if (is_narrow) return run_tiles<F, 1, 2>(job, first);
   }
-  run_tiles<F, kInputs, kMostRows>(job, first);
+  run_tiles<F, kInputs, most_rows(kInputs)>(job, first);
   if constexpr (kInputs > 1) {
     if (const int left = job.count % kInputs) multiply_as<F, kInputs / 2>(job, job.count - left);
   }

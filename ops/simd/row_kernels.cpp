@@ -34,11 +34,11 @@ std::vector<const RowKernels*> supported_row_kernels() {
 const RowKernels& row_kernels() { return *chosen().load(std::memory_order_relaxed); }
 
 // The arithmetic fills a processor's queues, so that it asks for too few lines ahead by itself.
-// Zen 4 keeps up unaided, and prefetching each line would cost it a sixth of its speed.
+// Zen 4 keeps up unaided, and prefetching each line would cost it a sixth of its speed. Zen 3, of
+// the same family but without AVX-512, is fastest with half as many as the others.
 int best_prefetch_bytes() {
 #if defined(__x86_64__)
-  const bool is_zen4 = __builtin_cpu_is("amdfam19h") && __builtin_cpu_supports("avx512f");
-  if (is_zen4) return 0;
+  if (__builtin_cpu_is("amdfam19h")) return __builtin_cpu_supports("avx512f") ? 0 : 3 << 10;
 #endif
   return 6 << 10;
 }
