@@ -33,18 +33,22 @@ _PACKAGES = (
 # Some cores read several runs of memory at once faster than one, and torch's reductions read one.
 _READER = """
 #include <stdint.h>
-typedef uint64_t Line __attribute__((vector_size(64)));
+// As wide as the processor's own. The compiler would keep a wider one in memory.
+typedef uint64_t Vector __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
+enum { kVectorsPerLine = 64 / sizeof(Vector), kLanes = sizeof(Vector) / 8 };
 
-uint64_t read_all(const Line* data, int64_t lines, int threads) {
+uint64_t read_all(const Vector (*data)[kVectorsPerLine], int64_t lines, int threads) {
   const int64_t run = lines / 8 / threads;
   uint64_t result = 0;
 #pragma omp parallel for num_threads(threads) reduction(^ : result)
   for (int thread = 0; thread < threads; ++thread) {
-    Line seen = {0};
+    Vector seen = {0};
     for (int64_t line = 0; line < run; ++line) {
-      for (int at = 0; at < 8; ++at) seen ^= data[(8 * thread + at) * run + line];
+      for (int at = 8 * thread; at < 8 * thread + 8; ++at) {
+        for (int part = 0; part < kVectorsPerLine; ++part) seen ^= data[at * run + line][part];
+      }
     }
-    for (int lane = 0; lane < 8; ++lane) result ^= seen[lane];
+    for (int lane = 0; lane < kLanes; ++lane) result ^= seen[lane];
   }
   return result;
 }
