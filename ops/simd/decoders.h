@@ -1,7 +1,7 @@
 #pragma once
 
-// `decode` of math/weights.h, for a vector of words. Work that the places of a word share is
-// written out for each place, and the compiler does it once.
+// `decode` of math/weights.h, for a vector of words. Only a NaN's sign may differ, which no result
+// shows. Each decode<F, kAt> repeats the work that all kAt share, and the compiler merges it.
 
 #include <bit>
 
@@ -69,9 +69,10 @@ constexpr std::uint32_t as_normal_fp8(std::uint32_t code) {
 
 inline constexpr ByteTables kFp8ByHighNibble([](int nibble) { return as_normal_fp8(nibble << 4); });
 
-// Without the sign and plus 1, the codes that are no normal number come first: NaN, zero and the
-// seven denormals. These are the bits that `as_normal_fp8` gets wrong in each.
+// `(code + 1) & 0x7F` is 0 for NaN, 1 for zero and 2 to 8 for the denormals.
 inline constexpr int kFp8Specials = 9;
+
+// The bits that `as_normal_fp8` gets wrong in each of those. The next entry serves all other codes.
 inline constexpr ByteTables kFp8Flips([](int special) {
   if (special >= kFp8Specials) return 0U;
   const float value = special == 0 ? kNan : static_cast<float>(special - 1) * 0x1p-9F;
@@ -81,7 +82,7 @@ inline constexpr ByteTables kFp8Flips([](int special) {
 template <int kAt>
 HWY_INLINE Floats decode_fp8(Words words) {
   const Bytes codes = halves_apart(words);
-  const Bytes low = hn::ShiftLeft<4>(codes);
+  const Bytes low = hn::ShiftLeft<4>(codes);  // as in `as_normal_fp8`, so without a table
   const Bytes high = look_up(kFp8ByHighNibble.high, hn::ShiftRight<4>(codes));
   const Bytes special =
       hn::Min((codes + hn::Set(kB, 1)) & hn::Set(kB, 0x7F), hn::Set(kB, kFp8Specials));

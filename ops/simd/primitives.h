@@ -1,6 +1,6 @@
 #pragma once
 
-// The vector types, and all that depends on the target. The loops above this are for 4, 8 or 16
+// The vector types, and all the intrinsics. The loops above this are for 4, 8 or 16
 // lanes: as many as the compiler's flags allow, or MOEGRAPH_LANES.
 //
 // Each file that includes this is compiled for other instructions than the rest. So all here has
@@ -84,7 +84,8 @@ HWY_INLINE Words gather(const Key* keys, const int* indices) {
 
 #endif
 
-// One level of adding up vectors: the sums of neighbouring lanes, of `low` and then of `high`.
+// One level of adding up vectors: the sums of neighbouring lanes, of `low` and then of `high`. The
+// levels must run in turn from 0, since the lanes may be out of order until level 2 is done.
 template <int kLevel>
 HWY_INLINE Floats add_neighbours(Floats low, Floats high) {
 #if HWY_TARGET == HWY_AVX2 && MOEGRAPH_LANES == 8

@@ -13,8 +13,8 @@ namespace {
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
 inline constexpr int kVectorsPerSum = kPartialSums / kLanes;
-// A tile's partial sums get 16 vectors. AVX2 then keeps some in memory, which costs less than the
-// waits for arithmetic in a smaller tile.
+// A tile's partial sums usually get 16 vectors. AVX2 then keeps some in memory, which costs less
+// than the waits for arithmetic in a smaller tile.
 inline constexpr int kSumsPerTile = 16 / kVectorsPerSum;
 inline constexpr int kLineBytes = 64;
 inline constexpr int kWordsPerLine = kLineBytes / 4;
@@ -29,7 +29,7 @@ constexpr int most_inputs(Format format) {
   return is_quantized(format) || kSumsPerTile > 2 ? 2 : 1;
 }
 
-// Four inputs get a tile of twice the size: wide ones overflow L1, so two rows share their loads.
+// Four wide inputs overflow L1. So four inputs get a double tile, where two rows share their loads.
 constexpr int most_rows(int inputs) { return inputs == 4 ? 2 : smaller(kSumsPerTile / inputs, 4); }
 
 // Calls `body.template operator()<i>()` for each i below kCount.
@@ -161,8 +161,7 @@ class Tile {
         hn::BitCast(kU, hn::LoadU(hn::FixedTag<std::uint8_t, 4 * kLanes>(), bytes)));
   }
 
-  // The scale of each lane. No block is narrower than kScaleWidth, so a short vector has one or
-  // two.
+  // The scale of each lane. Blocks are multiples of kScaleWidth wide, so each 16 bytes have one.
   template <bool kIsTail>
   HWY_INLINE Floats load_scales(int output, int word) const {
     const float* const row = job_.scales + std::int64_t{output} * job_.blocks;

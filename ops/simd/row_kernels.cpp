@@ -35,7 +35,7 @@ const RowKernels& row_kernels() { return *chosen().load(std::memory_order_relaxe
 
 // The arithmetic fills a processor's queues, so that it asks for too few lines ahead by itself.
 // Zen 4 keeps up unaided, and prefetching each line would cost it a sixth of its speed. Zen 3, of
-// the same family but without AVX-512, is fastest with half as many as the others.
+// the same family but without AVX-512, is fastest with half as many lines ahead.
 int best_prefetch_bytes() {
 #if defined(__x86_64__)
   if (__builtin_cpu_is("amdfam19h")) return __builtin_cpu_supports("avx512f") ? 0 : 3 << 10;

@@ -134,6 +134,17 @@ TEST_F(CpuVariants, Combine) {
   EXPECT_EQ(digest.hex(), "48b2ce6a24101c90");
 }
 
+// How FP8, FP4 and int4 are stored.
+constexpr std::array kCodeTypes{DType::kFloat8E4M3, DType::kUInt8, DType::kInt32};
+constexpr int codes_per_byte(DType stored) { return stored == DType::kFloat8E4M3 ? 1 : 2; }
+
+Floats products_of(Rig& rig, const TensorView& x, const TensorView& weights,
+                   const std::optional<TensorView>& scales) {
+  const Tensor out = rig.poisoned(x.dtype, {x.shape[0], weights.shape[1]});
+  detail::linear(x, {weights, std::nullopt, scales}, {}, out, rig.stream());
+  return rig.download_floats(out);
+}
+
 // Long rows, or enough of them for several runs of outputs. An expert gets 1 to 7 pairs.
 TEST_F(CpuVariants, Experts) {
   for (const Weights weights : kAllWeights) {
@@ -154,8 +165,38 @@ TEST_F(CpuVariants, Experts) {
   EXPECT_EQ(digest.hex(), "429d2e314b77d38e");
 }
 
-// Vectors decode by shuffling bytes. Each row of weights holds one byte at one place of a vector,
-// so that FP8's NaN hides no other code.
+// Each count of inputs takes other tiles. 19 outputs leave a partial tile, and 288 columns a
+// partial step.
+TEST_F(CpuVariants, ProductsOfEachCountOfInputs) {
+  constexpr std::int64_t kOutputs = 19;
+  constexpr std::int64_t kColumns = 288;
+  Rig cpu;
+  const auto expect_same_products = [&](DType dtype, const TensorView& weights,
+                                        const std::optional<TensorView>& scales) {
+    for (std::int64_t count = 1; count <= 9; ++count) {
+      SCOPED_TRACE(testing::Message() << count << " by " << name_of(weights.dtype));
+      const Tensor x =
+          cpu.upload_floats(random.normals(count * kColumns), {count, kColumns}, dtype);
+      expect_invariant([&](Rig& rig) { return products_of(rig, x, weights, scales); }, kSameBits);
+    }
+  };
+  for (const DType dtype : kFloatTypes) {
+    const Tensor weights =
+        cpu.upload_floats(random.normals(kOutputs * kColumns), {1, kOutputs, kColumns}, dtype);
+    expect_same_products(dtype, weights, std::nullopt);
+  }
+  const Tensor scales = cpu.upload(random.normals(kOutputs * 3), {1, kOutputs, 3});
+  for (const DType stored : kCodeTypes) {
+    const std::int64_t row_bytes = kColumns / codes_per_byte(stored);
+    const auto numbers = random.integers(kOutputs * row_bytes, 0, 126);  // none is FP8's NaN
+    const Tensor weights = cpu.upload(std::vector<std::uint8_t>(numbers.begin(), numbers.end()),
+                                      {1, kOutputs, row_bytes / size_of(stored)}, stored);
+    expect_same_products(DType::kFloat32, weights, scales);
+  }
+}
+
+// Vectors decode by shuffling bytes. Each row of weights holds one byte among zeros, so that FP8's
+// NaN hides no other code.
 TEST_F(CpuVariants, EveryByteOfQuantizedWeightsAtEveryPlace) {
   constexpr std::int64_t kPlaces = 64;
   constexpr std::int64_t kRows = 256 * kPlaces;
@@ -163,19 +204,14 @@ TEST_F(CpuVariants, EveryByteOfQuantizedWeightsAtEveryPlace) {
   for (std::int64_t row = 0; row < kRows; ++row) {
     bytes[row * kPlaces + row % kPlaces] = static_cast<std::uint8_t>(row / kPlaces);
   }
-  for (const DType stored : {DType::kFloat8E4M3, DType::kUInt8, DType::kInt32}) {
-    const std::int64_t columns = stored == DType::kFloat8E4M3 ? kPlaces : 2 * kPlaces;
-    const Floats x = random.normals(columns);
-    const Floats scales = random.normals(kRows * columns / 32);
-    const auto products = [&](Rig& rig) {
-      const Tensor out = rig.poisoned(DType::kFloat32, {1, kRows});
-      detail::linear(rig.upload(x, {1, columns}),
-                     {rig.upload(bytes, {1, kRows, kPlaces / size_of(stored)}, stored),
-                      std::nullopt, rig.upload(scales, {1, kRows, columns / 32})},
-                     {}, out, rig.stream());
-      return rig.download_floats(out);
-    };
-    expect_invariant(products, kSameBits);
+  Rig cpu;
+  for (const DType stored : kCodeTypes) {
+    const std::int64_t columns = kPlaces * codes_per_byte(stored);
+    const Tensor x = cpu.upload(random.normals(columns), {1, columns});
+    const Tensor weights = cpu.upload(bytes, {1, kRows, kPlaces / size_of(stored)}, stored);
+    const Tensor scales =
+        cpu.upload(random.normals(kRows * columns / 32), {1, kRows, columns / 32});
+    expect_invariant([&](Rig& rig) { return products_of(rig, x, weights, scales); }, kSameBits);
   }
 }
 
